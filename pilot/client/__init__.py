@@ -1,0 +1,1 @@
+"""What runs in the user's process: Session, managers, handles and callbacks."""

@@ -1,0 +1,36 @@
+"""The user's private state folder."""
+
+import os
+import tempfile
+from pathlib import Path
+
+
+def home() -> Path:
+    """`$PILOT_HOME`, or the platform's state folder. It is made if need be."""
+    if chosen := os.environ.get("PILOT_HOME"):
+        return private_folder(Path(chosen).expanduser().absolute())
+    import platformdirs
+
+    return private_folder(platformdirs.user_state_path("pilot"))
+
+
+def private_folder(path: Path) -> Path:
+    """Make `path` and its missing parents with mode 0700: whoever can write there can run code as the user."""
+    if not path.is_dir():
+        private_folder(path.parent)
+        path.mkdir(mode=0o700, exist_ok=True)
+    return path
+
+
+def write_private(path: Path, data: bytes) -> None:
+    """Replace `path` in one step with a synced file of mode 0600."""
+    descriptor, draft = tempfile.mkstemp(dir=private_folder(path.parent), prefix=".draft-")
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(descriptor)
+        os.replace(draft, path)
+    except BaseException:
+        os.unlink(draft)
+        raise

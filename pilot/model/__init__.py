@@ -1,0 +1,1 @@
+"""Plain values and the arithmetic on them. Nothing here does I/O."""

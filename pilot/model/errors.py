@@ -1,0 +1,41 @@
+"""The exceptions that Pilot raises."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class PilotException(Exception):
+    """The base of every error that Pilot raises."""
+
+
+class BadParameter(PilotException, ValueError):
+    """An argument or field was refused, and nothing was changed."""
+
+
+class DoesNotExist(BadParameter, KeyError):
+    """No object has this uid."""
+
+    __str__ = Exception.__str__  # KeyError would print the message in quotes
+
+
+class IncorrectState(PilotException):
+    """The object cannot do this now, for example because it is closed."""
+
+
+class DatabaseError(PilotException):
+    """The store cannot be used. A write that raised this may or may not have happened."""
+
+
+class Stalled(PilotException):
+    """A wait can never end. The units stay queued."""
+
+
+class UnitFailed(PilotException):
+    """A result was asked of a unit that failed or was cancelled."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that names the nearest right spelling, or else the choices."""
+    known = sorted(choices)
+    nearest = difflib.get_close_matches(word.lower(), known, n=1)
+    return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(known)}."

@@ -1,0 +1,1 @@
+"""The one process per Session that decides: rules free of I/O, and the loop that feeds them."""
