@@ -1,7 +1,10 @@
 """Real servers for the tests: MongoDB, Slurm and sshd. Each is a context manager that leaves no process behind."""
 
+import contextlib
 import os
 import random
+import shutil
+import signal
 import socket
 import time
 
@@ -51,3 +54,27 @@ class Server:
 
     def __exit__(self, *_):
         self.stop()
+
+
+def lacking(programs, packages):
+    """Advice to install Debian's `packages` if any of `programs` is absent, else None."""
+    absent = [name for name in programs if not program(name)]
+    return f"No {', '.join(absent)} here: apt-get install {packages}" if absent else None
+
+
+def program(name):
+    """The path of a program, which may be in an sbin folder that is not on PATH."""
+    return shutil.which(name) or shutil.which(name, path="/usr/sbin:/sbin")
+
+
+def kill_all(find):
+    """KILL the processes that `find()` gives, until it gives none: they may fork meanwhile."""
+
+    def none_left():
+        pids = set(find()) - {os.getpid()}
+        for pid in pids:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        return not pids
+
+    wait_for(none_left, lambda: f"These processes outlive KILL: {find()}")

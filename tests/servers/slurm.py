@@ -1,0 +1,108 @@
+"""A real Slurm: a controller on `login`, and nodes `n1` and `n2` that each claim 4 CPUs, 2000 MB and 2 GPUs."""
+
+import os
+import stat
+import subprocess
+
+from tests.servers import lacking, network, program, wait_for
+
+_PROGRAMS = ["slurmctld", "slurmd", "sbatch", "munged", "mpiexec"]
+_PACKAGES = "slurmctld slurmd slurm-client munge openmpi-bin libpmix-dev"
+
+
+def missing():
+    """Why this machine cannot run the cluster, or None."""
+    return lacking(_PROGRAMS, _PACKAGES) or network.missing()
+
+
+class Slurm(network.Network):
+    """Slurm's commands work on any host, through `on()` or `run()`. The one partition is `debug`.
+
+    Keyword arguments add to or replace lines of slurm.conf. There are no cgroups: Slurm binds no CPUs,
+    and does not end a process that left its job's tree.
+    """
+
+    def __init__(self, **settings):
+        super().__init__()
+        self.environment["SLURM_CONF"] = str(self.folder / "slurm.conf")
+        self._settings = settings
+        self._daemons = []
+
+    def start(self):
+        super().start()
+        self._configure()
+        key, socket = self.folder / "munge.key", self.folder / "munge.socket"
+        key.touch(mode=0o600)
+        key.write_bytes(os.urandom(128))
+        files = [f"--{kind}-file={self.folder}/munge.{kind}" for kind in ("key", "pid", "seed")]
+        self._spawn("login", "munged", "--foreground", f"--socket={socket}", *files)
+        wait_for(socket.exists, self.logs)
+        self._spawn("login", "slurmctld", "-D", "-c")
+        for node in network.NODES:
+            self._spawn(node, "slurmd", "-D", "-c")
+        wait_for(self._all_idle, self.logs)
+        return self
+
+    def jobs(self):
+        """The state of each job in the queue, by id."""
+        return dict(line.split() for line in self.run("login", "squeue", "--noheader", "--format=%i %T").splitlines())
+
+    def cancel_jobs(self):
+        """Empty the queue, so that the next test finds an idle cluster."""
+        if jobs := self.jobs():
+            self.run("login", "scancel", *jobs)
+        wait_for(lambda: not self.jobs(), lambda: f"Still queued: {self.jobs()}")
+
+    def logs(self):
+        """The end of each daemon's log."""
+        return "\n".join(f"{log.name}:\n{log.read_text()[-2000:]}" for log in sorted(self.folder.glob("*.log")))
+
+    def stop(self):
+        super().stop()
+        while self._daemons:
+            self._daemons.pop().wait()
+
+    def _all_idle(self):
+        if any(daemon.poll() is not None for daemon in self._daemons):
+            raise RuntimeError(f"A daemon ended.\n{self.logs()}")
+        sinfo = [*self.on("login"), "sinfo", "--noheader", "--Node", "--format=%T"]
+        return subprocess.run(sinfo, capture_output=True, text=True).stdout.split() == ["idle"] * len(network.NODES)
+
+    def _spawn(self, host, name, *arguments):
+        with open(self.folder / f"{name}-{host}.log", "ab") as log:
+            command = [*self.on(host), program(name), *arguments]
+            self._daemons.append(subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log))
+
+    def _configure(self):
+        folder = self.folder
+        for name in ["state", *(f"{kind}-{node}" for kind in ("spool", "tmp") for node in network.NODES)]:
+            (folder / name).mkdir()
+        for index in range(2):  # Slurm sets CUDA_VISIBLE_DEVICES only for character devices
+            os.mknod(folder / f"gpu{index}", stat.S_IFCHR | 0o666, os.stat(os.devnull).st_rdev)
+        (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-1]\n")
+        settings = {
+            "ClusterName": "test",
+            "SlurmctldHost": "login",
+            "SlurmUser": "root",
+            "AuthInfo": f"socket={folder}/munge.socket",
+            "MailProg": program("true"),
+            "SlurmctldPidFile": folder / "slurmctld.pid",
+            "SlurmdPidFile": folder / "%n.pid",
+            "StateSaveLocation": folder / "state",
+            "SlurmdSpoolDir": folder / "spool-%n",
+            "TmpFS": folder / "tmp-%n",  # PMIx fails if nodes share one
+            "JobCompType": "jobcomp/filetxt",
+            "JobCompLoc": folder / "finished-jobs",
+            "ProctrackType": "proctrack/linuxproc",
+            "TaskPlugin": "task/none",
+            "SelectType": "select/cons_tres",
+            "SelectTypeParameters": "CR_Core",
+            "SchedulerParameters": "batch_sched_delay=0,sched_interval=1",  # else a job takes 3 s to start
+            "SlurmdParameters": "config_overrides",  # the nodes claim more CPUs than the machine may have
+            "ReturnToService": 2,
+            "KillWait": 5,
+            "GresTypes": "gpu",
+            "NodeName": "n[1-2] Sockets=1 CoresPerSocket=4 ThreadsPerCore=1 RealMemory=2000 Gres=gpu:2",
+            "PartitionName": "debug Nodes=ALL Default=YES MaxTime=60",
+        } | self._settings
+        (folder / "slurm.conf").write_text("".join(f"{name}={value}\n" for name, value in settings.items()))
