@@ -1,0 +1,260 @@
+"""The managed MongoDB, with a real mongod. It is exposed only inside the tests' own network namespaces."""
+
+import os
+import signal
+import socket
+import stat
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlsplit
+
+import pymongo
+import pytest
+from pymongo.errors import OperationFailure, ServerSelectionTimeoutError
+
+from pilot.model.errors import DatabaseError, IncorrectState, PilotException
+from pilot.store import managed, mongod
+from pilot.store.managed_server import Server
+from pilot.store.managed_tls import make_certificates
+from tests.servers import network, require, sshd, wait_for
+
+PRELUDE = "import pymongo, sys; from pilot.store import managed\n"
+COUNT = "print(pymongo.MongoClient(input(), timeoutMS=int(sys.argv[1])).work.notes.count_documents({}))"
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    home = tmp_path.resolve() / "a home & more+"
+    monkeypatch.setenv("PILOT_HOME", str(home))
+    yield home / "mongodb"
+    Server(home / "mongodb").end()
+
+
+@pytest.fixture
+def hosts(folder):
+    require(network.missing())
+    with network.Network() as hosts:
+        yield hosts
+
+
+def python(hosts, host, code, *arguments, **options):
+    return hosts.run(host, sys.executable, "-c", PRELUDE + code, *arguments, **options).strip()
+
+
+def count_from(hosts, host, url, patience=20):
+    return int(python(hosts, host, COUNT, str(patience * 1000), input=url))
+
+
+def add_note(url):
+    """Write one durable document, and give the number that there are."""
+    with pymongo.MongoClient(url, journal=True, timeoutMS=60_000) as client:
+        client.work.notes.insert_one({})
+        return client.work.notes.count_documents({})
+
+
+def test_data_and_url_outlive_a_stop(folder):
+    assert managed.status().state == "stopped"
+    assert not managed.stop()
+    url = managed.start()
+    running = managed.status()
+    assert (running.state, running.exposed, running.port) == ("running", False, urlsplit(url).port)
+    assert add_note(url) == 1
+    assert managed.start() == managed.url() == url
+    assert managed.status() == running
+
+    assert managed.stop()
+    assert Server(folder).processes() == ([], [])
+    assert managed.status().state == "stopped"
+    with pytest.raises(IncorrectState, match="pilot db start"):
+        managed.url()
+    assert managed.start() == url
+    assert add_note(url) == 2
+
+
+def test_it_is_private(folder):
+    url = managed.start()
+    parts = urlsplit(url)
+    add_note(url)
+    [keeper], [server] = Server(folder).processes()
+    assert [c.laddr for c in server.net_connections() if c.status == "LISTEN"] == [("127.0.0.1", parts.port)]
+    assert not server.net_connections("unix")
+    with pytest.raises(OperationFailure, match="auth"):
+        add_note(url.replace(f"pilot:{parts.password}@", ""))
+    plain = pymongo.MongoClient(url.partition("?")[0], timeoutMS=300)
+    with plain, pytest.raises(ServerSelectionTimeoutError):
+        plain.admin.command("ping")
+
+    assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+    assert {stat.S_IMODE((folder / name).stat().st_mode) for name in ("password", "key", "server.pem")} == {0o600}
+    shown = [(folder / "mongod.log").read_text(), managed.status(), managed.remote_access(expose=False)]
+    shown += [(process.cmdline(), process.environ()) for process in (keeper, server)]
+    assert parts.password not in repr(shown)
+    assert (folder / "key").read_text().strip() not in repr(shown)
+
+
+def test_a_new_server_admits_nobody_before_its_user_exists(folder):
+    server = Server(folder)
+    server.launch(server.prepare(), exposed=False)
+    stranger = pymongo.MongoClient("127.0.0.1", server.port, tlsCAFile=str(server.authority), timeoutMS=60_000)
+    with stranger, pytest.raises(OperationFailure, match="auth"):
+        stranger.admin.command("createUser", "first", pwd="comer", roles=["root"])
+
+
+def test_racing_starts_share_one_server_that_outlives_them(folder):
+    command = [sys.executable, "-c", PRELUDE + "print(managed.start())"]
+    with ThreadPoolExecutor() as pool:
+        [url] = set(pool.map(lambda _: subprocess.check_output(command, text=True).strip(), range(4)))
+    [keeper], [_] = Server(folder).processes()
+    assert os.getsid(keeper.pid) != os.getsid(0)
+    assert add_note(url) == 1
+
+
+def test_it_comes_back_from_kills_with_its_data(folder):
+    url = managed.start()
+    add_note(url)
+    first = managed.status().pid
+    os.kill(first, signal.SIGKILL)
+    wait_for(lambda: (now := managed.status()).state == "running" and now.pid != first, managed.status)
+    assert add_note(url) == 2
+
+    [keeper], _ = Server(folder).processes()
+    keeper.kill()
+    wait_for(lambda: not Server(folder).processes()[0], lambda: "The keeper lives")
+    assert managed.start() == url
+    [keeper], [server] = Server(folder).processes()
+    assert server.parent() == keeper
+
+    keeper.kill()  # as when the host goes down
+    server.kill()
+    wait_for(lambda: managed.status().state == "stopped", managed.status)
+    assert managed.start() == url
+    assert add_note(url) == 3
+
+
+def test_a_deleted_password_is_replaced(folder):
+    old = managed.start()
+    add_note(old)
+    managed.stop()
+    (folder / "password").unlink()
+    assert add_note(managed.start()) == 2
+    with pytest.raises(OperationFailure, match="Authentication failed"):
+        add_note(old)
+
+
+def test_a_taken_port_is_explained(folder):
+    server = Server(folder)
+    server.prepare()
+    with socket.create_server(("127.0.0.1", server.port)), pytest.raises(DatabaseError, match=r"is taken.*delete"):
+        managed.start()
+    assert server.processes() == ([], [])
+    (folder / "port").unlink()
+    assert add_note(managed.start()) == 1
+
+
+def test_a_broken_mongod_is_quoted(folder, tmp_path, monkeypatch):
+    (tmp_path / "mongod").write_text("#!/bin/sh\necho libssl is absent >&2; exit 127\n")
+    (tmp_path / "mongod").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(DatabaseError, match="code 127: libssl is absent"):
+        managed.start()
+    assert managed.status().state == "stopped"
+
+
+def test_exposing_admits_other_hosts_and_keeps_local_urls(hosts, tmp_path):
+    local = python(
+        hosts, "login", "url = managed.start(); pymongo.MongoClient(url).work.notes.insert_one({}); print(url)"
+    )
+    knock = f"import socket; print(socket.socket().connect_ex(('login', {urlsplit(local).port})) == 0)"
+    assert python(hosts, "n1", knock) == "False"
+
+    copy = tmp_path / "copy.pem"
+    export = "a = managed.remote_access(); open(sys.argv[1], 'w').write(a.certificate); print(a.url_for(sys.argv[1]))"
+    remote = python(hosts, "login", export, copy)
+    assert urlsplit(remote).hostname == "login"
+    assert python(hosts, "login", "print(managed.start(), managed.status().exposed)") == f"{local} True"
+    assert count_from(hosts, "n1", remote) == count_from(hosts, "login", local) == 1
+
+    with pytest.raises(RuntimeError, match="ServerSelectionTimeoutError"):
+        count_from(hosts, "n1", remote.partition("?")[0], patience=1)
+    copy.write_bytes(make_certificates()[0])
+    with pytest.raises(RuntimeError, match="CERTIFICATE_VERIFY_FAILED"):
+        count_from(hosts, "n1", remote, patience=2)
+
+
+def test_a_second_host_on_the_same_home_never_starts_another(hosts, folder):
+    python(hosts, "login", "pymongo.MongoClient(managed.start()).work.notes.insert_one({})")
+    first = Server(folder).processes()
+    for call in ("start()", "stop()"):
+        with pytest.raises(RuntimeError, match="belongs to the host 'login'"):
+            python(hosts, "n1", f"managed.{call}")
+    assert Server(folder).processes() == first
+
+    python(hosts, "login", "managed.start(expose=True)")
+    assert count_from(hosts, "n1", python(hosts, "n1", "print(managed.start())")) == 1
+    assert hosts.pids("n1") == []
+
+    python(hosts, "login", "managed.stop()")
+    assert count_from(hosts, "n1", python(hosts, "n1", "print(managed.start())")) == 1
+    assert python(hosts, "n1", "s = managed.status(); print(s.host, s.exposed)") == "n1 False"
+
+
+def test_a_tunnel_needs_no_exposure(hosts, tmp_path):
+    require(sshd.missing())
+    add_note(managed.start())
+    access = managed.remote_access(expose=False)
+    (tmp_path / "copy.pem").write_text(access.certificate)
+    with sshd.Sshd(tmp_path / "sshd", cluster=hosts) as server:
+        forward = ["-R", f"127.0.0.1:4000:127.0.0.1:{access.port}"]
+        command = [
+            server.bin / "ssh",
+            *forward,
+            server.host,
+            f"{sys.executable} -c 'import pymongo, sys; {COUNT}' 20000",
+        ]
+        url = access.url_for(tmp_path / "copy.pem", tunnel_port=4000)
+        assert subprocess.check_output(command, input=url, text=True) == "1\n"
+    assert not managed.status().exposed
+
+
+@pytest.fixture
+def bare_machine(tmp_path, monkeypatch):
+    """No mongod anywhere. Gives the folder that one would be fetched into."""
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return tmp_path / "cache" / "pilot" / f"mongodb-8.0-{os.uname().machine}"
+
+
+def test_a_missing_extra_is_named(bare_machine, folder, monkeypatch):
+    monkeypatch.setitem(sys.modules, "rattler", None)
+    with pytest.raises(PilotException, match=r"mongodb.*pilot-jobs\[managed\]"):
+        mongod.find_mongod()
+    monkeypatch.setitem(sys.modules, "cryptography", None)
+    with pytest.raises(PilotException, match=r"managed database.*pilot-jobs\[managed\]"):
+        managed.start()
+
+
+def test_a_fetch_is_made_once_and_a_broken_one_is_never_used(bare_machine, tmp_path, monkeypatch):
+    (tmp_path / "rattler.py").write_text(
+        "import os\n"
+        "Gateway = dict\n"
+        "class VirtualPackage: detect = list\n"
+        "async def solve(*_, **__): pass\n"
+        "async def install(records, prefix, cache_dir, **_):\n"
+        "    cache_dir.mkdir(parents=True)\n"
+        "    (prefix / 'bin').mkdir()\n"
+        "    (prefix / 'bin' / 'mongod').touch()\n"
+        "    with open(prefix.parent / 'fetches', 'a') as log: log.write('.')\n"
+        "    if 'CUT' in os.environ: raise OSError('the line dropped')\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("CUT", "1")
+    with pytest.raises(PilotException, match="the line dropped"):
+        mongod.find_mongod()
+    with pytest.raises(PilotException, match="no mongod on PATH"):
+        mongod.find_mongod(fetch=False)
+
+    monkeypatch.delenv("CUT")
+    with ThreadPoolExecutor() as pool:
+        assert set(pool.map(mongod.find_mongod, [True] * 3)) == {bare_machine / "bin" / "mongod"}
+    assert (bare_machine.parent / "fetches").read_text() == ".."
