@@ -1,0 +1,48 @@
+PYTHON ?= python3
+JOBS ?= 3
+PYTEST_ARGS ?=
+
+BIN := .venv/bin
+
+.PHONY: demo test lint chaos bench mongod .tools/compose
+
+demo: .venv/.installed
+	$(BIN)/python examples/demo.py
+
+test: mongod
+	$(BIN)/python -m pytest -n $(JOBS) $(PYTEST_ARGS)
+
+lint: .venv/.installed-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+chaos: mongod
+	$(BIN)/python -m tests.chaos
+
+bench: mongod
+	$(BIN)/python -m benchmarks
+
+# Fetches one into the user's cache folder, unless one is on PATH.
+mongod: .venv/.installed-test
+	$(BIN)/python -m pilot.store.mongod
+
+.tools/compose: .tools/compose/.complete
+.tools/compose/.complete: | .venv/.installed-test
+	$(BIN)/python -m pilot.store.mongod docker-compose "$(CURDIR)/.tools/compose"
+
+# pip is the last thing that venv makes, so an interrupted set-up starts again.
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo 'Pilot needs Python 3.11 or newer. Name one: make PYTHON=python3.11' >&2; exit 1; }
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet --editable .
+	@touch $@
+
+# mpi4py is not in the extra: where it has no wheel, it would need an MPI to build against.
+.venv/.installed-test: pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet --editable '.[test]'
+	if command -v mpiexec >/dev/null; then $(BIN)/python -m pip install --quiet mpi4py; fi
+	@touch $@ .venv/.installed
