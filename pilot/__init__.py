@@ -1,0 +1,23 @@
+"""Pilot: get hold of resources once, and run thousands of commands and functions inside them."""
+
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from .api import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> Any:
+        # `from pilot import linux` asks for the attribute first, and must not load the whole client for that.
+        if (name == "__all__" or not name.startswith("_")) and find_spec(f"{__name__}.{name}") is None:
+            api = import_module(".api", __name__)
+            globals().update({each: getattr(api, each) for each in (*api.__all__, "__all__")})
+        if name not in globals():
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return [*__getattr__("__all__"), "__version__"]

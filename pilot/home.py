@@ -3,6 +3,7 @@
 import os
 import tempfile
 from pathlib import Path
+from typing import BinaryIO
 
 
 def home() -> Path:
@@ -34,3 +35,7 @@ def write_private(path: Path, data: bytes) -> None:
     except BaseException:
         os.unlink(draft)
         raise
+
+
+def open_private_log(path: Path) -> BinaryIO:
+    return open(path, "ab", opener=lambda name, flags: os.open(name, flags, 0o600))

@@ -1,0 +1,17 @@
+"""How a pilot is started, asked about and stopped. Launchers are plug-ins, in the group `pilot.launchers`."""
+
+from pilot import plugins
+
+from .base import JobState, JobStatus, Launch, Launcher
+
+__all__ = ["JobState", "JobStatus", "Launch", "Launcher", "launcher_class", "launcher_for"]
+
+
+def launcher_class(resource: str) -> type[Launcher]:
+    """The launcher for a resource such as "localhost" or "ssh://host"."""
+    found: type[Launcher] = plugins.load("launcher", resource.partition("://")[0])
+    return found
+
+
+def launcher_for(launch: Launch) -> Launcher:
+    return launcher_class(launch.spec.resource)(launch)

@@ -25,6 +25,8 @@ class IncorrectState(PilotException):
 class DatabaseError(PilotException):
     """The store cannot be used. A write that raised this may or may not have happened."""
 
+    lasting = False  # whether trying again is pointless until someone acts
+
 
 class Stalled(PilotException):
     """A wait can never end. The units stay queued."""

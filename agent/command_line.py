@@ -1,0 +1,100 @@
+"""Turns a unit's settings into an argument list and an environment. No I/O."""
+
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+
+from pilot.model.work import Settings
+
+THREAD_VARIABLES = (
+    "OMP_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "NUMBA_NUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+    "ITK_GLOBAL_DEFAULT_NUMBER_OF_THREADS",
+)
+_VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)\})", re.ASCII)
+
+
+def expand(text: str, environment: Mapping[str, str]) -> str:
+    return _VARIABLE.sub(lambda match: environment.get(match[1] or match[2], ""), text)
+
+
+def own_environment(settings: Settings, base: Mapping[str, str]) -> dict[str, str]:
+    """The variables that the unit sets. With `expand`, each sees `base` and those before it."""
+    if not settings.expand:
+        return settings.environment
+    own: dict[str, str] = {}
+    for name, value in settings.environment.items():
+        own[name] = expand(value, {**settings.environment, name: "", **base, **own})
+    return own
+
+
+def needs_shell(settings: Settings) -> bool:
+    return bool(settings.command is not None or settings.pre_exec or settings.post_exec)
+
+
+def keeps_shell(settings: Settings) -> bool:
+    """Whether a shell may stay between the agent and the unit's program."""
+    return bool(settings.command is not None or settings.post_exec)
+
+
+def command_line(
+    settings: Settings, environment: Mapping[str, str], launcher: Sequence[str] = (), shield: int | None = None
+) -> list[str]:
+    """`launcher` goes before the program, as for MPI. A shell that stays is made to survive the signal `shield`."""
+    if settings.command is not None:
+        words = ["bash", "-c", settings.command]
+        if not (launcher or shield or settings.pre_exec or settings.post_exec):
+            return words
+    else:
+        words = [settings.executable or "", *settings.arguments]
+    expanding = settings.expand and settings.command is None
+    if not needs_shell(settings):
+        return [*launcher, *(_expanded(word, environment) for word in words)] if expanding else [*launcher, *words]
+
+    # The words travel as the shell's own arguments, so they are never parsed.
+    lines, passed = ['_pilot_words=("$@"); set --'], [*launcher, *words]
+    program = '"${_pilot_words[@]}"'
+    if expanding:  # in the shell, where what pre_exec has exported counts too
+        program, passed = " ".join([program, *map(_shell_word, words)]), list(launcher)
+    elif settings.command is not None and not launcher:  # in the shell itself, which knows what pre_exec has defined
+        program, passed = 'eval "$_pilot_words"', words[2:]
+    trap = f"trap : {shield}; " if shield else ""
+    lines += [f"{_step('pre_exec', line)} exit $_pilot_code; }}" for line in settings.pre_exec]
+    if not settings.post_exec:
+        lines.append(trap + program if program.startswith("eval") else f"exec {program}")
+    else:
+        lines.append(f"{trap}({trap}{program}); _pilot_result=$?")
+        keep_first = "((_pilot_result)) || _pilot_result=$_pilot_code; }"
+        # On exit, so that a line which itself exits cannot hide the program's failure.
+        lines.append("trap '((_pilot_result)) && exit $_pilot_result' EXIT")
+        lines += [f"{_step('post_exec', line)} {keep_first}" for line in settings.post_exec]
+        lines.append("exit 0")
+    return ["bash", "-c", "\n".join(lines), "bash", *passed]
+
+
+def _step(field: str, line: str) -> str:
+    return f"eval {shlex.quote(line)} || {{ _pilot_code=$?; echo {shlex.quote(f'{field} failed: {line}')} >&2;"
+
+
+def _unquoted(word: str) -> tuple[str, bool]:
+    """The word without quotes around it, and whether variables in it expand."""
+    if len(word) > 1 and word[0] == word[-1] and word[0] in "'\"" and word[0] not in word[1:-1].replace('\\"', ""):
+        return (word[1:-1].replace('\\"', '"'), True) if word[0] == '"' else (word[1:-1], False)
+    return word, True
+
+
+def _expanded(word: str, environment: Mapping[str, str]) -> str:
+    text, expands = _unquoted(word)
+    return expand(text, environment) if expands else text
+
+
+def _shell_word(word: str) -> str:
+    text, expands = _unquoted(word)
+    parts, position = [], 0
+    for match in _VARIABLE.finditer(text) if expands else ():
+        parts += [shlex.quote(text[position : match.start()]), f'"${{{match[1] or match[2]}}}"']
+        position = match.end()
+    return "".join([*parts, shlex.quote(text[position:])])

@@ -1,0 +1,103 @@
+"""Runs a unit that is a program or a shell line."""
+
+import errno
+import os
+import resource
+import shutil
+
+from msgspec.structs import replace
+
+from pilot import linux
+from pilot.model.records import Outcome
+from pilot.store.blobs import outline
+
+from .command_line import command_line, keeps_shell, own_environment
+from .job import Job, encoded
+from .processes import Tree
+from .sandbox import Sandbox, last_line
+
+_ADVICE = {
+    errno.ENOENT: "Give an absolute path, or one on the pilot's PATH; a relative one starts from {folder}",
+    errno.EACCES: "Make it executable (chmod +x)",
+    errno.ENOEXEC: "A script needs a first line such as #!/bin/bash",
+}
+
+
+class CommandJob(Job):
+    def start(self) -> None:
+        if self.profile.kernel is not None:
+            kernel, own = self.host.ticket.spec.kernels[self.profile.kernel], self.settings
+            self.settings = replace(
+                own,
+                executable=kernel.executable,
+                environment=kernel.environment | own.environment,
+                pre_exec=kernel.pre_exec + own.pre_exec,
+            )
+        self._sandbox = Sandbox(self.sandbox_path)
+        self._folder = self.settings.cwd or self._sandbox.path
+        try:
+            self._sandbox.make()
+            if self.settings.cwd is not None:
+                os.stat(self._folder)  # so that the error names it, and no output folder is made in its place
+            self._sandbox.open_streams(self.settings, self._folder, self.order.number, self.order.resumed)
+        except OSError as error:
+            self._conclude(Outcome(), f"its folder or files cannot be opened: {error}")
+            return
+        self._spawn()
+
+    @property
+    def signals_group(self) -> bool:
+        return keeps_shell(self.settings)
+
+    def _spawn(self) -> None:
+        host, settings, place = self.host, self.settings, self.booking.place
+        variables = host.slot_variables(self.profile.cores, place.devices)
+        variables |= {"PILOT_UNIT_ID": self.order.uid, "PILOT_ATTEMPT": str(self.order.number), "PWD": self._folder}
+        whole = host.environment | variables if settings.expand else variables
+        own = own_environment(settings, whole)
+        argv = command_line(settings, whole | own, shield=self.profile.checkpoint_signal)
+        try:
+            if "PATH" in own and "/" not in argv[0]:  # posix_spawnp would search the agent's
+                argv[0] = shutil.which(argv[0], path=own["PATH"]) or argv[0]
+            environment = host.encoded_environment | encoded(variables | own)
+            descriptors = self._sandbox.descriptors
+            self.tree = host.processes.spawn(argv, environment, descriptors, self._folder, place.cores, self._ended)
+        except OSError as error:
+            advice = _ADVICE.get(error.errno or 0, "").format(folder=self._folder)
+            failure = f"{argv[0]!r} cannot be started: {error.strerror}. {advice}".rstrip(". ")
+            message = os.fsencode(failure + "\n")
+            code = 127 if error.errno == errno.ENOENT else 126  # as from a shell
+            self._conclude(Outcome(code, stderr=message, stderr_size=len(message)), failure)
+
+    def _ended(self, tree: Tree) -> None:
+        assert tree.code is not None and tree.usage is not None
+        (stdout, stdout_size), (stderr, stderr_size) = self._sandbox.tail(1), self._sandbox.tail(2)
+        # The kernel's peak for a child starts at the agent's own, so below that a sample knows better.
+        peak = tree.usage.ru_maxrss * 1024
+        if self.peak_memory and tree.usage.ru_maxrss <= resource.getrusage(resource.RUSAGE_SELF).ru_maxrss:
+            peak = 0
+        outcome = Outcome(
+            tree.code,
+            tree.usage.ru_utime + tree.usage.ru_stime,
+            max(peak, self.peak_memory),
+            None,
+            outline(stdout, self.blobs),
+            outline(stderr, self.blobs),
+            stdout_size,
+            stderr_size,
+        )
+        failure = None
+        if tree.code:
+            said = last_line(stderr) or ("the disk is full" if self._disk_full() else "")
+            failure = f"it {linux.describe_exit(tree.code)}" + (f": {said}" if said else "")
+        self._conclude(outcome, failure)
+
+    def _disk_full(self) -> bool:
+        try:
+            return os.statvfs(self._sandbox.path).f_bavail == 0
+        except OSError:
+            return False
+
+    def _conclude(self, outcome: Outcome, failure: str | None) -> None:
+        self.left_sandbox = self._sandbox.close()
+        self.finish(outcome, failure)

@@ -1,0 +1,68 @@
+"""Sets an agent up: looks at the machine, reaches the store, and runs the loop."""
+
+import gc
+import logging
+import os
+import signal
+import tempfile
+import time
+from pathlib import Path
+
+import msgspec
+
+from pilot import linux
+from pilot.launchers.base import AgentTicket
+from pilot.model.errors import DatabaseError, PilotException
+from pilot.store import connect
+from pilot.store.session_store import SessionStore
+
+from .allocation import find_allocation
+from .machine import survey
+from .runner import Runner
+
+log = logging.getLogger(__name__)
+_CONNECT_PATIENCE = 20.0
+
+
+def run(ticket_path: str, keeper_gone: int) -> int:
+    began = linux.steady_time()
+    for number in linux.STOP_SIGNALS:  # until the loop handles them
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, linux.STOP_SIGNALS)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
+    logging.getLogger(__package__).setLevel(logging.INFO)
+    gc.set_threshold(20_000, 20, 100)
+    ticket = msgspec.msgpack.decode(Path(ticket_path).read_bytes(), type=AgentTicket)
+    linux.adopt_orphans()
+    if ticket.affinity:
+        linux.pin(ticket.affinity)
+    try:
+        _check_root(ticket.root)
+        allocation = find_allocation(ticket.spec, began)
+        machine = survey(ticket.spec, allocation)
+        store = _reach_store(ticket)
+    except PilotException as error:
+        log.error("The pilot cannot start: %s", error)
+        return 1
+    return Runner(ticket, Path(ticket_path), allocation, machine, store).run(keeper_gone)
+
+
+def _check_root(root: str) -> None:
+    try:
+        os.makedirs(root, mode=0o700, exist_ok=True)
+        tempfile.TemporaryFile(dir=root).close()
+    except OSError as error:
+        raise PilotException(
+            f"its sandbox folder {root} is not writable ({error}). Set `sandbox` to another."
+        ) from None
+
+
+def _reach_store(ticket: AgentTicket) -> SessionStore:
+    deadline = time.monotonic() + _CONNECT_PATIENCE
+    while True:
+        try:
+            return SessionStore(connect(ticket.address), ticket.session)
+        except DatabaseError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.5)

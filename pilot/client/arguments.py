@@ -1,0 +1,29 @@
+"""One item in gives one item out; a list, another iterable or None gives a list."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+from pilot.model.errors import BadParameter
+
+T = TypeVar("T")
+
+
+def is_single(given: object) -> bool:
+    described = isinstance(given, str | bytes | Mapping) or hasattr(given, "model_fields_set")
+    return given is not None and (described or not isinstance(given, Iterable))
+
+
+def as_list(given: Any) -> list[Any]:
+    return [given] if is_single(given) or given is None else list(given)
+
+
+def uids_of(given: object, kind: str) -> list[str]:
+    """An object serves wherever its uid does."""
+    uids = [getattr(each, "uid", each) for each in as_list(given)]
+    if wrong := [uid for uid in uids if not isinstance(uid, str)]:
+        raise BadParameter(f"Expected a {kind} or its uid, not {wrong[0]!r:.80}.")
+    return uids
+
+
+def like(given: object, found: list[T]) -> Any:
+    return found[0] if is_single(given) else found

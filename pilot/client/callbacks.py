@@ -1,0 +1,80 @@
+"""Runs the user's callbacks, in order, on one thread of their own."""
+
+import inspect
+import logging
+import queue
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from pilot.model.errors import BadParameter
+
+log = logging.getLogger("pilot")
+NO_DATA: Any = type("NoData", (), {"__repr__": lambda self: "..."})()
+
+
+class Callback:
+    def __init__(self, function: Callable[..., Any], data: Any = NO_DATA) -> None:
+        if not callable(function):
+            raise BadParameter(f"callback_function must be callable, not {function!r}.")
+        self.function, self.active = function, True
+        self.extra: tuple[Any, ...] = () if data is NO_DATA or data is ... else (data,)
+        if not _accepts(function, 2 + len(self.extra)):
+            # A function of three arguments gets None for data, and None is no data to a function of two.
+            self.extra = () if self.extra else (None,)
+            if (data is not None and not self.extra) or not _accepts(function, 2 + len(self.extra)):
+                shape = "(object, value)" if data is NO_DATA else "(object, value, data)"
+                raise BadParameter(f"The callback {function!r} must take the arguments {shape}.")
+
+
+def _accepts(function: Callable[..., Any], count: int) -> bool:
+    try:
+        inspect.signature(function).bind(*range(count))
+    except TypeError:
+        return False
+    except ValueError:  # a built-in without a signature
+        pass
+    return True
+
+
+class CallbackThread:
+    def __init__(self, on_progress: Callable[[], None]) -> None:
+        self._calls: queue.SimpleQueue[tuple[Callback, Any, Any] | None] = queue.SimpleQueue()
+        self._thread: threading.Thread | None = None
+        self._on_progress = on_progress
+        self.posted = self.finished = 0
+        self.awaited: set[int] = set()  # values of `finished` that someone waits for
+        self.exit: SystemExit | None = None
+
+    def post(self, callback: Callback, subject: Any, value: Any) -> None:
+        """The caller holds the mirror's lock."""
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._run, name="pilot-callbacks", daemon=True)
+            self._thread.start()
+        self.posted += 1
+        self._calls.put((callback, subject, value))
+
+    @property
+    def is_current(self) -> bool:
+        return threading.current_thread() is self._thread
+
+    def stop(self) -> None:
+        self._calls.put(None)
+
+    def _run(self) -> None:
+        while (call := self._calls.get()) is not None:
+            self._call(*call)
+            del call
+            self.finished += 1
+            if self.finished in self.awaited or self.exit is not None:
+                self._on_progress()
+
+    def _call(self, callback: Callback, subject: Any, value: Any) -> None:
+        try:
+            if callback.active:
+                subject._note_callback(value)
+                callback.function(subject, value, *callback.extra)
+        except SystemExit as request:
+            self.exit = request
+        except BaseException:
+            log.exception("The callback %r failed on %s, %s", callback.function, subject.uid, value)

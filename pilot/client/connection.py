@@ -1,0 +1,272 @@
+"""What all the objects of one open Session share: the store, the mirror, the outbox and the way to the service."""
+
+import atexit
+import contextlib
+import itertools
+import logging
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from pilot.home import home, private_folder
+from pilot.model import errors
+from pilot.model.errors import DatabaseError, DoesNotExist, IncorrectState
+from pilot.model.messages import Beat, Request, Role
+from pilot.model.records import Blob, Unit
+from pilot.model.states import FINAL
+from pilot.service import startup
+from pilot.store.address import Address
+from pilot.store.bells import Backoff, Bell, listens, new_uid, service_bell
+from pilot.store.session_store import SessionStore
+
+from .drafts import Drafts
+from .handles import ComputePilot, ComputeUnit
+from .mirror import Mirror
+from .outbox import Outbox
+
+log = logging.getLogger("pilot")
+_BEAT = 2.0
+_SERVICE_START = 3.0  # before another start is tried
+_REMOTE_SERVICE_PATIENCE = 10.0
+_PATIENCE = 90.0  # with a store that is away, or a journal that does not move
+
+
+class Connection:
+    def __init__(self, address: Address, store: SessionStore) -> None:
+        self.address, self.store, self.uid = address, store, new_uid()
+        self.closed, self._patience = False, _PATIENCE
+        self.error: DatabaseError | DoesNotExist | None = None  # the last attempt to follow the journal met this
+        self._pid, self._serial = os.getpid(), itertools.count()
+        self._bell = Bell(self.uid)
+        self.mirror = Mirror(
+            store, self.uid, lambda unit: ComputeUnit(self, unit), lambda each: ComputePilot(self, each)
+        )
+        session = self.mirror.session
+        self._service = service_bell(session.uid, session.created)
+        self.inside_unit = os.environ.get("PILOT_SESSION_ID") == session.uid and "PILOT_UNIT_ID" in os.environ
+        self.outbox = Outbox(store, self.uid, self._rouse, self.spawner)
+        self._attached = self._remote = False
+        self._attaching = threading.RLock()
+        self._beats, self._started_at = 0, -_SERVICE_START
+        self._service_beats: set[tuple[str, int]] = set()
+        self._service_seen = time.monotonic()
+        self._follower = threading.Thread(target=self._follow, name="pilot-journal", daemon=True)
+        self._follower.start()
+        atexit.register(self._at_exit)
+
+    @property
+    def folder(self) -> Path:
+        """The Session's private folder on this host."""
+        session = self.mirror.session
+        if session.host == socket.gethostname() or os.path.isdir(session.folder):
+            with contextlib.suppress(OSError):
+                return private_folder(Path(session.folder))
+        return private_folder(home() / "sessions" / os.path.basename(session.folder))
+
+    def new_unit_uid(self) -> str:
+        return f"unit.{self.uid}.{next(self._serial):06d}"
+
+    def spawner(self) -> str | None:
+        return os.environ.get("PILOT_UNIT_ID") if self.inside_unit else None
+
+    def require_open(self) -> None:
+        if self.closed:
+            uid = self.store.uid
+            raise IncorrectState(f"The Session {uid!r} has been closed or detached here. Use Session(uid={uid!r}).")
+        if os.getpid() != self._pid:
+            raise IncorrectState(f"A Session cannot cross a fork. In the child, use Session(uid={self.store.uid!r}).")
+
+    def request(self, request: Request, blobs: dict[Blob, bytes] | None = None) -> None:
+        """Return once the journal has accepted the request, or raise its refusal."""
+        self.require_open()
+        self.attach()
+        self.persist(self.outbox.flush)  # a failure up to here has sent nothing of this request
+        number = self.outbox.enqueue(request, blobs)
+        self.persist(self.outbox.flush, "The request will be sent before the next one, if there is one. ")
+        self.await_answer(number)
+
+    def submit(self, drafts: Drafts) -> list[ComputeUnit]:
+        """Submit all or none, and return once the journal has them."""
+        handles = self.mirror.adopt(drafts.units)
+        self.request(self.outbox.submission(drafts, self.spawner()), drafts.blobs)
+        return handles
+
+    def submit_later(self, drafts: Drafts) -> list[ComputeUnit]:
+        """Submit in the background. A unit that would have been refused fails instead."""
+        self.require_open()
+        if not self._attached:
+            self.attach()
+        handles = self.mirror.adopt(drafts.units)
+        self.outbox.hold(drafts)
+        return handles
+
+    def settle(self) -> None:
+        """Return once the journal has answered all that this process has submitted, and the mirror is up to date."""
+        if not self.closed:
+            if not self.outbox.empty:
+                self.persist(self.outbox.flush)
+            if self.mirror.writer.cursor < self.outbox.sent:
+                self.await_answer(self.outbox.sent, raising=False)
+
+    def refresh(self) -> None:
+        """Settle, and read what others have done meanwhile."""
+        if not self.closed:
+            self.settle()
+            self.persist(self.mirror.catch_up)
+
+    def await_answer(self, number: int, raising: bool = True) -> None:
+        mirror, position, since = self.mirror, -1, 0.0
+        with mirror.changed:
+            while mirror.writer.cursor < number:
+                if position != mirror.position:
+                    position, since = mirror.position, time.monotonic()
+                if isinstance(self.error, DoesNotExist):
+                    raise self.error
+                if time.monotonic() - since > self._patience:
+                    why = self.error or f"Its service does not answer; see {self.folder / 'service.log'}."
+                    raise DatabaseError(f"The request is stored, and will take effect when the Session goes on. {why}")
+                mirror.changed.wait(1)
+                self.require_open()
+            for refusal in mirror.writer.refusals if raising else ():
+                if refusal.batch == number:
+                    raise getattr(errors, refusal.error)(refusal.message)
+
+    def units(self, uids: Iterable[str]) -> dict[str, ComputeUnit]:
+        """The handles of those among `uids` that exist."""
+        known = {uid: self.mirror.units.get(uid) for uid in uids}
+        if missing := [uid for uid, handle in known.items() if handle is None]:
+            self.settle()
+            known |= {each.uid: each for each in self.mirror.load(lambda: self.store.records.units_named(missing))}
+        return {uid: handle for uid, handle in known.items() if handle is not None}
+
+    def lookup(self, uid: str) -> Unit | None:
+        handle = self.units([uid]).get(uid)
+        return None if handle is None else handle._record
+
+    def has_work(self) -> bool:
+        """Whether a service would find something to do."""
+        managers = list(self.mirror.managers.values())
+        return (
+            self.mirror.session.erase
+            or any(pilot.state not in FINAL for pilot in self.mirror.pilot_records())
+            or any(manager.unfinished > manager.waiting for manager in managers)
+            or any(manager.unfinished and rule.can_launch for manager in managers for rule in manager.rules)
+            or bool(self.store.backend.count("inbox", {"session": self.store.uid}))
+        )
+
+    def attach(self) -> None:
+        """From now on keep a service running, and local pilots with it."""
+        with self._attaching:
+            if not self._attached and not self.closed:
+                self.persist(self._beat)
+                self._attached = True
+                self._ensure_service()
+
+    def close(self) -> None:
+        """Stop following. What is held is sent first."""
+        if self.closed or os.getpid() != self._pid:
+            return
+        try:
+            self.persist(self.outbox.flush)
+        finally:
+            self.closed = True
+            atexit.unregister(self._at_exit)
+            self.outbox.stop()
+            self._bell.ring()
+            self._follower.join(1)
+            self.mirror.callbacks.stop()
+            self.mirror.notify()
+            with contextlib.suppress(DatabaseError):
+                if self._attached and self.error is None:
+                    self.store.records.drop_beats([self.uid])
+            self._bell.close()
+            with contextlib.closing(Bell()) as bell:
+                bell.ring(self._service)
+            self.store.backend.close()
+
+    @contextlib.contextmanager
+    def hurry(self, seconds: float) -> Iterator[None]:
+        """Give up on an absent store or service this soon."""
+        self._patience = seconds
+        try:
+            yield
+        finally:
+            self._patience = _PATIENCE
+
+    def _at_exit(self) -> None:
+        if os.getpid() == self._pid:
+            self.settle()
+            self.close()
+
+    def persist(self, action: Callable[[], object], note: str = "") -> None:
+        """Ride out a short outage, such as a restart or an election."""
+        deadline = time.monotonic() + self._patience
+        while True:
+            try:
+                action()
+                return
+            except DatabaseError as error:
+                if time.monotonic() > deadline or error.lasting:
+                    raise DatabaseError(f"{note}{error}") from None
+                time.sleep(0.25)
+
+    def _rouse(self) -> None:
+        self._remote = not self._bell.ring(self._service)
+        if self._remote:
+            self._bell.ring()  # the follower has to poll for the answer
+
+    def _beat(self) -> None:
+        self._beats += 1
+        role = Role.UNIT if self.inside_unit else Role.SCRIPT
+        self.store.records.beat(
+            Beat(self.uid, role, self._beats, socket.gethostname(), os.getpid(), self.mirror.position)
+        )
+
+    def _ensure_service(self) -> None:
+        with self._attaching:
+            now = time.monotonic()
+            self._remote = not listens(self._service)  # or still starting, and cannot ring yet
+            if not self._remote:
+                return
+            # A service that a unit started would end with that unit, and be far from the user's files and keys.
+            if self.inside_unit or now - self._started_at < _SERVICE_START or self.closed:
+                return
+            here = socket.gethostname()
+            beats = {(each.uid, each.counter) for each in self.store.records.beats(role="SERVICE") if each.host != here}
+            if beats - self._service_beats:
+                self._service_seen = now
+            self._service_beats = beats
+            if not beats or now - self._service_seen > _REMOTE_SERVICE_PATIENCE:
+                self._started_at = now
+                startup.start(self.folder, startup.Ticket(self.address, self.store.uid, self._service))
+
+    def _follow(self) -> None:
+        backoff, beaten, looked = Backoff(0.2), time.monotonic(), 0.0
+        while not self.closed:
+            news = False
+            try:
+                news = self.mirror.catch_up()
+                if time.monotonic() - beaten >= _BEAT:
+                    beaten = time.monotonic()
+                    if not news and self.store.records.session() is None:
+                        raise DoesNotExist(f"The Session {self.store.uid!r} has been deleted.")
+                    if self._attached:
+                        self._beat()
+                if self._attached and (self._remote or not news) and time.monotonic() - looked >= 0.5:
+                    looked = time.monotonic()
+                    self._ensure_service()
+                self.error = None
+            except (DatabaseError, DoesNotExist) as error:
+                if self.error is None and isinstance(error, DatabaseError) and not self.closed:
+                    log.warning("%s Still trying.", error)
+                self.error = error
+                self.mirror.notify()
+                if isinstance(error, DoesNotExist):
+                    return
+                time.sleep(0.25)
+            rung = self._attached and not self._remote
+            if not self.closed and self._bell.wait(1.0 if rung else backoff.after(news)):
+                backoff.after(True)

@@ -1,0 +1,172 @@
+"""The types of description fields: what each accepts, and what it becomes."""
+
+import json
+import numbers
+import os
+import shlex
+import signal
+from collections.abc import Iterable, Mapping
+from decimal import Decimal
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
+
+from .directives import parse_directives
+from .quantities import parse_duration, parse_size
+
+MOST_METADATA_BYTES = 256 << 10
+MOST_METADATA_DEPTH = 32
+MOST_NAME_LENGTH = 1000
+MOST_DEPENDENCIES = 200_000
+
+
+def _text(value: object) -> str:
+    if isinstance(value, bytes | os.PathLike):
+        text = os.fsdecode(value)
+    elif isinstance(value, str | numbers.Number | Decimal):
+        text = str(value)
+    else:
+        raise ValueError(f"expected text, a number or a path, not a {type(value).__name__}")
+    if "\0" in text:
+        raise ValueError("it holds a NUL character, which no program can be given")
+    if not text.isascii():
+        os.fsencode(text)  # a lone surrogate raises a ValueError
+    return text
+
+
+def _word(value: object) -> str:
+    if not (text := _text(value)).strip():
+        raise ValueError("it is empty")
+    return text
+
+
+def _label(value: object) -> str:
+    if len(text := _text(value)) > MOST_NAME_LENGTH:
+        raise ValueError(f"it is longer than {MOST_NAME_LENGTH} characters")
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _items(value: object) -> list[Any]:
+    if isinstance(value, Mapping):
+        raise ValueError("expected a list, not a dict")
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes) else [value]
+
+
+def _uid(value: object) -> str:
+    if not isinstance(uid := getattr(value, "uid", value), str):
+        raise ValueError(f"expected a handle or its uid, not a {type(value).__name__}")
+    return _label(uid)
+
+
+def _environment(value: object) -> dict[str, str]:
+    if not isinstance(value, Mapping):
+        raise ValueError("expected a dict of names and values")
+    variables = {_word(name): _text(each) for name, each in value.items()}
+    if wrong := [name for name in variables if "=" in name]:
+        raise ValueError(f"the name {wrong[0]!r} holds '='")
+    return variables
+
+
+def _uids(value: object) -> list[str]:
+    if len(items := _items(value)) > MOST_DEPENDENCIES:
+        raise ValueError(f"a unit can have {MOST_DEPENDENCIES:,} dependencies; gather them in stages")
+    return [_uid(each) for each in items]
+
+
+def _metadata(value: object) -> Any:
+    level, depth = [value], 0
+    while level := [item for each in level if isinstance(each, dict | list | tuple) for item in _children(each)]:
+        if (depth := depth + 1) > MOST_METADATA_DEPTH or len(level) > MOST_METADATA_BYTES:
+            raise ValueError(f"it can be nested {MOST_METADATA_DEPTH} deep, and take {MOST_METADATA_BYTES >> 10} KiB")
+    try:
+        text = json.dumps(value, default=_plain)
+    except TypeError as error:
+        raise ValueError(f"it must be JSON: {error}") from None
+    if len(text) > MOST_METADATA_BYTES:
+        raise ValueError(
+            f"it takes {len(text) >> 10} KiB as JSON, above {MOST_METADATA_BYTES >> 10}; put data in a file"
+        )
+    return json.loads(text)
+
+
+def _children(container: Any) -> Iterable[Any]:
+    return container.values() if isinstance(container, dict) else container
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    if hasattr(value, "tolist"):  # NumPy's numbers and arrays
+        return value.tolist()
+    raise TypeError(f"it holds a {type(value).__name__}")
+
+
+def _number(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    return float(value) if isinstance(value, numbers.Real) else value
+
+
+def _whole(value: float) -> float:
+    return int(value) if value == int(value) else value
+
+
+def _signal(value: object) -> int:
+    name = f"SIG{value.upper().removeprefix('SIG')}" if isinstance(value, str) and not value.isdigit() else None
+    try:
+        found = signal.Signals[name] if name else signal.Signals(int(value))  # type: ignore[call-overload]
+    except (KeyError, TypeError, ValueError):
+        raise ValueError("expected a signal, such as 'USR1' or signal.SIGTERM") from None
+    if found in (signal.SIGKILL, signal.SIGSTOP):
+        raise ValueError("no program can handle that signal")
+    return found
+
+
+def _devices(value: object) -> int | list[str]:
+    if isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= 0:
+        return int(value)
+    if isinstance(value, str) or not isinstance(value, Iterable):
+        raise ValueError("expected a number of GPUs, or a list of their ids")
+    ids = [_word(each) for each in value]
+    if len(set(ids)) < len(ids) or any("," in each for each in ids):
+        raise ValueError("each device id must stand once, and by itself; to share a device, set slots_per_gpu")
+    return ids
+
+
+def _batch_options(value: object) -> list[str]:
+    if isinstance(value, Mapping):
+        flags = {name if name.startswith("-") else f"--{name.replace('_', '-')}": each for name, each in value.items()}
+        return [
+            flag if each is True else f"{flag}{'=' * flag.startswith('--')}{_text(each)}"
+            for flag, each in flags.items()
+            if each is not False and each is not None
+        ]
+    return shlex.split(value) if isinstance(value, str) else [_text(each) for each in _items(value)]
+
+
+def _positive(seconds: float) -> float:
+    if seconds <= 0:
+        raise ValueError("it must be more than zero")
+    return seconds
+
+
+Word = Annotated[str, PlainValidator(_word)]
+Label = Annotated[str, PlainValidator(_label)]
+Uid = Annotated[str, PlainValidator(_uid)]
+Texts = Annotated[list[str], PlainValidator(lambda value: [_text(each) for each in _items(value)])]
+Labels = Annotated[list[str], PlainValidator(lambda value: [_label(each) for each in _items(value)])]
+Uids = Annotated[list[str], PlainValidator(_uids)]
+Environment = Annotated[dict[str, str], PlainValidator(_environment)]
+Metadata = Annotated[Any, PlainValidator(_metadata)]
+Directives = Annotated[list[dict[str, Any]], PlainValidator(parse_directives)]
+Duration = Annotated[float, PlainValidator(parse_duration)]
+TimeLimit = Annotated[float, PlainValidator(lambda value: _positive(parse_duration(value)))]
+Minutes = Annotated[float, PlainValidator(lambda value: _whole(_positive(parse_duration(value, 60)) / 60))]
+Size = Annotated[int, PlainValidator(parse_size)]
+Amount = Annotated[float, Field(ge=0, le=1e9, allow_inf_nan=False), BeforeValidator(_number), AfterValidator(_whole)]
+Count = Annotated[int, Field(ge=0, le=10**9), BeforeValidator(_number)]
+Positive = Annotated[int, Field(ge=1, le=10**9), BeforeValidator(_number)]
+Priority = Annotated[int, Field(ge=-(10**9), le=10**9), BeforeValidator(_number)]
+Signal = Annotated[int, PlainValidator(_signal)]
+Devices = Annotated[int | list[str], PlainValidator(_devices)]
+BatchOptions = Annotated[list[str], PlainValidator(_batch_options)]

@@ -1,0 +1,64 @@
+"""Durations and sizes, as people write them."""
+
+import math
+import numbers
+import re
+from datetime import timedelta
+
+from pilot.model.errors import BadParameter
+
+_SECONDS = {
+    **dict.fromkeys(("ms", "msec"), 0.001),
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
+    **dict.fromkeys(("d", "day", "days"), 86400),
+}
+_NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
+_MEBIBYTE = 1 << 20
+
+
+def parse_duration(value: object, bare: float = 1) -> float:
+    """Seconds. A number without a unit counts `bare` seconds each. Raises ValueError."""
+    found = None
+    if isinstance(value, timedelta):
+        found = value.total_seconds()
+    elif isinstance(value, numbers.Real) and not isinstance(value, bool):
+        found = float(value) * bare
+    elif isinstance(value, str):
+        text = value.strip().lower()
+        parts = re.findall(rf"{_NUMBER}\s*([a-z]+)\s*", text)
+        if re.fullmatch(_NUMBER, text):
+            found = float(text) * bare
+        elif clock := re.fullmatch(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)", text):
+            found = sum(int(part or 0) * size for part, size in zip(clock.groups(), (86400, 3600, 60, 1), strict=True))
+        elif re.fullmatch(rf"(?:{_NUMBER}\s*[a-z]+\s*)+", text) and all(unit in _SECONDS for _, unit in parts):
+            found = sum(float(number) * _SECONDS[unit] for number, unit in parts)
+    if found is None or not 0 <= found < math.inf:
+        plain = "minutes" if bare == 60 else "seconds"
+        raise ValueError(f"expected a duration: {plain}, a timedelta, or text such as '90s', '2h' or '01:30:00'")
+    return float(found)
+
+
+def timeout_seconds(timeout: object) -> float | None:
+    """A wait's `timeout` argument."""
+    if timeout is None or timeout == math.inf:
+        return None
+    try:
+        return parse_duration(timeout)
+    except ValueError as error:
+        raise BadParameter(f"timeout={timeout!r}: {error}.") from None
+
+
+def parse_size(value: object) -> int:
+    """Bytes; K, M, G and T are powers of 1024. Raises ValueError."""
+    if isinstance(value, str):
+        if match := re.fullmatch(rf"{_NUMBER}\s*(?:([kmgtp])(?:i?b|i)?|b)", value.strip().lower()):
+            return int(float(match[1]) * 1024 ** " kmgtp".index(match[2] or " "))
+        if re.fullmatch(_NUMBER, value.strip()):
+            value = float(value)
+    if not isinstance(value, numbers.Real) or isinstance(value, bool) or not 0 <= float(value) < 1 << 62:
+        raise ValueError("expected a size: bytes, or text such as '512M' or '4G'")
+    if 0 < (size := float(value)) < _MEBIBYTE:
+        raise ValueError(f"a bare number counts bytes, and this few is likely a slip; write '{size:g}M' or '{size:g}G'")
+    return int(size)

@@ -1,0 +1,199 @@
+"""Every blocking wait: it ends on its condition, its timeout, a callback's `sys.exit()`, or a stall."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from pilot.model import history
+from pilot.model.errors import BadParameter, DatabaseError, DoesNotExist, Stalled, suggest
+from pilot.model.reasons import why_stalled
+from pilot.model.records import Pilot, Unit
+from pilot.model.states import FINAL, PILOT_STATES, POSITION, UNIT_STATES, State
+
+if TYPE_CHECKING:
+    from .connection import Connection
+    from .handles import Handle
+
+_STALL_AFTER = 1.0  # between looks; a stall must be seen twice, since another thread may be about to add a pilot
+_LOG_LINES = 12
+
+# A function worker replaces this, to lend the cores of a unit that waits for other units.
+around_blocking: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+
+
+def parse_states(state: object, of_units: bool) -> frozenset[State]:
+    known = {each.lower(): each for each in (UNIT_STATES if of_units else PILOT_STATES)}
+    given = list(state) if isinstance(state, Iterable) and not isinstance(state, str) else [state]
+    for each in given or [state]:
+        if str(each).lower() not in known:
+            kind = "unit" if of_units else "pilot"
+            raise BadParameter(f"A {kind} has no state {each!r}. {suggest(str(each), map(str, known.values()))}")
+    return frozenset(known[str(each).lower()] for each in given)
+
+
+def reached(state: object, of_units: bool) -> Callable[[Unit | Pilot], bool]:
+    """A test for a record that is in one of these states, has passed one, or is final."""
+    earliest = min(POSITION[each] for each in parse_states(FINAL if state is None else state, of_units))
+    if earliest >= POSITION[State.DONE]:
+        return lambda record: record.state in FINAL
+    return lambda record: any(POSITION[each] >= earliest for each, _, _ in history.steps(record.history))
+
+
+def wait_until(
+    connection: "Connection",
+    done: Callable[[], bool],
+    timeout: float | None,
+    stall: Callable[[], str | None] = lambda: None,
+    on_progress: Callable[[], None] | None = None,
+) -> bool:
+    """Say whether `done`, which runs under the mirror's lock, came true. `stall` says why it never can."""
+    mirror = connection.mirror
+    with mirror.changed:
+        _raise_exit(connection)
+        if done():
+            return True
+    if timeout == 0:
+        return False
+    connection.attach()
+    now = time.monotonic()
+    deadline, look_at, suspected = now + (timeout or float("inf")), now + _STALL_AFTER, False
+    with around_blocking():
+        while True:
+            with mirror.changed:
+                if not done():
+                    connection.require_open()
+                    mirror.changed.wait(max(0.0, min(deadline, look_at) - time.monotonic()))
+                _raise_exit(connection)
+                if done():
+                    return True
+            if isinstance(connection.error, DoesNotExist):
+                raise connection.error
+            if on_progress is not None:
+                on_progress()
+            if (now := time.monotonic()) >= deadline:
+                return False
+            if now >= look_at:
+                reason = _look(connection, stall) if timeout is None else None
+                if reason is not None and suspected:
+                    raise Stalled(f"This wait cannot end: {reason}.{_last_words(connection)}")
+                suspected = reason is not None
+                # A look at a large graph is costly, so it gets a small share of the time.
+                look_at = time.monotonic() + (0.5 if suspected else max(_STALL_AFTER, 20 * (time.monotonic() - now)))
+
+
+def wait_for_handles(
+    connection: "Connection",
+    handles: Sequence["Handle[Any]"],
+    test: Callable[[Any], bool],
+    timeout: float | None,
+    stall: Callable[[list[Any]], str | None],
+    on_progress: Callable[[], None] | None = None,
+) -> bool:
+    """Wait until every handle passes `test` and the callbacks for that have run."""
+    pending, mirror = list(reversed(handles)), connection.mirror
+    deadline = None if timeout is None else time.monotonic() + timeout
+
+    def done() -> bool:
+        # A record that was read from the store can be ahead of the journal, and so of its callbacks.
+        while (
+            pending and test(record := pending[-1]._record) and (record.entry <= mirror.position or connection.closed)
+        ):
+            pending.pop()
+        return not pending
+
+    if not connection.outbox.empty:
+        connection.settle()
+    if found := wait_until(
+        connection, done, timeout, lambda: stall([each._record for each in pending[::-1]]), on_progress
+    ):
+        await_callbacks(connection, None if deadline is None else max(0.0, deadline - time.monotonic()))
+    return found
+
+
+def await_callbacks(connection: "Connection", timeout: float | None) -> None:
+    """Wait for the callbacks posted so far, unless this is one of them."""
+    callbacks = connection.mirror.callbacks
+    if (target := callbacks.posted) > callbacks.finished and not callbacks.is_current and not connection.closed:
+        callbacks.awaited.add(target)
+        try:
+            wait_until(connection, lambda: callbacks.finished >= target, timeout)
+        finally:
+            if callbacks.finished >= target:
+                callbacks.awaited.discard(target)
+    _raise_exit(connection)
+
+
+def stalled_units(connection: "Connection", units: Iterable[Unit]) -> str | None:
+    mirror = connection.mirror
+    pilots = {pilot.uid: pilot for pilot in mirror.pilot_records()}
+    return why_stalled(units, mirror.managers, pilots, connection.lookup, time.time())
+
+
+def stalled_pilots(connection: "Connection", pilots: Iterable[Pilot], since: float) -> str | None:
+    """A local pilot stays for as long as its script does, so that script must not wait for it to end by itself."""
+    staying = [
+        pilot.state is State.ACTIVE
+        and pilot.live
+        and (pilot.spec.local and pilot.ends_at is None and pilot.rule is None)
+        and time.monotonic() - since > pilot.spec.idle_timeout
+        for pilot in pilots
+        if pilot.state not in FINAL
+    ]
+    if staying and all(staying) and not any(each.unfinished for each in connection.mirror.managers.values()):
+        return "a local pilot without a runtime stays while a script is attached. Cancel it, or wait for ACTIVE"
+    return None
+
+
+def _look(connection: "Connection", stall: Callable[[], str | None]) -> str | None:
+    mirror = connection.mirror
+    # Requests and callbacks that are under way may change everything.
+    busy = mirror.callbacks.posted > mirror.callbacks.finished and not mirror.callbacks.is_current
+    if connection.error or busy or not connection.outbox.empty or mirror.writer.cursor < connection.outbox.sent:
+        return None
+    try:
+        return stall()
+    except DatabaseError:
+        return None
+
+
+def _last_words(connection: "Connection") -> str:
+    ended = [pilot for pilot in connection.mirror.pilot_records() if pilot.state in FINAL]
+    if not ended:
+        return ""
+    pilot = max(ended, key=lambda each: each.entry)
+    lines = "".join(f"\n  {line}" for line in pilot.log.splitlines()[-_LOG_LINES:])
+    return f"\nThe last pilot to end, {pilot.uid}, is {pilot.state}: {pilot.reason}{lines and '. Its log ends:'}{lines}"
+
+
+def _raise_exit(connection: "Connection") -> None:
+    callbacks = connection.mirror.callbacks
+    if callbacks.exit is not None and threading.current_thread() is threading.main_thread():
+        request, callbacks.exit = callbacks.exit, None
+        raise request
+
+
+@contextlib.contextmanager
+def progress_bar(enabled: bool, count: Callable[[], tuple[int, int]]) -> Iterator[Callable[[], None] | None]:
+    """Gives a function that redraws a bar on stderr from `count()`, which is (finished, total)."""
+    if not enabled:
+        yield None
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
+
+    columns = ("units", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "left", TimeRemainingColumn())
+    with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
+        task, drawn = bar.add_task("units"), 0.0
+
+        def redraw(always: bool = False) -> None:
+            nonlocal drawn
+            if always or time.monotonic() - drawn > 0.1:
+                finished, total = count()
+                bar.update(task, completed=finished, total=total)
+                drawn = time.monotonic()
+
+        redraw(True)
+        yield redraw
+        redraw(True)

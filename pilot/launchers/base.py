@@ -1,0 +1,112 @@
+"""What a launcher must do, and what all of them share."""
+
+import os
+import shlex
+import sys
+from abc import ABC, abstractmethod
+from enum import Enum
+from pathlib import Path
+from typing import ClassVar, NamedTuple
+
+import msgspec
+
+from pilot.model.records import PilotSpec
+from pilot.model.work import file_name
+from pilot.store.address import Address
+
+from .environment import Origin
+
+LOG_BYTES = 8192
+
+
+class Launch(NamedTuple):
+    session: str
+    pilot: str
+    spec: PilotSpec
+    address: Address
+    folder: Path  # the pilot's private folder on the Session's home host; it may not exist yet
+
+
+class AgentTicket(msgspec.Struct):
+    """All that an agent needs to begin. It travels as a private file, since the address may hold a password."""
+
+    address: Address
+    session: str
+    pilot: str
+    spec: PilotSpec
+    root: str  # of the sandboxes
+    affinity: list[int] | None = None
+
+
+class JobState(Enum):
+    PENDING = "pending"
+    RUNNING = "running"
+    GONE = "gone"  # for certain, with all its processes
+    UNKNOWN = "unknown"  # could not ask
+
+
+class JobStatus(NamedTuple):
+    state: JobState
+    reason: str | None = None
+
+
+class Launcher(ABC):
+    """One pilot's launcher. It runs on a thread of its own and may block, but never without a timeout.
+
+    A new service makes a new launcher for a running pilot, so all that it needs must follow from `launch` and the job.
+    """
+
+    local: ClassVar[bool] = False  # its agents run on this host, so SQLite serves them
+    batch: ClassVar[bool] = False  # a queue takes the job or refuses it
+    poll_interval: float = 5.0
+
+    def __init__(self, launch: Launch) -> None:
+        self.request = launch
+
+    @abstractmethod
+    def launch(self) -> str:
+        """Start the pilot, tagged with its uid, and return the job's name. Raise PilotException if that is refused."""
+
+    @abstractmethod
+    def find(self) -> str | None:
+        """The job that carries this pilot's tag; None if there is none. Raise if that cannot be told."""
+
+    @abstractmethod
+    def status(self, job: str) -> JobStatus: ...
+
+    @abstractmethod
+    def cancel(self, job: str) -> None:
+        """Have the job end. Called repeatedly until it is gone."""
+
+    def root(self) -> str:
+        """The absolute path, on the pilot's host, of the folder for this Session's sandboxes."""
+        request = self.request
+        if request.spec.sandbox is None:
+            return str(request.folder.parent.parent / "sandboxes")
+        return os.path.join(os.path.expanduser(request.spec.sandbox), file_name(request.session))
+
+    def log(self) -> str:
+        """The last lines that the pilot's agents and set-up lines printed."""
+        try:
+            with open(self.request.folder / "agent.log", "rb") as file:
+                file.seek(max(0, file.seek(0, os.SEEK_END) - LOG_BYTES))
+                return file.read().decode(errors="replace")
+        except OSError:
+            return ""
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of what this object holds. The job is not affected."""
+
+    def origin(self) -> Origin:
+        return Origin.load(self.request.spec.origin)
+
+    def bootstrap(self, ticket: str, python: str = sys.executable, prefix: str = "") -> str:
+        """A bash script that runs the set-up lines and then becomes the agent, or `prefix` followed by the agent."""
+        spec = self.request.spec
+        lines = [
+            f"eval {shlex.quote(line)} || {{ echo {shlex.quote(f'pre_bootstrap failed: {line}')} >&2; exit 1; }}"
+            for line in spec.pre_bootstrap
+        ]
+        # -P keeps the working folder, where users have their own agent.py, off the module path.
+        agent = shlex.join([spec.python or python, "-P", "-m", "pilot.agent", ticket])
+        return "\n".join([*lines, f"export PILOT_ID={shlex.quote(self.request.pilot)}", f"exec {prefix} {agent}", ""])

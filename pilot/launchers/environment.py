@@ -1,0 +1,37 @@
+"""The submitter's environment, which pilots start in. It stays in a private file and never enters the store."""
+
+import os
+import pickle
+from pathlib import Path
+from typing import NamedTuple
+
+from pilot import linux
+from pilot.home import write_private
+from pilot.store.address import URL_VARIABLES
+
+UNIT_VARIABLES = ("PILOT_SESSION_ID", "PILOT_ID", "PILOT_UNIT_ID", "PILOT_ATTEMPT", "PILOT_TREE")
+
+
+class Origin(NamedTuple):
+    environment: dict[str, str]
+    affinity: list[int]
+
+    @classmethod
+    def here(cls) -> "Origin":
+        """This process's, without the store's password and without the marks of a unit that it may run in."""
+        kept = {name: value for name, value in os.environ.items() if name not in (*URL_VARIABLES, *UNIT_VARIABLES)}
+        if path := kept.get("PYTHONPATH"):  # what is started from it has another working folder
+            kept["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, path.split(os.pathsep)))
+        return cls(kept, linux.affinity())
+
+    @classmethod
+    def load(cls, path: str | None) -> "Origin":
+        """The saved one; or this process's, if it was saved on another host."""
+        try:
+            return cls(*pickle.loads(Path(path).read_bytes())) if path else cls.here()
+        except OSError:
+            return cls.here()
+
+    def save(self, path: Path) -> str:
+        write_private(path, pickle.dumps(tuple(self)))
+        return str(path)

@@ -1,0 +1,108 @@
+"""Whether a pilot could ever run a unit, and if not, why."""
+
+from collections.abc import Sequence
+
+from .books import Books, demand_of, ranks_of
+from .records import Node, Pilot, PilotSpec, Profile, Unit
+from .states import State
+
+_UNKNOWN = 1 << 62
+_UNKNOWN_DEVICES = 64
+
+
+def spans_nodes(profile: Profile, spec: PilotSpec) -> bool:
+    """Whether the unit's ranks may be spread over several nodes."""
+    kernel = spec.kernels.get(profile.kernel or "")
+    return (profile.mpi or (kernel is not None and kernel.mpi)) and not profile.gpu_slots
+
+
+def spread(profile: Profile, slots_per_gpu: int, free: Sequence[Books]) -> list[tuple[int, int]] | None:
+    """(node, ranks) pairs that hold all of an MPI unit's ranks, on the freest nodes first."""
+    left, shares = ranks_of(profile), []
+    for node in sorted(range(len(free)), key=lambda node: -free[node].cores):
+        low, high = 0, left
+        while low < high:
+            middle = (low + high + 1) // 2
+            if free[node].find(demand_of(profile, slots_per_gpu, middle)) is None:
+                high = middle - 1
+            else:
+                low = middle
+        if low:
+            shares.append((node, low))
+            left -= low
+        if not left:
+            return sorted(shares)
+    return None
+
+
+def expected_nodes(spec: PilotSpec) -> tuple[Node, ...]:
+    """The most that a pilot may turn out to have, before its agents have looked."""
+    count = spec.nodes or 1
+    if isinstance(spec.gpus, tuple):
+        devices = len(spec.gpus)
+    else:
+        devices = _UNKNOWN_DEVICES if spec.gpus is None else -(-spec.gpus // count)
+    cores, memory = (-(-(total or _UNKNOWN) // count) for total in (spec.cores, spec.memory))
+    gpus, gpu_memory = ("",) * devices, (spec.gpu_memory or _UNKNOWN,) * devices
+    return tuple(Node(index, "", 0, cores, memory, gpus, gpu_memory) for index in range(count))
+
+
+def nodes_of(pilot: Pilot) -> tuple[Node, ...]:
+    return pilot.nodes if pilot.state is State.ACTIVE else expected_nodes(pilot.spec)
+
+
+def misfit(profile: Profile, uid: str | None, spec: PilotSpec, nodes: Sequence[Node]) -> str | None:
+    """Why such a pilot could not run such a unit even when idle, as a phrase about the pilot."""
+    if profile.pilot is not None and profile.pilot not in (uid, spec.name):
+        return f"is not the pilot {profile.pilot!r} that the unit is pinned to"
+    if missing := [tag for tag in profile.tags if tag not in spec.tags]:
+        return f"lacks the tags {missing}"
+    if profile.kernel is not None and profile.kernel not in spec.kernels:
+        return f"has no kernel {profile.kernel!r} in its resource config"
+    if profile.gpu_slots > spec.slots_per_gpu and not profile.gpu_optional:
+        return f"has slots_per_gpu={spec.slots_per_gpu}, and the unit needs gpu_slots={profile.gpu_slots}"
+    demand = demand_of(profile, spec.slots_per_gpu)
+    if profile.gpu_optional:
+        demand = demand.without_gpu()
+    empty = [Books.empty(node) for node in nodes]
+    if any(books.find(demand) is not None for books in empty):
+        return None
+    spanning = len(nodes) > 1 and spans_nodes(profile, spec)
+    if spanning and spread(profile, spec.slots_per_gpu, empty):
+        return None
+    total, where = (sum, "") if spanning or len(nodes) == 1 else (max, " on one node")
+    for field, needed, present in (
+        ("cores", profile.cores, total(node.cores for node in nodes)),
+        ("memory", profile.memory, total(node.memory for node in nodes)),
+        ("gpus", demand.devices, total(len(node.gpus) for node in nodes)),
+        ("gpu_memory", demand.device_memory, max(max(node.gpu_memory, default=0) for node in nodes)),
+    ):
+        if needed > present:
+            show = format_size if field.endswith("memory") else "{:g}".format
+            return f"has {field}={show(present)}{where}, and the unit needs {field}={show(needed)}"  # type: ignore[arg-type]
+    return "has no nodes among which the unit's cores, memory and GPUs can be divided"
+
+
+def working_time(seconds: float) -> float:
+    """How much of a wall time is for units. The rest is for stopping them and reporting."""
+    return seconds - min(30.0, max(seconds / 30, min(1.0, seconds / 4)))
+
+
+def checkpoint_notice(profile: Profile, life: float) -> float:
+    """How long before its pilot stops working a unit is told to checkpoint."""
+    return profile.checkpoint_before if profile.checkpoint_before is not None else min(60.0, life / 4)
+
+
+def time_needed(unit: Unit, life: float) -> float:
+    """The time that a pilot must have left for the unit to start there; `life` is its whole working time."""
+    profile = unit.needs
+    if profile.checkpoint_signal is not None:
+        return checkpoint_notice(profile, life) + min(1.0, life / 10)
+    return unit.estimate or 0.0
+
+
+def format_size(size: int) -> str:
+    for power, suffix in ((40, "T"), (30, "G"), (20, "M"), (10, "K")):
+        if size >= 1 << power:
+            return f"{size / (1 << power):.4g}{suffix}"
+    return str(size)

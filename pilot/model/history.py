@@ -1,0 +1,33 @@
+"""A record's past states, packed into bytes: a million waiting units each carry one."""
+
+import struct
+from collections.abc import Iterator
+
+from .states import POSITION, STATES, State
+
+_STEP = struct.Struct("<BdQ")  # state, time, journal entry
+_MOST_BYTES = 2000 * _STEP.size
+
+
+def extended(history: bytes, state: State, time: float, entry: int) -> bytes:
+    """`history` with one more step. Times never run backwards; a very long history keeps its first and latest steps."""
+    if history:
+        time = max(time, _STEP.unpack_from(history, len(history) - _STEP.size)[1])
+        if len(history) >= _MOST_BYTES:
+            history = history[: _STEP.size] + history[2 * _STEP.size :]
+    return history + _STEP.pack(POSITION[state], time, entry)
+
+
+def steps(history: bytes, after_entry: int = -1) -> Iterator[tuple[State, float, int]]:
+    """The (state, time, journal entry) steps that later entries than `after_entry` made."""
+    for position, time, entry in _STEP.iter_unpack(history):
+        if entry > after_entry:
+            yield STATES[position], time, entry
+
+
+def first_time(history: bytes) -> float | None:
+    return _STEP.unpack_from(history)[1] if history else None
+
+
+def last_time(history: bytes) -> float | None:
+    return _STEP.unpack_from(history, len(history) - _STEP.size)[1] if history else None

@@ -1,0 +1,240 @@
+"""What passes through the inbox and the journal. Part of the stored format, like the records."""
+
+from enum import IntEnum
+from typing import TypeAlias
+
+from msgspec import Struct, field
+
+from .records import Blob, Manager, Node, Outcome, Pilot, Place, ScalingRule, Session, Unit, Value, Writer
+
+
+class Message(Struct, tag=True, array_like=True, gc=False):
+    pass
+
+
+# Requests, from clients.
+
+
+class PutManager(Message):
+    """Create a manager, or give an existing one new settings."""
+
+    manager: Manager
+
+
+class SubmitPilots(Message):
+    pilots: list[Pilot]
+
+
+class CancelPilots(Message):
+    pilots: list[str]
+    reason: str = "was cancelled"
+
+
+class AddPilots(Message):
+    manager: str
+    pilots: list[str]
+
+
+class RemovePilots(Message):
+    manager: str
+    pilots: list[str]
+    drain: bool = True
+
+
+class Autoscale(Message):
+    manager: str
+    rule: ScalingRule | None
+
+
+class SubmitUnits(Message):
+    units: list[Unit]
+    # Nobody waits for the answer: a parent may be submitted later, and what would be refused fails instead.
+    background: bool = False
+    spawner: str | None = None  # the running unit that submits these
+    derived: list[str] = field(default_factory=list)  # uids that are not random, and so may exist already
+    refresh: list[str] = field(default_factory=list)  # cached units whose staged outputs are missing
+    singletons: list[str] = field(default_factory=list)  # units that wait for earlier ones of their name
+
+
+class CancelUnits(Message):
+    manager: str
+    units: list[str] | None  # None for all
+
+
+class RetryUnits(Message):
+    units: list[Unit]  # what the client writes of each, changed or not
+
+
+class Close(Message):
+    erase: bool = False
+
+
+class Reopen(Message):
+    pass
+
+
+class StopLocalPilots(Message):
+    pass
+
+
+# Reports, from agents. Their times are on the agent's steady clock.
+
+
+class Hello(Message):
+    pilot: str
+    node: Node  # its `epoch` is by the agent's own calendar clock
+    nodes: int  # how many the pilot has
+    time: float
+    ends: float | None  # when it will stop running units
+
+
+class Started(Message):
+    uid: str
+    attempt: int
+    time: float
+    place: Place
+
+
+class Lending(Message):
+    """A running unit waits for others and gives up its cores meanwhile, or has them again."""
+
+    uid: str
+    attempt: int
+    lending: bool
+
+
+class Cause(IntEnum):
+    SUCCEEDED = 0
+    FAILED = 1
+    CANCELED = 2
+    INTERRUPTED = 3  # by an orderly end of the pilot
+    CHECKPOINTED = 4
+
+
+class Ended(Message):
+    """A try is over and all its processes are gone. It stands for Started too, if that was not sent."""
+
+    uid: str
+    attempt: int
+    started: float
+    stopped: float
+    place: Place
+    cause: Cause
+    outcome: Outcome
+    reason: str | None = None
+
+
+class Returned(Message):
+    """The order was not started, and never will be."""
+
+    uid: str
+    attempt: int
+
+
+class Leaving(Message):
+    """The agent starts nothing more, and will report each unit that it holds."""
+
+    reason: str
+    failed: bool = False
+
+
+Request: TypeAlias = (
+    PutManager
+    | SubmitPilots
+    | CancelPilots
+    | AddPilots
+    | RemovePilots
+    | Autoscale
+    | SubmitUnits
+    | CancelUnits
+    | RetryUnits
+    | Close
+    | Reopen
+    | StopLocalPilots
+)
+Report: TypeAlias = Hello | Started | Lending | Ended | Returned | Leaving
+
+
+class Batch(Struct, frozen=True):
+    """One inbox item. `messages` is None if it cannot be read."""
+
+    writer: str
+    number: int
+    messages: list[Request | Report] | None
+
+
+# Orders, for agents.
+
+
+class Grant(Message):
+    """This node is yours: orders follow."""
+
+    hosts: tuple[str, ...]  # of all the pilot's nodes
+
+
+class Run(Message):
+    """Book slots and run. Without `work`, book them and report Started, until a Cancel or a Run with work follows."""
+
+    uid: str
+    attempt: int
+    number: int  # of this try, from 1
+    order: int
+    key: tuple[int, int, int]  # with `order`, its place in the queue
+    profile: bytes
+    work: Value | None
+    inputs: tuple[Value | None, ...] = ()  # the results of its RESULT parents, in order
+    ranks: int = 0  # on this node, if it spans nodes
+    places: tuple[Place, ...] = ()  # on all nodes, likewise
+    devices: tuple[tuple[str, ...], ...] = ()  # the GPU ids of each of `places`
+    sources: dict[str, str] = {}  # the sandboxes of its FILE parents
+    resumed: bool = False  # after a checkpoint: its inputs are in place
+
+
+class Cancel(Message):
+    uid: str
+    attempt: int
+
+
+class Recall(Message):
+    """Hand the order back unless it has started."""
+
+    uid: str
+    attempt: int
+
+
+class Stop(Message):
+    reason: str
+
+
+Order: TypeAlias = Grant | Run | Cancel | Recall | Stop
+
+
+class Entry(Struct, omit_defaults=True):
+    """One step of the service: every record that it changed, whole."""
+
+    number: int
+    author: str
+    session: Session | None = None
+    managers: list[Manager] = field(default_factory=list)
+    pilots: list[Pilot] = field(default_factory=list)
+    units: list[Unit] = field(default_factory=list)
+    writers: list[Writer] = field(default_factory=list)
+    garbage: list[Blob] = field(default_factory=list)  # blobs that nothing names any more
+
+
+class Role(IntEnum):
+    SERVICE = 0
+    AGENT = 1
+    SCRIPT = 2
+    UNIT = 3  # a client inside a running unit: it does not keep pilots alive
+
+
+class Beat(Struct, frozen=True, array_like=True):
+    """A sign of life, overwritten outside the journal."""
+
+    uid: str
+    role: Role
+    counter: int
+    host: str
+    pid: int
+    position: int = 0  # it needs no journal entry up to this one

@@ -1,0 +1,166 @@
+"""Why a unit waits, worked out from records when it is asked: storing it would rewrite every waiting unit."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from enum import Enum
+
+from .fit import expected_nodes, misfit, nodes_of, time_needed, working_time
+from .records import Manager, Need, Pilot, PilotSpec, ScalingRule, Unit
+from .states import FINAL, State
+
+Lookup = Callable[[str], Unit | None]
+_AWAITED = {Need.FINAL: "end", Need.FAILED: "fail", Need.STARTED: "start", Need.TWIN: "end, as it does the same work"}
+
+
+class Verdict(Enum):
+    MET = 0
+    WAIT = 1
+    NEVER = 2
+
+
+def verdict(need: Need, parent: Unit | None) -> Verdict:
+    """Whether a dependency holds, may yet, or never can. A parent that is None may still be submitted."""
+    if parent is None:
+        return Verdict.WAIT
+    if need is Need.STARTED and (parent.tries or parent.state is State.DONE):
+        return Verdict.MET
+    if parent.state not in FINAL:
+        return Verdict.WAIT
+    if need in (Need.FINAL, Need.TWIN) or parent.state is (State.FAILED if need is Need.FAILED else State.DONE):
+        return Verdict.MET
+    return Verdict.NEVER
+
+
+def label(unit: Unit) -> str:
+    return f"{unit.uid} ({unit.name})" if unit.name else unit.uid
+
+
+def _too_short(unit: Unit, spec: PilotSpec, left: float | None) -> str | None:
+    life = working_time(spec.seconds) if spec.seconds else left
+    if life is None:
+        return None
+    needed, left = time_needed(unit, life), life if left is None else left
+    if needed <= left:
+        return None
+    field = "estimate" if unit.needs.checkpoint_signal is None else "checkpoint_before"
+    return f"has {max(0.0, left):.0f} s for units, and the unit's {field} asks for {needed:.0f} s"
+
+
+def rule_misfit(unit: Unit, rule: ScalingRule) -> str | None:
+    nodes = rule.nodes or expected_nodes(rule.spec)
+    return misfit(unit.needs, None, rule.spec, nodes) or _too_short(unit, rule.spec, None)
+
+
+def misfits(unit: Unit, manager: Manager, pilots: Iterable[Pilot], now: float | None) -> list[str] | None:
+    """None if a live or coming pilot could run the unit, or else each one's reason. Without `now`: when it was new."""
+    found = []
+    for pilot in pilots:
+        if pilot.live and manager.uid in pilot.serves:
+            left = None if now is None or pilot.ends_at is None else pilot.ends_at - now
+            why = misfit(unit.needs, pilot.uid, pilot.spec, nodes_of(pilot)) or _too_short(unit, pilot.spec, left)
+            if why is None:
+                return None
+            found.append(f"{pilot.uid} {why}")
+    for rule in manager.rules:
+        if rule.can_launch:
+            if (why := rule_misfit(unit, rule)) is None:
+                return None
+            found.append(f"an autoscaled {rule.spec.resource} pilot {why}")
+    return found
+
+
+def listed(reasons: list[str]) -> str:
+    return "; ".join(reasons[:3]) + (f"; and so on for {len(reasons) - 3} more" if len(reasons) > 3 else "")
+
+
+def obstacle(unit: Unit, manager: Manager, pilots: Iterable[Pilot], now: float) -> str | None:
+    """Why a unit whose dependencies are met cannot run unless the user acts."""
+    found = misfits(unit, manager, pilots, now)
+    if found is None:
+        return manager.problem
+    ended = [
+        f"autoscaling stopped: {rule.stopped or 'max_total is reached'}"
+        for rule in manager.rules
+        if not rule.can_launch
+    ]
+    if not found:
+        return "; ".join([f"{manager.uid} has no live pilot", *ended]) + ". Add one with add_pilots()"
+    return f"no pilot fits it: {listed(found + ended)}. Add a pilot that does, or cancel the unit"
+
+
+def _unmet(unit: Unit, lookup: Lookup) -> Iterator[tuple[str, Need, Unit | None]]:
+    for uid, need in unit.parents:
+        if verdict(need, parent := lookup(uid)) is Verdict.WAIT:
+            yield uid, need, parent
+
+
+def why_waiting(unit: Unit, manager: Manager, pilots: Mapping[str, Pilot], lookup: Lookup, now: float) -> str | None:
+    """What an unfinished unit is waiting for; None if it is running."""
+    if unit.pilot is not None:
+        pilot = pilots[unit.pilot]
+        if unit.state in (State.PENDING_INPUT_STAGING, State.PENDING_OUTPUT_STAGING):
+            return "waits for a transfer worker"
+        if unit.state is not State.PENDING_EXECUTION:
+            return None
+        if pilot.state is not State.ACTIVE:
+            return f"waits for {pilot.uid} to become Active" + (f" ({pilot.reason})" if pilot.reason else "")
+        return f"waits for free slots on {pilot.uid}"
+    for uid, need, parent in _unmet(unit, lookup):
+        if parent is None:
+            return f"waits for {uid}, which has not been submitted"
+        return f"waits for {label(parent)} to {_AWAITED.get(need, 'be Done')}"
+    if found := obstacle(unit, manager, pilots.values(), now):
+        return found
+    if unit.uid in manager.holds:
+        return f"waits for free slots; a place is held for it on {manager.holds[unit.uid]}"
+    active = [pilot for pilot in pilots.values() if pilot.state is State.ACTIVE]
+    if misfits(unit, Manager(manager.uid), active, now) is None:
+        return "waits for free slots"
+    coming = [f"{each.uid}: {each.reason}" for each in pilots.values() if each.live and each.reason]
+    return "waits for a pilot to become Active" + (f" ({listed(coming)})" if coming else "")
+
+
+def why_stalled(
+    units: Iterable[Unit], managers: Mapping[str, Manager], pilots: Mapping[str, Pilot], lookup: Lookup, now: float
+) -> str | None:
+    """Why none of these units can ever end; None if one of them can, or if none is unfinished."""
+    # A name that nobody has submitted may still come from a unit that is at work.
+    busy = any(each.unfinished - each.waiting > each.lending for each in managers.values() if not each.hidden)
+    stuck: dict[str, str] = {}
+    clear: set[str] = set()
+    obstacles: dict[object, str | None] = {}
+
+    def examine(start: Unit) -> str | None:
+        """A depth-first walk up the dependencies, without recursion: chains can be very long."""
+        path = {start.uid: (start, _unmet(start, lookup))}
+        while path:
+            unit, parents = next(reversed(path.values()))
+            found = None
+            if (edge := next(parents, None)) is None:
+                kind = (unit.manager, unit.profile, unit.estimate)
+                if kind not in obstacles:
+                    obstacles[kind] = obstacle(unit, managers[unit.manager], pilots.values(), now)
+                if obstacles[kind] is not None:
+                    found = f"{label(unit)} cannot run: {obstacles[kind]}"
+                else:
+                    clear.add(path.popitem()[0])
+            elif (parent := edge[2]) is None:
+                found = None if busy else f"{label(unit)} waits for {edge[0]}, which was never submitted"
+            elif parent.uid in path:
+                cycle = [each for each, _ in list(path.values())[list(path).index(parent.uid) :]]
+                found = "these units wait for each other: " + " -> ".join(map(label, [*cycle[:20], parent]))
+            elif parent.uid in stuck:
+                found = stuck[parent.uid]
+            elif parent.pilot is None and parent.uid not in clear:
+                path[parent.uid] = (parent, _unmet(parent, lookup))
+            if found:
+                stuck.update(dict.fromkeys(path, found))
+                return found
+        return None
+
+    first = None
+    for unit in units:
+        if unit.state not in FINAL:
+            if unit.pilot is not None or (found := stuck.get(unit.uid) or examine(unit)) is None:
+                return None
+            first = first or found
+    return first

@@ -1,0 +1,328 @@
+"""What the store keeps. These classes are the stored format: a new field goes last and has a default."""
+
+from enum import IntEnum
+from functools import lru_cache
+from typing import TypeAlias
+
+import msgspec
+from msgspec import Struct, field
+
+from . import history
+from .states import FINAL, State
+
+FORMAT_VERSION = 1
+
+
+class Blob(Struct, frozen=True, array_like=True, gc=False):
+    """The name of a value that is stored out of line."""
+
+    key: str
+    size: int
+
+
+Value: TypeAlias = bytes | Blob
+INLINE_BYTES = 2048
+
+
+class Profile(Struct, frozen=True, omit_defaults=True):
+    """What placing and retrying a unit depends on. Units with equal profiles share a queue."""
+
+    cores: float = 1
+    memory: int = 0
+    gpus: float = 0
+    gpu_slots: int = 0
+    gpu_memory: int = 0
+    gpu_optional: bool = False
+    mpi: bool = False
+    ranks: int | None = None
+    kernel: str | None = None
+    pilot: str | None = None
+    tags: tuple[str, ...] = ()
+    retries: int = 0
+    restartable: bool = True
+    checkpoint_signal: int | None = None
+    checkpoint_before: float | None = None
+    keep_result: bool = True
+    estimated: bool = False
+    stages_in: bool = False
+    stages_out: bool = False
+    held_by: str | None = None  # a client: the unit runs nothing and holds its resources until that client leaves
+
+
+@lru_cache(maxsize=1 << 16)
+def profile_of(encoded: bytes) -> Profile:
+    return msgspec.msgpack.decode(encoded, type=Profile)
+
+
+class Need(IntEnum):
+    """What a unit needs of a parent."""
+
+    DONE = 0
+    FINAL = 1
+    FAILED = 2
+    STARTED = 3
+    RESULT = 4  # Done, and its result is an argument
+    FILE = 5  # Done, and one of its files is staged in
+    TWIN = 6  # final; if Done, its outcome serves this unit too
+
+
+Edge: TypeAlias = tuple[str, Need]
+
+
+class Place(Struct, frozen=True, array_like=True, gc=False):
+    """What a try holds on one node."""
+
+    node: int
+    cores: tuple[int, ...] = ()  # empty if unpinned
+    devices: tuple[int, ...] = ()  # positions in the node's `gpus`
+    ranks: int = 0  # 0 unless the unit spans nodes
+
+
+class Assignment(Struct, array_like=True, gc=False):
+    """An order that an agent may be acting on."""
+
+    places: tuple[Place, ...]  # as the service expects them until agents report; the first runs the command
+    queued: bool = False  # sent ahead of a free slot
+    started: float | None = None
+    unbooked: tuple[int, ...] = ()  # for a unit that spans nodes: those that have yet to confirm
+    lending: bool = False
+    cancel: str | None = None  # the reason, once a cancel is asked for
+    recalled: bool = False
+    evicted: bool = False  # its pilot was removed without draining: cancel it if it turns out to have started
+
+
+class Attempt(Struct, frozen=True, array_like=True, gc=False):
+    """A try that started and is over."""
+
+    pilot: str
+    started: float
+    stopped: float
+    places: tuple[Place, ...]
+    exit_code: int | None = None
+    reason: str | None = None
+
+
+class Outcome(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
+    exit_code: int | None = None
+    cpu_time: float = 0.0
+    peak_memory: int = 0
+    result: Value | None = None  # a function's pickled value
+    stdout: Value = b""  # the tail
+    stderr: Value = b""
+    stdout_size: int = 0  # of the whole stream
+    stderr_size: int = 0
+    error: Value | None = None  # a function's pickled exception
+    dropped: bool = False  # the result was let go (`keep_result=False`)
+
+
+class Unit(Struct, array_like=True, omit_defaults=True, gc=False):
+    uid: str
+    manager: str
+    profile: bytes  # an encoded Profile
+    work: Value  # an encoded Work, which only agents and transfers read
+    # The service writes these:
+    state: State = State.SCHEDULING
+    entry: int = 0
+    history: bytes = b""
+    order: int = 0
+    rank: int = 0  # the age that it is queued by: that of the oldest unit that it continues
+    depth: int = 0
+    attempt: int = 0  # the fence: it rises with every order and transfer
+    pilot: str | None = None
+    assignment: Assignment | None = None
+    tries: int = 0
+    attempts: tuple[Attempt, ...] = ()
+    outcome: Outcome | None = None
+    # The client writes these:
+    parents: tuple[Edge, ...] = ()
+    name: str | None = None
+    priority: int = 0
+    estimate: float | None = None
+    metadata: bytes | None = None  # JSON
+    cache_key: str | None = None
+    # The service again, for the rarer turns:
+    reason: str | None = None
+    cause: str | None = None  # of a cancel: the uid at the root of the cascade, or CLOSED
+    failures: int = 0
+    losses: int = 0
+    suspect: bool = False  # it was queued on a pilot that died, and is now ordered only into free slots
+    resumes: str | None = None  # the pilot on which it checkpointed
+    cached: bool = False
+    sandbox: str | None = None  # of the unit that a cached outcome came from
+
+    @property
+    def needs(self) -> Profile:
+        return profile_of(self.profile)
+
+    @property
+    def start_time(self) -> float | None:
+        if self.assignment is not None:
+            return self.assignment.started
+        return self.attempts[-1].started if self.attempts else None
+
+    @property
+    def stop_time(self) -> float | None:
+        return history.last_time(self.history) if self.state in FINAL else None
+
+
+CLOSED = "close"
+
+
+class Kernel(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    executable: str
+    environment: dict[str, str] = {}
+    pre_exec: tuple[str, ...] = ()
+    mpi: bool = False
+
+
+class PilotSpec(Struct, frozen=True, omit_defaults=True):
+    """A pilot description with its resource config applied."""
+
+    resource: str = "localhost"  # never a label
+    cores: int | None = None
+    memory: int | None = None
+    gpus: int | tuple[str, ...] | None = None
+    slots_per_gpu: int = 1
+    gpu_memory: int | None = None
+    seconds: float | None = None  # wall time
+    idle_timeout: float = 60
+    nodes: int | None = None
+    queue: str | None = None
+    project: str | None = None
+    batch_options: tuple[str, ...] = ()
+    name: str | None = None
+    tags: tuple[str, ...] = ()
+    sandbox: str | None = None
+    cleanup: bool = False
+    python: str | None = None
+    pre_bootstrap: tuple[str, ...] = ()
+    kernels: dict[str, Kernel] = {}
+    mpi_launch: tuple[str, ...] = ()
+    user_id: str | None = None
+    user_key: str | None = None
+    local: bool = True  # it runs on the Session's home host
+    origin: str | None = None  # a private file on the home host with the submitter's environment
+    description: bytes = b"{}"  # as the user gave it, in JSON
+
+
+class Node(Struct, omit_defaults=True):
+    """One node of a pilot, as its agent found it."""
+
+    index: int
+    host: str
+    pid: int
+    cores: int
+    memory: int
+    gpus: tuple[str, ...] = ()
+    gpu_memory: tuple[int, ...] = ()  # 0 where unknown
+    python: str = ""
+    agent: str = ""  # the writer that was granted this node
+    epoch: float = 0.0  # the time, on the service's clock, at which the agent's steady clock read zero
+
+
+class Ending(Struct, frozen=True):
+    """How a pilot will end once its launcher says that it is gone."""
+
+    state: State
+    reason: str
+    orderly: bool = True
+
+
+class Pilot(Struct, omit_defaults=True):
+    uid: str
+    manager: str | None  # its PilotManager; None if autoscaled
+    spec: PilotSpec
+    state: State = State.PENDING_LAUNCH
+    entry: int = 0
+    history: bytes = b""
+    order: int = 0
+    serves: tuple[str, ...] = ()  # UnitManagers
+    job: str | None = None  # the launcher's name for it
+    root: str | None = None  # the folder of this Session's sandboxes on its host
+    nodes: tuple[Node, ...] = ()
+    node_count: int = 1
+    ends_at: float | None = None  # when it stops running units
+    ending: Ending | None = None
+    kill: bool = False  # the launcher is to cancel it
+    useful: bool = False  # it has run a unit
+    refused: bool = False  # the launcher could not start it
+    reason: str | None = None
+    log: str = ""  # the last lines of its agents' output, once it has ended
+    rule: str | None = None  # the ScalingRule that made it
+
+    @property
+    def active_at(self) -> float | None:
+        return next((time for state, time, _ in history.steps(self.history) if state is State.ACTIVE), None)
+
+    @property
+    def live(self) -> bool:
+        """It runs units, or is on its way to."""
+        return self.state not in FINAL and self.ending is None
+
+
+class ScalingRule(Struct, omit_defaults=True):
+    uid: str
+    spec: PilotSpec
+    max_pilots: int
+    min_pilots: int = 0
+    max_total: int | None = None
+    launched: int = 0
+    earlier: int = 0  # launched under the rules that this one replaced
+    failures: int = 0  # in a row
+    stopped: str | None = None
+    nodes: tuple[Node, ...] = ()  # what the last such pilot turned out to have
+
+    @property
+    def can_launch(self) -> bool:
+        return self.stopped is None and (self.max_total is None or self.launched < self.max_total)
+
+
+class Manager(Struct, omit_defaults=True):
+    """A UnitManager, or a PilotManager if it has no scheduler."""
+
+    uid: str
+    scheduler: str | None = None
+    code: Value | None = None  # a packed callable that makes the user's own scheduler
+    input_transfer_workers: int = 2
+    output_transfer_workers: int = 2
+    raise_insufficient: bool = True
+    hidden: bool = False  # it holds reservations, not the user's units
+    entry: int = 0
+    order: int = 0
+    counts: dict[State, int] = field(default_factory=dict)
+    waiting: int = 0  # unfinished units that are bound to no pilot
+    lending: int = 0  # running units that wait for other units
+    holds: dict[str, str] = field(default_factory=dict)  # blocked unit -> the pilot that keeps a place for it
+    problem: str | None = None  # why its scheduler places nothing
+    rules: tuple[ScalingRule, ...] = ()
+
+    @property
+    def unfinished(self) -> int:
+        return sum(count for state, count in self.counts.items() if state not in FINAL)
+
+
+class Session(Struct, omit_defaults=True):
+    uid: str
+    created: float
+    host: str  # where it was made
+    folder: str  # its private folder on that host
+    name: str | None = None
+    entry: int = 0
+    serial: int = 0  # the last `order` given out
+    closed: bool = False
+    erase: bool = False
+
+
+class Refusal(Struct, frozen=True, array_like=True):
+    batch: int
+    error: str  # the name of a class in `errors`
+    message: str
+
+
+class Writer(Struct, array_like=True):
+    """How far the service has read a client's or agent's batches."""
+
+    uid: str
+    cursor: int = 0
+    entry: int = 0
+    refusals: tuple[Refusal, ...] = ()  # the latest few

@@ -1,0 +1,74 @@
+"""The part of a unit that says what to run. The service stores it unread."""
+
+import json
+from functools import lru_cache
+from typing import Any
+from urllib.parse import quote
+
+import msgspec
+from msgspec import Struct
+
+from .records import Value
+from .states import Action
+
+TAIL_BYTES = 64 * 1024
+
+
+class Directive(Struct, frozen=True):
+    """One file or folder to stage. With `unit`, the source is in that unit's sandbox."""
+
+    source: str
+    target: str
+    action: Action = Action.TRANSFER
+    unit: str | None = None
+
+
+class Settings(Struct, frozen=True):
+    folder: str = ""  # the submitter's
+    executable: str | None = None
+    arguments: tuple[str, ...] = ()
+    environment: dict[str, str] = {}
+    expand: bool = False
+    command: str | None = None
+    isolate: bool = False
+    pre_exec: tuple[str, ...] = ()
+    post_exec: tuple[str, ...] = ()
+    memory_limit: int | None = None
+    timeout: float | None = None
+    cwd: str | None = None
+    stdin: str | None = None
+    stdout: str | None = None
+    stderr: str | None = None
+    cleanup: bool = False
+    input_staging: tuple[Directive, ...] = ()
+    output_staging: tuple[Directive, ...] = ()
+    cache: bool | str = False
+
+
+class Work(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
+    settings: bytes  # Settings in ASCII JSON, which unlike MessagePack carries file names that are not UTF-8
+    function: Value | None = None
+    call: bytes = b""  # the pickled arguments
+
+
+decode_work = msgspec.msgpack.Decoder(Work).decode
+
+
+def encode_settings(fields: dict[str, Any]) -> bytes:
+    return json.dumps(fields, separators=(",", ":"), sort_keys=True).encode()
+
+
+@lru_cache(maxsize=256)
+def settings_of(encoded: bytes) -> Settings:
+    return msgspec.convert(json.loads(encoded), Settings)
+
+
+def file_name(text: str) -> str:
+    """`text` as one harmless path component."""
+    name = quote(text, safe="[],")
+    return "%2E" + name[1:] if name.startswith(".") else name
+
+
+def sandbox_path(root: str, uid: str, order: int) -> str:
+    """A unit's sandbox. A folder holds a thousand at most, since file systems slow down on huge ones."""
+    return f"{root}/{order // 1000:04d}/{file_name(uid)}"

@@ -1,0 +1,76 @@
+"""Which unfinished units wait for which. All of it follows from the records, so none of it is stored."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+
+from pilot.model.reasons import Verdict, verdict
+from pilot.model.records import Need, Unit
+from pilot.model.states import FINAL
+
+
+class Graph:
+    def __init__(self, units: Mapping[str, Unit]) -> None:
+        self._units = units
+        self._children: dict[str, list[tuple[Unit, Need]]] = {}  # by parent, which need not exist yet
+        self._unmet: dict[str, int] = {}
+        self.dependents: Counter[str] = Counter()  # by parent: its unfinished children
+        self.blocked: defaultdict[tuple[str, bytes], dict[str, Unit]] = defaultdict(dict)  # by manager and kind
+
+    def retain(self, unit: Unit) -> None:
+        self.dependents.update(uid for uid, _ in unit.parents)
+
+    def link(self, unit: Unit) -> Unit | None:
+        """Make a unit wait for its parents. Returns one whose condition can never hold, if there is one."""
+        unmet = []
+        for uid, need in unit.parents:
+            parent = self._units.get(uid)
+            if (found := verdict(need, parent)) is Verdict.NEVER:
+                return parent
+            if found is Verdict.WAIT:
+                unmet.append((uid, need))
+        for uid, need in unmet:
+            self._children.setdefault(uid, []).append((unit, need))
+        if unmet:
+            self._unmet[unit.uid] = len(unmet)
+            self.blocked[unit.manager, unit.profile][unit.uid] = unit
+        return None
+
+    def is_blocked(self, unit: Unit) -> bool:
+        return unit.uid in self._unmet
+
+    def resolve(self, parent: Unit) -> Iterator[tuple[Unit, Need, Verdict]]:
+        """The children for which the parent's new state settles something."""
+        waiting = []
+        for child, need in self._children.pop(parent.uid, ()):
+            if child.state in FINAL:  # a reopened unit is a new object, so its old edges end here too
+                continue
+            if (found := verdict(need, parent)) is Verdict.WAIT:
+                waiting.append((child, need))
+                continue
+            if found is Verdict.MET:
+                self._unmet[child.uid] -= 1
+                if not self._unmet[child.uid]:
+                    self._unblock(child)
+            yield child, need, found
+        if waiting:
+            self._children[parent.uid] = waiting
+
+    def release(self, unit: Unit) -> list[Unit]:
+        """Forget a unit that has ended, and return the parents that no unfinished unit needs now."""
+        if unit.uid in self._unmet:
+            self._unblock(unit)
+        unneeded = []
+        for uid, _ in unit.parents:
+            self.dependents[uid] -= 1
+            if not self.dependents[uid]:
+                del self.dependents[uid]
+                if uid in self._units:
+                    unneeded.append(self._units[uid])
+        return unneeded
+
+    def _unblock(self, unit: Unit) -> None:
+        del self._unmet[unit.uid]
+        kind = unit.manager, unit.profile
+        del self.blocked[kind][unit.uid]
+        if not self.blocked[kind]:
+            del self.blocked[kind]

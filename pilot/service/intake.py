@@ -1,0 +1,127 @@
+"""New and reopened units. A request is checked whole before any of it takes effect."""
+
+from pilot.model.errors import BadParameter, DoesNotExist, IncorrectState
+from pilot.model.messages import SubmitUnits
+from pilot.model.reasons import label, listed, misfits
+from pilot.model.records import Need, Unit
+from pilot.model.states import FINAL, State
+
+from .ledger import Ledger
+from .lifecycle import CLOSE_REASON, Lifecycle, reusable
+
+
+class Intake:
+    def __init__(self, ledger: Ledger, lifecycle: Lifecycle) -> None:
+        self._ledger, self._lifecycle = ledger, lifecycle
+        self._shared: dict[bytes, bytes] = {}  # one copy of each profile
+        self._by_name: dict[str | None, dict[str, Unit]] = {}  # only for names that have had a singleton
+
+    def submit(self, request: SubmitUnits) -> None:
+        ledger, lifecycle = self._ledger, self._lifecycle
+        unfit = self._unfit(request.units)
+        if not request.background:
+            self._check(request.units, unfit)
+            if taken := [unit.uid for unit in request.units if unit.cache_key is None and unit.uid in ledger.units]:
+                raise BadParameter(f"The unit {taken[0]} exists already.")
+        refresh, singletons = set(request.refresh), set(request.singletons)
+        spawner = ledger.units.get(request.spawner or "")
+        for unit, order in zip(request.units, ledger.serials(len(request.units)), strict=True):
+            earlier = ledger.units.get(unit.uid)
+            if earlier is not None and self._stands(earlier, unit.uid in refresh):
+                continue
+            twin = None if unit.cache_key is None else lifecycle.by_cache_key.get(unit.cache_key)
+            if twin is not None and twin.state not in FINAL:
+                unit.parents = (*unit.parents, (twin.uid, Need.TWIN))
+            if unit.uid in singletons:
+                unit.parents = (*unit.parents, *((uid, Need.FINAL) for uid in self._unfinished_named(unit.name)))
+            found = unit if unit.cached else twin if twin and reusable(twin) and unit.uid not in refresh else None
+            unit.order = order
+            self._open(unit, earlier, spawner)
+            if ledger.session.closed:
+                lifecycle.finish(unit, State.CANCELED, CLOSE_REASON)
+            elif found is not None:
+                lifecycle.adopt(unit, found)
+                lifecycle.wake_children(unit)
+            elif unit.uid in unfit:
+                lifecycle.finish(unit, State.FAILED, f"no pilot could ever run it: {unfit[unit.uid]}")
+            else:
+                lifecycle.queue(unit)
+
+    def retry(self, units: list[Unit]) -> None:
+        ledger = self._ledger
+        units = list({unit.uid: unit for unit in units}.values())
+        for unit in units:
+            if unit.uid not in ledger.units:
+                raise DoesNotExist(f"There is no unit {unit.uid!r} to retry.")
+            if (state := ledger.units[unit.uid].state) not in FINAL:
+                raise IncorrectState(f"{label(unit)} is {state}. Only a unit that has ended can be retried.")
+            unit.parents = tuple(edge for edge in unit.parents if edge[1] is not Need.TWIN)
+        self._check(units, self._unfit(units))
+        # All are reopened before any looks at its parents, which may be among them.
+        for unit in units:
+            self._open(unit, ledger.units[unit.uid])
+        for unit in units:
+            self._lifecycle.queue(unit)
+
+    def _stands(self, earlier: Unit, refresh: bool) -> bool:
+        """Whether a unit that is submitted again stays as it is."""
+        if earlier.cache_key is not None and earlier.state in FINAL:
+            if refresh or not reusable(earlier):
+                return False
+            earlier.cached = True
+        self._ledger.touch_unit(earlier)
+        return True
+
+    def _open(self, unit: Unit, earlier: Unit | None, spawner: Unit | None = None) -> None:
+        ledger = self._ledger
+        if earlier is not None:
+            unit.order, unit.history, unit.resumes = earlier.order, earlier.history, earlier.resumes
+            unit.attempt, unit.tries, unit.attempts = earlier.attempt, earlier.tries, earlier.attempts
+        if len(self._shared) > 10_000:
+            self._shared.clear()
+        unit.manager = ledger.managers[unit.manager].uid
+        unit.profile = self._shared.setdefault(unit.profile, unit.profile)
+        unit.rank = unit.order
+        if unit.parents or spawner is not None:
+            for parent in (spawner, *(ledger.units.get(uid) for uid, _ in unit.parents)):
+                if parent is not None and parent.state not in FINAL:
+                    unit.rank, unit.depth = min(unit.rank, parent.rank), max(unit.depth, parent.depth + 1)
+        ledger.enter(unit, earlier)
+        self._lifecycle.register(unit)
+        if unit.name in self._by_name:
+            self._by_name[unit.name][unit.uid] = unit
+
+    def _unfinished_named(self, name: str | None) -> list[str]:
+        known = self._by_name.get(name, self._ledger.units).items()
+        self._by_name[name] = {uid: unit for uid, unit in known if unit.name == name and unit.state not in FINAL}
+        return list(self._by_name[name])
+
+    def _unfit(self, units: list[Unit]) -> dict[str, str]:
+        """Why each unit that its manager must refuse fits none of its pilots."""
+        verdicts: dict[object, list[str] | None] = {}
+        pilots = [pilot for pilot in self._ledger.pilots.values() if pilot.live]
+        timed = any(pilot.spec.seconds for pilot in pilots) or any(
+            each.rules for each in self._ledger.managers.values()
+        )
+        unfit = {}
+        for unit in units:
+            kind = unit.manager, unit.profile, timed and unit.estimate
+            if kind not in verdicts:
+                manager = self._ledger.manager(unit.manager)
+                verdicts[kind] = misfits(unit, manager, pilots, None) if manager.raise_insufficient else None
+            if reasons := verdicts[kind]:
+                unfit[unit.uid] = listed(reasons)
+        return unfit
+
+    def _check(self, units: list[Unit], unfit: dict[str, str]) -> None:
+        together = {unit.uid for unit in units} if any(unit.parents for unit in units) else set()
+        for position, unit in enumerate(units):
+            which = f"Unit {position + 1} of {len(units)}" + (f" ({unit.name})" if unit.name else "")
+            if unit.uid in unfit:
+                raise BadParameter(
+                    f"{which} fits no pilot: {unfit[unit.uid]}. Nothing was submitted. Ask for less, add a pilot that "
+                    "fits, or let such units wait with UnitManager(raise_insufficient=False)."
+                )
+            for uid, _ in unit.parents:
+                if uid not in self._ledger.units and uid not in together:
+                    raise DoesNotExist(f"{which} depends on {uid!r}, which is no unit of this Session.")

@@ -1,0 +1,120 @@
+"""How a unit opens, is released by its parents, and ends, with all that follows for its children."""
+
+from msgspec.structs import replace
+
+from pilot.model.messages import Cancel
+from pilot.model.reasons import Verdict, label
+from pilot.model.records import CLOSED, Need, Unit
+from pilot.model.states import FINAL, State
+
+from .dispatch import Dispatch
+from .graph import Graph
+from .ledger import Ledger
+
+CLOSE_REASON = "its Session was closed"
+
+
+def reusable(unit: Unit) -> bool:
+    return unit.state is State.DONE and unit.outcome is not None
+
+
+class Lifecycle:
+    def __init__(self, ledger: Ledger, dispatch: Dispatch) -> None:
+        self._ledger, self._dispatch = ledger, dispatch
+        self.graph = Graph(ledger.units)
+        self.by_cache_key: dict[str, Unit] = {}  # among the units in the ledger
+        self.reservations: dict[str, Unit] = {}
+
+    def register(self, unit: Unit) -> None:
+        """Index an unfinished unit that is in the ledger."""
+        if unit.parents:
+            self.graph.retain(unit)
+        if unit.cache_key is not None:
+            self.by_cache_key[unit.cache_key] = unit
+        if unit.needs.held_by is not None:
+            self.reservations[unit.uid] = unit
+
+    def queue(self, unit: Unit) -> None:
+        """Have an unbound unit wait for its parents, or for a pilot."""
+        if unit.parents and (parent := self.graph.link(unit)) is not None:
+            self._orphan(unit, parent)
+            self.wake_children(unit)
+        elif not self.graph.is_blocked(unit):
+            self._dispatch.ready[unit.manager].add(unit)
+
+    def finish(self, unit: Unit, state: State, reason: str | None = None, time: float | None = None) -> None:
+        self._close(unit, state, reason, time)
+        self.wake_children(unit)
+
+    def cancel(self, unit: Unit, reason: str) -> None:
+        """At once, unless an agent may have started it: then the agent's answer ends it."""
+        if unit.state in FINAL:
+            return
+        assignment = unit.assignment
+        if assignment is None or assignment.unbooked:
+            self.finish(unit, State.CANCELED, reason)
+        elif assignment.cancel is None:
+            assignment.cancel = reason
+            self._ledger.touch_unit(unit)
+            self._dispatch.tell(unit, Cancel(unit.uid, unit.attempt))
+
+    def adopt(self, unit: Unit, twin: Unit) -> None:
+        """End a unit with the outcome of one that did the same work. The caller wakes its children."""
+        self._close(unit, State.DONE)
+        unit.outcome, unit.cached, unit.sandbox = twin.outcome, True, self._ledger.sandbox(twin) or None
+
+    def wake_children(self, unit: Unit) -> None:
+        """Act on a start or an end, down the whole cascade."""
+        changed = [unit] if unit.uid in self.graph.dependents else []
+        while changed:
+            parent = changed.pop()
+            for child, need, found in self.graph.resolve(parent):
+                if found is Verdict.NEVER:
+                    self._orphan(child, parent)
+                    changed.append(child)
+                elif need is Need.TWIN and reusable(parent):
+                    self.adopt(child, parent)
+                    changed.append(child)
+                elif not self.graph.is_blocked(child):
+                    self._dispatch.ready[child.manager].add(child)
+
+    def forget(self, mark: int) -> None:
+        """Let go of the final units that the records now hold."""
+        units, retired = self._ledger.units, self._ledger.retired
+        while retired and retired[0][0] <= mark:
+            unit = units.get(uid := retired.popleft()[1])
+            if unit is None or unit.state not in FINAL or uid in self.graph.dependents:
+                continue
+            if unit.entry > mark:
+                retired.append((unit.entry, uid))
+                continue
+            del units[uid]
+            if unit.cache_key is not None and self.by_cache_key.get(unit.cache_key) is unit:
+                del self.by_cache_key[unit.cache_key]
+
+    def _orphan(self, unit: Unit, parent: Unit) -> None:
+        if parent.cause is not None:  # the parent is itself part of a cascade, and names the root
+            reason, cause = parent.reason, parent.cause
+        else:
+            how = f": {parent.reason.splitlines()[0][:200]}" if parent.reason else ""
+            reason, cause = f"its dependency {label(parent)} ended {parent.state}{how}", parent.uid
+        self._close(unit, State.CANCELED, reason)
+        unit.cause = cause
+
+    def _close(self, unit: Unit, state: State, reason: str | None = None, time: float | None = None) -> None:
+        self._dispatch.withdraw(unit)
+        self._ledger.move(unit, state, time)
+        unit.reason = reason
+        if reason == CLOSE_REASON:
+            unit.cause = CLOSED
+        self.reservations.pop(unit.uid, None)
+        for parent in self.graph.release(unit) if unit.parents else ():
+            self._ledger.retired.append((self._ledger.number, parent.uid))
+            if not parent.needs.keep_result and parent.cache_key is None:
+                self._drop_result(parent)
+
+    def _drop_result(self, unit: Unit) -> None:
+        if unit.outcome is not None and unit.outcome.result is not None:
+            self._ledger.discard(unit.outcome.result)
+            unit.outcome = replace(unit.outcome, result=None, dropped=True)
+            self._ledger.touch_unit(unit)

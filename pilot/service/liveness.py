@@ -1,0 +1,32 @@
+"""Judges who is alive from counters, on the service's own clock, so that no other host's clock matters."""
+
+import os
+from collections.abc import Iterable
+
+from pilot.model.messages import Beat
+
+LEASE = float(os.environ.get("PILOT_LEASE") or 20)
+
+
+class Liveness:
+    def __init__(self, lease: float = LEASE) -> None:
+        self._lease = lease
+        self.beats: dict[str, Beat] = {}
+        self._changed: dict[str, tuple[int, float]] = {}  # the counter, and when it was first seen
+        self._observed: float | None = None
+
+    def observe(self, beats: Iterable[Beat], expected: Iterable[str], now: float) -> set[str]:
+        """Those among the beating and the `expected` whose counter has stood still for a whole lease."""
+        if self._observed is None or now - self._observed > self._lease / 4:
+            self.start_afresh()  # the store was away, or this process was: the others could not be heard
+        self._observed = now
+        self.beats = {beat.uid: beat for beat in beats}
+        counters = dict.fromkeys(expected, 0) | {uid: beat.counter for uid, beat in self.beats.items()}
+        self._changed = {
+            uid: seen if (seen := self._changed.get(uid)) and seen[0] == counter else (counter, now)
+            for uid, counter in counters.items()
+        }
+        return {uid for uid, (_, since) in self._changed.items() if now - since > self._lease}
+
+    def start_afresh(self) -> None:
+        self._changed = {}

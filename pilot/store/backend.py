@@ -1,0 +1,88 @@
+"""The few operations that the protocol needs of a database. Every write is on disk when it returns."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+# Keyed tables, with the fields that stand beside each encoded record so that it can be queried.
+TABLES: dict[str, tuple[str, ...]] = {
+    "sessions": (),
+    "managers": (),
+    "pilots": ("state", "name", "resource"),
+    "units": ("state", "manager", "serial", "name", "pilot", "exit_code", "started", "stopped", "cache_key"),
+    "writers": (),
+    "marks": (),
+    "beats": ("role",),
+    "blobs": (),
+    "spills": (),  # the bodies of oversized journal entries, with the entry's number as their version
+}
+LOGS = ("inbox", "journal")
+PAGE = 2000
+
+Row: TypeAlias = tuple[Any, ...]  # uid, version, body, then the table's fields
+
+
+class Above(NamedTuple):
+    value: float
+
+
+class Contains(NamedTuple):
+    """Matches text that has this in it, whatever the case."""
+
+    text: str
+
+
+# A condition is a value, a list of values, Above or Contains.
+Where: TypeAlias = Mapping[str, Any]
+
+
+class Backend(Protocol):
+    """Failures are raised as DatabaseError. `session` and `uid` together are the key of a keyed table."""
+
+    def format_version(self) -> int: ...
+
+    def insert(self, table: str, session: str, row: Row) -> bool:
+        """Insert if absent, and say whether it was."""
+
+    def put(self, table: str, session: str, rows: Sequence[Row]) -> None:
+        """Insert each row, or replace one of a lower version."""
+
+    def find(
+        self,
+        table: str,
+        where: Where,
+        fields: Sequence[str],
+        order: str | None = None,
+        descending: bool = False,
+        limit: int | None = None,
+        skip: int = 0,
+    ) -> list[Row]: ...
+
+    def count(self, table: str, where: Where) -> int: ...
+
+    def delete(self, table: str, where: Where) -> None:
+        """`table` may be one of LOGS too, with only `session` in `where`."""
+
+    def send(self, session: str, writer: str, number: int, body: bytes) -> None:
+        """Put a batch into the inbox, unless it is there."""
+
+    def inbox(self, session: str, known: Collection[tuple[str, int]]) -> list[tuple[str, int, bytes]]:
+        """Every (writer, number, body) but the known ones, in no particular order."""
+
+    def discard(self, session: str, batches: Collection[tuple[str, int]]) -> None: ...
+
+    def append(self, session: str, number: int, body: bytes, orders: Mapping[str, bytes]) -> bool:
+        """Write a journal entry with each agent's orders, all or nothing, unless the number is taken."""
+
+    def journal(self, session: str, after: int, limit: int) -> list[tuple[int, bytes]]: ...
+
+    def orders(self, session: str, agent: str, after: int) -> list[tuple[int, bytes]]: ...
+
+    def trim(self, session: str, through: int) -> None: ...
+
+    def close(self) -> None:
+        """Let go of connections. A later call opens them again."""
+
+
+def pages(items: Sequence[Any], size: int = PAGE) -> Iterator[Sequence[Any]]:
+    for start in range(0, len(items), size):
+        yield items[start : start + size]

@@ -1,0 +1,222 @@
+"""The MongoDB back end. It uses nothing that a standalone server lacks."""
+
+import re
+import threading
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from pymongo import MongoClient, ReadPreference, ReplaceOne, WriteConcern
+from pymongo.database import Database
+from pymongo.errors import BulkWriteError, ConfigurationError, ConnectionFailure, DuplicateKeyError, PyMongoError
+from pymongo.read_concern import ReadConcern
+
+from pilot.model.errors import BadParameter, DatabaseError
+from pilot.model.records import FORMAT_VERSION
+
+from .address import Address
+from .backend import PAGE, TABLES, Above, Contains, Row, Where, pages
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Document = dict[str, Any]
+_DUPLICATE_KEY = 11000
+_INDEXES: list[tuple[str, list[str], dict[str, Any]]] = [
+    *((table, ["session"], {}) for table in (*TABLES, "inbox") if table != "units"),
+    ("units", ["session", "state", "serial"], {}),
+    ("units", ["session", "serial"], {}),
+    ("units", ["cache_key"], {"sparse": True}),
+    ("journal", ["session", "agents", "number"], {}),
+]
+
+
+def _translated(method: Callable[Concatenate["MongoBackend", P], T]) -> Callable[Concatenate["MongoBackend", P], T]:
+    @wraps(method)
+    def call(self: "MongoBackend", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return method(self, *args, **kwargs)
+        except PyMongoError as error:
+            found = self.address.conceal(str(error).split(", Timeout:")[0].split(" (configured timeouts")[0])[:500]
+            advice = (
+                "Check that the server runs and can be reached from here."
+                if isinstance(error, ConnectionFailure)
+                else "Check the URL, the user's rights and the server's free disk space."
+            )
+            raise DatabaseError(f"The store {self.address} cannot be used: {found}. {advice}") from None
+
+    return call
+
+
+class MongoBackend:
+    def __init__(self, address: Address, client_class: Callable[..., MongoClient[Document]] = MongoClient) -> None:
+        self.address = address
+        self._client_class = client_class
+        self._opening = threading.Lock()
+        self._database: Database[Document] | None = None
+
+    @property
+    def _db(self) -> Database[Document]:
+        with self._opening:
+            if self._database is None:
+                try:
+                    client = self._client_class(
+                        self.address.url, serverSelectionTimeoutMS=5000, connectTimeoutMS=4000, socketTimeoutMS=15000
+                    )
+                    # Nobody may act on an entry that can still roll back.
+                    self._database = client.get_database(
+                        self.address.database,
+                        write_concern=WriteConcern(w="majority", j=True, wtimeout=10000),
+                        read_concern=ReadConcern("majority"),
+                        read_preference=ReadPreference.PRIMARY,
+                    )
+                except (ConfigurationError, ValueError, OSError) as error:
+                    found = self.address.conceal(str(error))
+                    raise BadParameter(f"database_url {self.address} cannot be used: {found}") from None
+            return self._database
+
+    @_translated
+    def format_version(self) -> int:
+        if found := self._db.meta.find_one({"_id": "format"}):
+            return int(found["version"])
+        for table, names, options in _INDEXES:
+            self._db[table].create_index([(name, 1) for name in names], **options)
+        if self._insert("meta", {"_id": "format", "version": FORMAT_VERSION}):
+            return FORMAT_VERSION
+        return self.format_version()
+
+    @_translated
+    def insert(self, table: str, session: str, row: Row) -> bool:
+        return self._insert(table, _document(table, session, row))
+
+    @_translated
+    def put(self, table: str, session: str, rows: Sequence[Row]) -> None:
+        for page in pages(rows):
+            documents = [_document(table, session, row) for row in page]
+            # A clash means that the row is there: as new, or written this instant by another. So try once more.
+            for _ in range(2):
+                if documents:
+                    documents = self._replace_older(table, documents)
+
+    def _replace_older(self, table: str, documents: list[Document]) -> list[Document]:
+        requests = [
+            ReplaceOne({"_id": document["_id"], "version": {"$lt": document["version"]}}, document, upsert=True)
+            for document in documents
+        ]
+        try:
+            self._db[table].bulk_write(requests, ordered=False)
+        except BulkWriteError as error:
+            failures = error.details["writeErrors"]
+            if error.details.get("writeConcernErrors") or any(found["code"] != _DUPLICATE_KEY for found in failures):
+                raise PyMongoError((error.details.get("writeConcernErrors") or failures)[0]["errmsg"]) from None
+            return [documents[found["index"]] for found in failures]
+        return []
+
+    @_translated
+    def find(
+        self,
+        table: str,
+        where: Where,
+        fields: Sequence[str],
+        order: str | None = None,
+        descending: bool = False,
+        limit: int | None = None,
+        skip: int = 0,
+    ) -> list[Row]:
+        projection = {"_id": False} | dict.fromkeys(fields, True)
+        cursor = self._db[table].find(_filter(where), projection, skip=skip, limit=limit or 0, batch_size=10 * PAGE)
+        if order:
+            cursor = cursor.sort(order, -1 if descending else 1)
+        return [tuple(map(document.get, fields)) for document in cursor]
+
+    @_translated
+    def count(self, table: str, where: Where) -> int:
+        return self._db[table].count_documents(_filter(where))
+
+    @_translated
+    def delete(self, table: str, where: Where) -> None:
+        # In pages, so that no single call outlasts the socket's timeout.
+        while keys := [found["_id"] for found in self._db[table].find(_filter(where), ["_id"], limit=10 * PAGE)]:
+            self._db[table].delete_many({"_id": {"$in": keys}})
+            if len(keys) < 10 * PAGE:
+                return
+
+    @_translated
+    def send(self, session: str, writer: str, number: int, body: bytes) -> None:
+        document = {"session": session, "writer": writer, "number": number, "body": body}
+        self._insert("inbox", {"_id": _key(session, writer, number), **document})
+
+    @_translated
+    def inbox(self, session: str, known: Collection[tuple[str, int]]) -> list[tuple[str, int, bytes]]:
+        found = self._db.inbox.find({"session": session, "_id": {"$nin": list(_batch_keys(session, known))}})
+        return [(batch["writer"], batch["number"], batch["body"]) for batch in found.batch_size(PAGE)]
+
+    @_translated
+    def discard(self, session: str, batches: Collection[tuple[str, int]]) -> None:
+        self._db.inbox.delete_many({"_id": {"$in": list(_batch_keys(session, batches))}})
+
+    @_translated
+    def append(self, session: str, number: int, body: bytes, orders: Mapping[str, bytes]) -> bool:
+        # Agents' uids are random hex, so they can be field names. The empty one lists the entry for its readers.
+        document = {"session": session, "number": number, "body": body, "agents": ["", *orders], "orders": dict(orders)}
+        return self._insert("journal", {"_id": _key(session, number), **document})
+
+    @_translated
+    def journal(self, session: str, after: int, limit: int) -> list[tuple[int, bytes]]:
+        return [(found["number"], found["body"]) for found in self._entries(session, "", after, "body", limit)]
+
+    @_translated
+    def orders(self, session: str, agent: str, after: int) -> list[tuple[int, bytes]]:
+        entries = self._entries(session, agent, after, f"orders.{agent}", 0)
+        return [(found["number"], found["orders"][agent]) for found in entries]
+
+    def _entries(self, session: str, agent: str, after: int, field: str, limit: int) -> Iterator[Document]:
+        wanted = {"session": session, "agents": agent, "number": {"$gt": after}}
+        return self._db.journal.find(wanted, ["number", field], sort=[("number", 1)], limit=limit)
+
+    @_translated
+    def trim(self, session: str, through: int) -> None:
+        self._db.journal.delete_many({"session": session, "agents": "", "number": {"$lte": through}})
+
+    def close(self) -> None:
+        with self._opening:
+            if self._database is not None:
+                self._database.client.close()
+                self._database = None
+
+    def _insert(self, table: str, document: Document) -> bool:
+        try:
+            self._db[table].insert_one(document)
+        except DuplicateKeyError:
+            return False
+        return True
+
+
+def _key(session: str, *rest: object) -> str:
+    return "\n".join((session, *map(str, rest)))  # no name has a line break
+
+
+def _batch_keys(session: str, batches: Collection[tuple[str, int]]) -> Iterator[str]:
+    return (f"{session}\n{writer}\n{number}" for writer, number in batches)
+
+
+def _document(table: str, session: str, row: Row) -> Document:
+    fields = zip(("uid", "version", "body", *TABLES[table]), row, strict=True)
+    return {"_id": f"{session}\n{row[0]}", "session": session} | {
+        name: value for name, value in fields if value is not None
+    }
+
+
+def _filter(where: Where) -> Document:
+    wanted: Document = {}
+    if "session" in where and isinstance(where.get("uid"), str | list):
+        uids = where["uid"] if isinstance(where["uid"], list) else [where["uid"]]
+        wanted["_id"] = {"$in": [_key(where["session"], uid) for uid in uids]}
+        where = {name: value for name, value in where.items() if name not in ("session", "uid")}
+    for name, value in where.items():
+        if isinstance(value, Above):
+            wanted[name] = {"$gt": value.value}
+        elif isinstance(value, Contains):
+            wanted[name] = {"$regex": re.escape(value.text), "$options": "i"}
+        else:
+            wanted[name] = {"$in": value} if isinstance(value, list) else {"$eq": value}
+    return wanted

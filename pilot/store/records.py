@@ -1,0 +1,121 @@
+"""The records that users can query: the journal, folded."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from msgspec.msgpack import Decoder, encode
+
+from pilot.model.messages import Beat, Entry
+from pilot.model.records import Manager, Pilot, Session, Unit, Writer
+from pilot.model.states import State
+
+from .backend import PAGE, Above, Backend, Row, Where, pages
+
+_unit = Decoder(Unit).decode
+_session = Decoder(Session).decode
+
+
+class Records:
+    """One Session's records. They lag the journal by a moment; `Journal.fold` brings them up to date."""
+
+    def __init__(self, backend: Backend, session: str) -> None:
+        self._backend, self._uid = backend, session
+
+    def create(self, session: Session) -> bool:
+        """Store a new Session, unless its uid is taken."""
+        return self._backend.insert("sessions", self._uid, (self._uid, 0, encode(session)))
+
+    def session(self) -> Session | None:
+        return next(iter(self._all("sessions", Session)), None)
+
+    def managers(self) -> list[Manager]:
+        return sorted(self._all("managers", Manager), key=lambda manager: manager.order)
+
+    def pilots(self, **where: Any) -> list[Pilot]:
+        return sorted(self._all("pilots", Pilot, where), key=lambda pilot: pilot.order)
+
+    def writers(self, **where: Any) -> list[Writer]:
+        return self._all("writers", Writer, where)
+
+    def units_named(self, uids: Iterable[str]) -> list[Unit]:
+        return [unit for page in pages(list(uids)) for unit in self.unit_page({"uid": page})]
+
+    def units(self, **where: Any) -> Iterator[Unit]:
+        """The matching units, oldest first."""
+        return (_unit(body) for _, body in self.unit_fields(["body"], **where))
+
+    def unit_fields(self, fields: Sequence[str], **where: Any) -> Iterator[Row]:
+        """`serial` and the given fields of the matching units, oldest first, a page at a time."""
+        after = 0
+        while True:
+            wanted = {"session": self._uid, **where, "serial": Above(after)}
+            rows = self._backend.find("units", wanted, ["serial", *fields], "serial", limit=5 * PAGE)
+            yield from rows
+            if len(rows) < 5 * PAGE:
+                return
+            after = rows[-1][0]
+
+    def unit_page(self, where: Where, **paging: Any) -> list[Unit]:
+        found = self._backend.find("units", {"session": self._uid, **where}, ["body"], **paging)
+        return [_unit(body) for (body,) in found]
+
+    def count_units(self, **where: Any) -> int:
+        return self._backend.count("units", {"session": self._uid, **where})
+
+    def put(self, entries: Iterable[Entry]) -> None:
+        """Write the latest image of each record that `entries` changed."""
+        units: dict[str, Unit] = {}
+        pilots: dict[str, Pilot] = {}
+        plain: dict[str, dict[str, Manager | Writer | Session]] = {"managers": {}, "writers": {}, "sessions": {}}
+        for entry in entries:
+            units.update((unit.uid, unit) for unit in entry.units)
+            pilots.update((pilot.uid, pilot) for pilot in entry.pilots)
+            plain["managers"].update((manager.uid, manager) for manager in entry.managers)
+            plain["writers"].update((writer.uid, writer) for writer in entry.writers)
+            if entry.session is not None:
+                plain["sessions"][self._uid] = entry.session
+        for page in pages(list(units.values())):
+            self._backend.put("units", self._uid, [_unit_row(unit) for unit in page])
+        self._backend.put("pilots", self._uid, [_pilot_row(pilot) for pilot in pilots.values()])
+        for table, records in plain.items():
+            self._backend.put(table, self._uid, [(uid, each.entry, encode(each)) for uid, each in records.items()])
+
+    def beat(self, beat: Beat) -> None:
+        self._backend.put("beats", self._uid, [(beat.uid, beat.counter, encode(beat), beat.role.name)])
+
+    def beats(self, **where: Any) -> list[Beat]:
+        return self._all("beats", Beat, where)
+
+    def drop_beats(self, uids: list[str]) -> None:
+        self._backend.delete("beats", {"session": self._uid, "uid": uids})
+
+    def _all(self, table: str, kind: type[Any], where: Where | None = None) -> list[Any]:
+        decode = Decoder(kind).decode
+        return [
+            decode(body) for (body,) in self._backend.find(table, {"session": self._uid, **(where or {})}, ["body"])
+        ]
+
+
+def all_sessions(backend: Backend) -> list[Session]:
+    return sorted((_session(body) for (body,) in backend.find("sessions", {}, ["body"])), key=lambda each: each.created)
+
+
+def session_of_manager(backend: Backend, manager: str) -> str | None:
+    return next((str(session) for (session,) in backend.find("managers", {"uid": manager}, ["session"])), None)
+
+
+def cached_units(backend: Backend, keys: Iterable[str]) -> Iterator[tuple[str, Unit]]:
+    """The Done units of any Session that have one of these cache keys, each with its Session's uid."""
+    for page in pages(list(keys)):
+        for session, body in backend.find("units", {"cache_key": page, "state": State.DONE.value}, ["session", "body"]):
+            yield session, _unit(body)
+
+
+def _unit_row(unit: Unit) -> Row:
+    exit_code = unit.outcome.exit_code if unit.outcome else None
+    identity = (unit.uid, unit.entry, encode(unit), str(unit.state), unit.manager, unit.order, unit.name)
+    return (*identity, unit.pilot, exit_code, unit.start_time, unit.stop_time, unit.cache_key)
+
+
+def _pilot_row(pilot: Pilot) -> Row:
+    return (pilot.uid, pilot.entry, encode(pilot), str(pilot.state), pilot.spec.name, pilot.spec.resource)

@@ -1,0 +1,7 @@
+from .round_robin import RoundRobin
+
+
+class DirectSubmission(RoundRobin):
+    """Binds each unit at once to the manager's only pilot."""
+
+    max_pilots = 1

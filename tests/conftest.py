@@ -1,0 +1,73 @@
+import contextlib
+import uuid
+
+import psutil
+import pytest
+
+from pilot import PilotException, Session
+from pilot.client.session import open_sessions
+from tests.servers.mongo import Mongod
+from tests.support import manager_with, processes_of
+
+
+@pytest.fixture(autouse=True)
+def pilot_home(tmp_path_factory, monkeypatch):
+    """A state folder for this test alone. Every process that the test leaves under it is ended."""
+    folder = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("PILOT_HOME", str(folder))
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(folder / "config"))
+    for name in ("PILOT_DB_URL", "RADICAL_PILOT_DBURL", "CUDA_VISIBLE_DEVICES"):
+        monkeypatch.delenv(name, raising=False)
+    yield folder
+    for session in list(open_sessions):
+        with contextlib.suppress(PilotException), session._connection.hurry(0):
+            session._let_go()
+    while left := processes_of(folder):
+        for end in (psutil.Process.suspend, psutil.Process.kill):  # all paused first, or they restart one another
+            for process in left:
+                with contextlib.suppress(psutil.Error):
+                    end(process)
+
+
+@pytest.fixture(scope="session")
+def mongod(tmp_path_factory):
+    """Shared by all tests. One that kills a server starts its own."""
+    with Mongod(tmp_path_factory.mktemp("mongod")) as server:
+        yield server
+
+
+@pytest.fixture
+def mongo_url(mongod):
+    # One database for all, since setting one up takes a second. Session names must differ: see `name`.
+    return f"{mongod.url.rstrip('/')}/tests"
+
+
+@pytest.fixture
+def name():
+    """A Session name that no other test uses."""
+    return f"test-{uuid.uuid4().hex[:8]}"
+
+
+@pytest.fixture(params=["sqlite", "mongo"])
+def url(request, pilot_home, monkeypatch):
+    """Runs the test on both stores. The store is also the default of this process and its scripts."""
+    chosen = request.getfixturevalue("mongo_url") if request.param == "mongo" else f"sqlite:///{pilot_home}/pilot.db"
+    monkeypatch.setenv("PILOT_DB_URL", chosen)
+    return chosen
+
+
+@pytest.fixture
+def session(request):
+    """An open Session: on SQLite, or on both stores if the test asks for `url` too."""
+    if "url" in request.fixturenames:
+        request.getfixturevalue("url")
+    opened = Session()
+    yield opened
+    with opened._connection.hurry(20):
+        opened.close()
+
+
+@pytest.fixture
+def manager(session):
+    """A backfilling UnitManager with a local pilot of two cores."""
+    return manager_with(session)
