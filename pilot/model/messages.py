@@ -172,6 +172,14 @@ class Grant(Message):
     hosts: tuple[str, ...]  # of all the pilot's nodes
 
 
+class Printed(Struct, frozen=True, array_like=True, gc=False):
+    """Where to find the whole stdout of a command, of which the store has only the tail."""
+
+    size: int
+    sandbox: str
+    work: Value  # its settings name the file
+
+
 class Run(Message):
     """Book slots and run. Without `work`, book them and report Started, until a Cancel or a Run with work follows."""
 
@@ -188,6 +196,7 @@ class Run(Message):
     devices: tuple[tuple[str, ...], ...] = ()  # the GPU ids of each of `places`
     sources: dict[str, str] = {}  # the sandboxes of its FILE parents
     resumed: bool = False  # after a checkpoint: its inputs are in place
+    printed: dict[int, Printed] = {}  # the positions in `inputs` that hold a command's stdout, not a pickle
 
 
 class Cancel(Message):

@@ -5,8 +5,8 @@ from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
-from pilot.model.messages import Cancel, Order, Run
-from pilot.model.records import Assignment, Need, Pilot, Place, Unit
+from pilot.model.messages import Cancel, Order, Printed, Run
+from pilot.model.records import Assignment, Need, Pilot, Place, Unit, Value
 from pilot.model.states import FINAL, State
 
 from .events import Transfer
@@ -144,8 +144,7 @@ class Dispatch:
         if unit.needs.held_by is not None:
             order.work = None
         if unit.parents:
-            outcomes = (parent.outcome for parent in self._parents(unit, Need.RESULT))
-            order.inputs = tuple(outcome.result if outcome else None for outcome in outcomes)
+            self._add_inputs(order, self._parents(unit, Need.RESULT))
             order.sources = {parent.uid: self._ledger.sandbox(parent) for parent in self._parents(unit, Need.FILE)}
         if places:
             order.places, order.ranks = places, places[0].ranks
@@ -153,6 +152,18 @@ class Dispatch:
             order.devices = tuple(tuple(nodes[place.node].gpus[each] for each in place.devices) for place in places)
         order.resumed = unit.resumes is not None and self._resumes(unit, site)
         return order
+
+    def _add_inputs(self, order: Run, parents: list[Unit]) -> None:
+        inputs: list[Value | None] = []
+        for parent in parents:
+            if (outcome := parent.outcome) is None or outcome.dropped:
+                inputs.append(None)
+            elif outcome.result is not None:
+                inputs.append(outcome.result)
+            else:
+                order.printed[len(inputs)] = Printed(outcome.stdout_size, self._ledger.sandbox(parent), parent.work)
+                inputs.append(outcome.stdout)
+        order.inputs = tuple(inputs)
 
     def _parents(self, unit: Unit, wanted: Need) -> list[Unit]:
         return [self._ledger.units[uid] for uid, need in unit.parents if need is wanted]
