@@ -13,6 +13,7 @@ import msgspec
 from pilot import linux
 from pilot.launchers.base import AgentTicket
 from pilot.model.errors import DatabaseError, PilotException
+from pilot.service.liveness import LEASE
 from pilot.store import connect
 from pilot.store.session_store import SessionStore
 
@@ -21,7 +22,6 @@ from .machine import survey
 from .runner import Runner
 
 log = logging.getLogger(__name__)
-_CONNECT_PATIENCE = 20.0
 
 
 def run(ticket_path: str, keeper_gone: int) -> int:
@@ -58,7 +58,7 @@ def _check_root(root: str) -> None:
 
 
 def _reach_store(ticket: AgentTicket) -> SessionStore:
-    deadline = time.monotonic() + _CONNECT_PATIENCE
+    deadline = time.monotonic() + LEASE
     while True:
         try:
             return SessionStore(connect(ticket.address), ticket.session)

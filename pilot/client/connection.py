@@ -18,6 +18,7 @@ from pilot.model.messages import Beat, Request, Role
 from pilot.model.records import Blob, Unit
 from pilot.model.states import FINAL
 from pilot.service import startup
+from pilot.service.liveness import BEAT
 from pilot.store.address import Address
 from pilot.store.bells import Backoff, Bell, listens, new_uid, service_bell
 from pilot.store.session_store import SessionStore
@@ -28,9 +29,9 @@ from .mirror import Mirror
 from .outbox import Outbox
 
 log = logging.getLogger("pilot")
-_BEAT = 2.0
 _SERVICE_START = 3.0  # before another start is tried
 _REMOTE_SERVICE_PATIENCE = 10.0
+_FULL_DISK_PATIENCE = 5.0
 _PATIENCE = 90.0  # with a store that is away, or a journal that does not move
 
 
@@ -125,7 +126,8 @@ class Connection:
                     position, since = mirror.position, time.monotonic()
                 if isinstance(self.error, DoesNotExist):
                     raise self.error
-                if time.monotonic() - since > self._patience:
+                lasting = self.error is not None and self.error.lasting
+                if time.monotonic() - since > min(self._patience, _FULL_DISK_PATIENCE if lasting else _PATIENCE):
                     why = self.error or f"Its service does not answer; see {self.folder / 'service.log'}."
                     raise DatabaseError(f"The request is stored, and will take effect when the Session goes on. {why}")
                 mirror.changed.wait(1)
@@ -241,7 +243,12 @@ class Connection:
             self._service_beats = beats
             if not beats or now - self._service_seen > _REMOTE_SERVICE_PATIENCE:
                 self._started_at = now
-                startup.start(self.folder, startup.Ticket(self.address, self.store.uid, self._service))
+                try:
+                    startup.start(self.folder, startup.Ticket(self.address, self.store.uid, self._service))
+                except OSError as error:
+                    raise DatabaseError(
+                        f"The Session's service cannot be started: {error}. Check $PILOT_HOME and its free disk space."
+                    ) from None
 
     def _follow(self) -> None:
         backoff, beaten, looked = Backoff(0.2), time.monotonic(), 0.0
@@ -249,12 +256,12 @@ class Connection:
             news = False
             try:
                 news = self.mirror.catch_up()
-                if time.monotonic() - beaten >= _BEAT:
-                    beaten = time.monotonic()
+                if time.monotonic() - beaten >= BEAT:
                     if not news and self.store.records.session() is None:
                         raise DoesNotExist(f"The Session {self.store.uid!r} has been deleted.")
                     if self._attached:
                         self._beat()
+                    beaten = time.monotonic()  # only now, so that `error` stays while the store takes no writes
                 if self._attached and (self._remote or not news) and time.monotonic() - looked >= 0.5:
                     looked = time.monotonic()
                     self._ensure_service()

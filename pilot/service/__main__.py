@@ -4,7 +4,6 @@ It imports next to nothing and forks, so the service starts in the time of one i
 """
 
 import contextlib
-import fcntl
 import os
 import select
 import signal
@@ -13,29 +12,18 @@ import threading
 import time
 import traceback
 
-_PAUSED_AFTER = 20  # seconds in which the service has been seen stopped
+_PAUSED_AFTER = float(os.environ.get("PILOT_LEASE") or 20)  # seconds in which the service has been seen stopped
 _QUICK_DEATHS = 10
 
 
 def supervise(folder: str) -> None:
-    lock = os.open(os.path.join(folder, f"service.{os.uname().nodename}.lock"), os.O_RDWR | os.O_CREAT, 0o600)
-    for _ in range(100):  # its holder may be just leaving
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            break
-        except BlockingIOError:
-            time.sleep(0.02)
-        except OSError:
-            break  # a file system without locks: the bell and the journal still keep services apart
-    else:
-        return
     quick_deaths = 0
     while quick_deaths < _QUICK_DEATHS and os.path.isdir(folder):
         began = time.monotonic()
         parent_gone, parent_alive = os.pipe()
         child_gone, child_alive = os.pipe()
         if (pid := os.fork()) == 0:
-            for descriptor in (lock, parent_alive, child_gone):
+            for descriptor in (parent_alive, child_gone):
                 os.close(descriptor)
             _serve(folder, parent_gone)
         os.close(parent_gone)
@@ -45,7 +33,8 @@ def supervise(folder: str) -> None:
         os.close(child_gone)
         if status == 0:
             return
-        print(f"{time.ctime()} The service ended with status {status}; restarting it", file=sys.stderr, flush=True)
+        with contextlib.suppress(OSError):  # the disk may be full
+            os.write(2, f"{time.ctime()} The service ended with status {status}; restarting it\n".encode())
         quick_deaths = quick_deaths + 1 if status > 0 and time.monotonic() - began < 5 else 0
         time.sleep(0.3 * quick_deaths)
 
@@ -53,9 +42,9 @@ def supervise(folder: str) -> None:
 def _wait(pid: int, gone: int) -> int:
     """The service's exit status. One that stays paused is killed, since a new one can take over."""
     paused = 0
-    while not select.select([gone], [], [], 2)[0]:
+    while not select.select([gone], [], [], 1)[0]:
         stopped = os.waitid(os.P_PID, pid, os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT)
-        paused = paused + 2 if stopped is not None else 0
+        paused = paused + 1 if stopped is not None else 0
         if paused >= _PAUSED_AFTER:
             os.kill(pid, signal.SIGKILL)
             break
@@ -65,6 +54,7 @@ def _wait(pid: int, gone: int) -> int:
 def _serve(folder: str, parent_gone: int) -> None:
     def replace_parent() -> None:
         os.read(parent_gone, 1)
+        signal.setitimer(signal.ITIMER_REAL, 0)  # it would outlive the exec, and its handler would not
         os.execv(sys.executable, sys.orig_argv)
 
     threading.Thread(target=replace_parent, daemon=True).start()

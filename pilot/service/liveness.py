@@ -6,11 +6,13 @@ from collections.abc import Iterable
 from pilot.model.messages import Beat
 
 LEASE = float(os.environ.get("PILOT_LEASE") or 20)
+BEAT = min(2.0, LEASE / 8)
 
 
 class Liveness:
-    def __init__(self, lease: float = LEASE) -> None:
-        self._lease = lease
+    def __init__(self, lease: float = LEASE, witness: str | None = None) -> None:
+        """`witness` is the service's own beat. While that stands still, the store takes nobody's."""
+        self._lease, self._witness = lease, witness
         self.beats: dict[str, Beat] = {}
         self._changed: dict[str, tuple[int, float]] = {}  # the counter, and when it was first seen
         self._observed: float | None = None
@@ -26,6 +28,11 @@ class Liveness:
             uid: seen if (seen := self._changed.get(uid)) and seen[0] == counter else (counter, now)
             for uid, counter in counters.items()
         }
+        if self._witness is not None:
+            own = self._changed.get(self._witness)
+            if own is None or now - own[1] > self._lease / 2:
+                self._changed = {self._witness: own} if own else {}
+                return set()
         return {uid for uid, (_, since) in self._changed.items() if now - since > self._lease}
 
     def start_afresh(self) -> None:

@@ -1,5 +1,7 @@
 """The service's process: it feeds the engine, and acts on what the engine has written."""
 
+import contextlib
+import itertools
 import logging
 import os
 import signal
@@ -7,9 +9,10 @@ import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pilot import plugins
 from pilot.linux import steady_time
@@ -29,63 +32,77 @@ from pilot.store.session_store import SessionStore
 from .engine import Engine
 from .events import Event, Transfer, Transferred
 from .ledger import Step
+from .liveness import BEAT, Liveness
 from .tending import Tender
 
+T = TypeVar("T")
 log = logging.getLogger(__name__)
-_TICK = 1.0
-_BEAT = 2.0
+_TICK = BEAT / 2
 _SCHEDULER_PATIENCE = 10.0
 _OUTAGE_PATIENCE = 24 * 3600.0
 
 
 class Service:
-    def __init__(self, address: Address, session: str, folder: Path, bell: str) -> None:
+    def __init__(self, address: Address, session: str, folder: Path, bell: Bell) -> None:
         self._address, self._folder = address, folder
         self._uid, self._host = new_uid(), socket.gethostname()
-        self._bell = Bell(bell)
+        self._bell = bell
         self._presence = Bell(self._uid)  # tells its beat from that of a killed predecessor
-        self._store = SessionStore(connect(address), session)
-        self._engine = Engine(self._store, self._uid, self._make_scheduler, _guarded, is_present=self._is_present)
+        self._store = SessionStore(self._persist(lambda: connect(address)), session)
+        liveness = Liveness(witness=self._uid)
+        self._engine = Engine(self._store, self._uid, self._make_scheduler, _guarded, liveness, self._is_present)
         self._epoch = time.time() - steady_time()  # the rules' clock must not jump
         self._events: deque[Event] = deque()
         self._tenders: dict[str, Tender] = {}
         self._listeners: set[str] = set()  # clients on this host
         self._leaving = threading.Event()
-        self._housekeeper = threading.Thread(target=self._keep_house, daemon=True)
+        self._chores = [threading.Thread(target=chore, daemon=True) for chore in (self._beat, self._tidy)]
 
     def run(self) -> None:
         """Returns when there is nothing to watch, or when another service has taken over."""
-        self._housekeeper.start()
+        for chore in self._chores:
+            chore.start()
         try:
             self._serve()
-            self._stop_housekeeper()
-            self._engine.tidy(thorough=True)
+            self._stop_chores()
+            self._persist(lambda: self._engine.tidy(thorough=True))
             if self._engine.rules is not None and self._engine.rules.ledger.session.erase:
-                self._store.erase()
+                self._persist(self._store.erase)
         except (Superseded, DoesNotExist) as error:
             log.warning("Leaving: %s", str(error) or "another service has taken over")
-            self._stop_housekeeper()
-        self._store.records.drop_beats([self._uid])
+            self._stop_chores()
+        with contextlib.suppress(DatabaseError):
+            self._store.records.drop_beats([self._uid])
         self._store.backend.close()
+
+    def _persist(self, action: Callable[[], T]) -> T:
+        """Outlast an outage of the store, and log it once."""
+        began, said = steady_time(), ""
+        while True:
+            try:
+                return action()
+            except DatabaseError as error:
+                away = steady_time() - began
+                if away > _OUTAGE_PATIENCE or not self._folder.exists():
+                    raise DoesNotExist(str(error)) from error
+                if said != str(error):
+                    log.warning("%s", said := str(error))
+                time.sleep(min(5.0, 0.1 + away / 20))
+
+    def _step(self, tick: bool) -> Step | None:
+        while self._events:
+            self._engine.events.append(self._events.popleft())
+        return self._engine.step(self._epoch + steady_time(), tick, self._ring)
 
     def _serve(self) -> None:
         engine, backoff = self._engine, Backoff(0.05)
-        ticked, reached, rung = -_TICK, steady_time(), False
+        ticked, rung = -_TICK, False
         while True:
             clock = steady_time()
-            while self._events:
-                engine.events.append(self._events.popleft())
             resting = engine.rules is not None and engine.rules.at_rest
             tick = clock - ticked >= _TICK or (resting and rung)  # a client rings as it leaves
-            try:
-                step = engine.step(self._epoch + clock, tick, self._ring)
-            except DatabaseError as error:
-                if clock - reached > _OUTAGE_PATIENCE or not self._folder.exists():
-                    raise DoesNotExist(str(error)) from error
-                log.warning("%s", error)
-                time.sleep(min(5.0, 0.1 + (clock - reached) / 10))
-                continue
-            reached, ticked = clock, clock if tick else ticked
+            step = self._persist(partial(self._step, tick))
+            ticked = clock if tick else ticked
             if (rules := engine.rules) is None:
                 continue
             self._act(step)
@@ -148,23 +165,26 @@ class Service:
         """On this host the process itself can be seen: a paused script is still attached, a killed one is not."""
         return listens(beat.uid) or (beating and beat.host != self._host)
 
-    def _keep_house(self) -> None:
-        counter, beaten, pause = 0, -_BEAT, 0.0
+    def _beat(self) -> None:
+        for counter in itertools.count(1):
+            with contextlib.suppress(DatabaseError):
+                self._store.records.beat(Beat(self._uid, Role.SERVICE, counter, self._host, os.getpid()))
+            if self._leaving.wait(BEAT):
+                return
+
+    def _tidy(self) -> None:
+        pause = 0.0
         while not self._leaving.wait(pause):
             began = time.monotonic()
-            try:
-                if began - beaten >= _BEAT:
-                    counter, beaten = counter + 1, began
-                    self._store.records.beat(Beat(self._uid, Role.SERVICE, counter, self._host, os.getpid()))
+            with contextlib.suppress(DatabaseError, DoesNotExist):
                 self._engine.tidy()
-            except (DatabaseError, DoesNotExist) as error:
-                log.debug("%s", error)
             # Under load a longer pause lets more changes to a unit fold into one write.
             pause = min(2.0, max(0.25, 4 * (time.monotonic() - began)))
 
-    def _stop_housekeeper(self) -> None:
+    def _stop_chores(self) -> None:
         self._leaving.set()
-        self._housekeeper.join()
+        for chore in self._chores:
+            chore.join()
 
 
 def _guarded(proposals: Iterator[Any]) -> Iterator[Any]:

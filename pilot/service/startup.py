@@ -1,9 +1,11 @@
 """How a client starts a Session's service, and how that process finds its Session."""
 
+import errno
 import gc
 import logging
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import msgspec
@@ -11,6 +13,9 @@ import msgspec
 from pilot.home import open_private_log, write_private
 from pilot.launchers.environment import Origin
 from pilot.store.address import Address
+from pilot.store.bells import Bell
+
+_HANDOVER = 2.0  # for a service that is just leaving
 
 
 class Ticket(msgspec.Struct):
@@ -38,9 +43,24 @@ def start(folder: Path, ticket: Ticket) -> None:
 
 
 def serve(folder: str) -> None:
+    ticket = msgspec.msgpack.decode(Path(folder, "service.ticket").read_bytes(), type=Ticket)
+    if (bell := _claim(ticket.bell)) is None:
+        return
     from .loop import Service
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
     gc.set_threshold(50_000, 20, 100)  # a large batch would otherwise set off collection after collection
-    ticket = msgspec.msgpack.decode(Path(folder, "service.ticket").read_bytes(), type=Ticket)
-    Service(ticket.address, ticket.session, Path(folder), ticket.bell).run()
+    Service(ticket.address, ticket.session, Path(folder), bell).run()
+
+
+def _claim(uid: str) -> Bell | None:
+    """The bell is the lock too. The service holds it itself, so a paused parent cannot keep a successor out."""
+    deadline = time.monotonic() + _HANDOVER
+    while time.monotonic() < deadline:
+        try:
+            return Bell(uid)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+            time.sleep(0.02)
+    return None
