@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
+from pilot.launchers.files import SHARED_AREA
 from pilot.model.errors import suggest
 from pilot.model.states import Action
 
-SHARED_AREA = "staging:///"
 _KEYS = ("source", "target", "action")
 _IGNORED_KEYS = ("flags", "priority")  # RADICAL-Pilot's; parent folders are always made
 

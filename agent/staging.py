@@ -1,0 +1,48 @@
+"""A unit's COPY, LINK and MOVE directives. These functions block, and give the reason if they fail."""
+
+import os
+from collections.abc import Mapping
+
+from pilot.launchers.files import Item, Mover, StagingError, locate, unit_item
+from pilot.model.states import Action
+from pilot.model.work import Directive, Settings
+
+
+def stage_in(settings: Settings, sandbox: str, root: str, sources: Mapping[str, str]) -> str | None:
+    """`sources` has the sandboxes of the units whose files are asked for."""
+    here, mover = settings.cwd or sandbox, Mover()
+    try:
+        for directive in _own(settings.input_staging):
+            target = locate(directive.target, here, root)
+            if directive.unit is not None:
+                item = unit_item(directive.source, target, sources[directive.unit], root)
+            else:
+                item = Item(locate(directive.source, here, root), target)
+                if item.source == item.destination or not os.path.exists(item.source):  # no earlier directive's
+                    item = Item(locate(directive.source, settings.folder, root), target)
+            if directive.action is not Action.MOVE or not _moved_by_earlier_try(item.expanded()):
+                mover.apply(directive.action, item)
+    except StagingError as error:
+        return f"input staging failed: {error}"
+    return None
+
+
+def stage_out(settings: Settings, sandbox: str, root: str) -> str | None:
+    mover = Mover(durable=True)
+    try:
+        for directive in _own(settings.output_staging):
+            target = locate(directive.target, settings.folder, root)
+            mover.apply(directive.action, unit_item(directive.source, target, sandbox, root, settings.cwd))
+    except StagingError as error:
+        return f"output staging failed: {error}"
+    return None
+
+
+def _own(directives: tuple[Directive, ...]) -> list[Directive]:
+    return [each for each in directives if each.action is not Action.TRANSFER]
+
+
+def _moved_by_earlier_try(item: Item) -> bool:
+    target = item.destination
+    moved = os.path.join(target, item.name) if os.path.basename(target) == "." else target
+    return not os.path.exists(item.source) and os.path.exists(moved)

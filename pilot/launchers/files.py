@@ -1,0 +1,196 @@
+"""Copies, links and moves within one host. What is copied gets its final name only once it is whole.
+
+A file that is sent to a folder goes into it, and a folder that is sent to a folder is merged into it, so nothing is
+ever deleted to make room. Links are followed, since they would mean nothing on another host.
+"""
+
+import contextlib
+import errno
+import os
+import shutil
+import stat
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from pilot.model.errors import PilotException
+from pilot.model.states import Action
+
+SHARED_AREA = "staging:///"
+STREAMS = ("STDOUT", "STDERR")
+
+
+class StagingError(PilotException):
+    """A file could not be staged. The message names it."""
+
+
+class Item(NamedTuple):
+    """Two paths, each absolute or starting with `~/`."""
+
+    source: str
+    target: str
+    optional: bool = False  # a missing source stands for an empty file, as a unit's empty STDOUT does
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(self.source.rstrip("/"))
+
+    @property
+    def destination(self) -> str:
+        """A target that ends in a slash is the folder to put the source in."""
+        return self.target + self.name if self.target.endswith("/") else self.target
+
+    def expanded(self) -> "Item":
+        return Item(os.path.expanduser(self.source), os.path.expanduser(self.target), self.optional)
+
+
+def locate(path: str, folder: str, root: str) -> str:
+    """Where a directive's path leads. Relative ones start from `folder`; `root` holds the Session's sandboxes."""
+    if path.startswith(SHARED_AREA):
+        return f"{root}/staging/{path.removeprefix(SHARED_AREA)}"
+    return path if path.startswith("~/") else os.path.join(folder, path)
+
+
+def unit_item(name: str, target: str, sandbox: str, root: str, cwd: str | None = None) -> Item:
+    """One of a unit's own files as a source."""
+    if name in STREAMS:
+        return Item(f"{sandbox}/{name}", target, optional=True)
+    return Item(locate(name, cwd or sandbox, root), target)
+
+
+class Mover:
+    """`owner` and `attempt` name its drafts, so that it can clear away those of a killed predecessor."""
+
+    def __init__(self, owner: str | None = None, attempt: int = 0, durable: bool = False) -> None:
+        self._owner, self._attempt = owner or os.urandom(8).hex(), attempt
+        self._durable = durable
+
+    def apply(self, action: Action, item: Item) -> None:
+        item = item.expanded()
+        try:
+            if os.path.exists(item.source):
+                {Action.LINK: self._link, Action.MOVE: self._move}.get(action, self._copy)(item)
+            elif item.optional:
+                with self._draft(target := _landing(item, False)) as draft:
+                    open(draft, "x").close()
+                    os.replace(draft, target)
+            else:
+                os.stat(item.source)
+        except OSError as error:
+            if isinstance(error, FileNotFoundError) and error.filename == item.source:
+                raise StagingError(f"{item.source!r} does not exist") from None
+            inside = str(error.filename).startswith(f"{item.source.rstrip('/')}/")
+            why = f"{error.strerror or error}{f' ({error.filename!r})' if inside else ''}"
+            raise StagingError(f"cannot {action.lower()} {item.source!r} to {item.destination!r}: {why}") from None
+
+    def _copy(self, item: Item) -> None:
+        target = _landing(item, os.path.isdir(item.source))
+        if not _is_itself(item.source, target):
+            with self._draft(target) as draft:
+                self._fill(item.source, draft, os.path.basename(draft), ())
+                self._publish(draft, target)
+
+    def _link(self, item: Item) -> None:
+        target = item.destination
+        if os.path.isdir(target) and not os.path.islink(target) and not _is_itself(item.source, target):
+            target = os.path.join(target, item.name)
+        if not _is_itself(item.source, target):
+            with self._draft(target, beside=True) as draft:
+                os.symlink(item.source, draft)
+                os.replace(draft, target)
+
+    def _move(self, item: Item) -> None:
+        source = item.source.rstrip("/")
+        target = _landing(item, os.path.isdir(source))
+        if _is_itself(source, target):
+            return
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        if os.path.islink(source):  # what it points to is not ours to take
+            self._copy(item)
+            os.unlink(source)
+        else:
+            self._publish(source, target)
+
+    def _fill(self, source: str, draft: str, skipped: str, above: tuple[os.stat_result, ...]) -> None:
+        found = os.stat(source)
+        if stat.S_ISDIR(found.st_mode):
+            if any(os.path.samestat(found, each) for each in above):
+                raise OSError(errno.ELOOP, "a link leads back to a folder that holds it", source)
+            names = [name for name in os.listdir(source) if name != skipped]  # the draft may lie within the source
+            os.mkdir(draft, 0o700)
+            for name in names:
+                if os.path.isfile(path := os.path.join(source, name)) or os.path.isdir(path):
+                    self._fill(path, os.path.join(draft, name), skipped, (*above, found))
+        elif stat.S_ISREG(found.st_mode):
+            shutil.copyfile(source, draft)
+            if self._durable:
+                with open(draft, "rb") as file:
+                    os.fsync(file.fileno())
+        else:
+            raise OSError(errno.EINVAL, "it is neither a file nor a folder")
+        with contextlib.suppress(PermissionError):  # some file systems have no modes
+            os.chmod(draft, found.st_mode & 0o777 | stat.S_IWUSR)
+            os.utime(draft, ns=(found.st_atime_ns, found.st_mtime_ns))
+
+    def _publish(self, whole: str, target: str) -> None:
+        """Give something complete its final name."""
+        mergeable = os.path.isdir(whole) and not os.path.islink(whole)
+        if not (mergeable and os.path.isdir(target)):
+            try:
+                os.replace(whole, target)
+                return
+            except OSError as error:
+                if error.errno == errno.EXDEV:
+                    Mover(durable=True)._copy(Item(whole, target))
+                    remove(whole)
+                    return
+                if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):  # or else another unit has just made it
+                    raise
+        for name in os.listdir(whole):
+            self._publish(os.path.join(whole, name), os.path.join(target, name))
+        os.rmdir(whole)
+
+    @contextlib.contextmanager
+    def _draft(self, target: str, beside: bool = False) -> Iterator[str]:
+        """A free name on the target's file system."""
+        folder = target if os.path.isdir(target) and not beside else os.path.dirname(target)
+        _make_folder(folder)
+        draft = f"{folder}/.pilot-{self._owner}-{self._attempt}.part"
+        if self._attempt:
+            with contextlib.suppress(OSError):  # renamed first: if its writer still lives, it must fail, not finish
+                os.rename(f"{folder}/.pilot-{self._owner}-{self._attempt - 1}.part", draft)
+                remove(draft)
+        try:
+            yield draft
+        finally:
+            remove(draft)
+
+
+def remove(path: str) -> None:
+    """Remove a file or folder, as far as that is possible."""
+    try:
+        os.unlink(path)
+    except FileNotFoundError:
+        pass
+    except OSError:
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def _make_folder(path: str) -> None:
+    try:
+        os.makedirs(path, exist_ok=True)
+    except FileNotFoundError:  # an agent found a parent empty, and removed it under us
+        os.makedirs(path, exist_ok=True)
+
+
+def _landing(item: Item, is_folder: bool) -> str:
+    target = item.destination
+    if os.path.basename(target) in (".", ".."):
+        _make_folder(target)
+    return os.path.join(target, item.name) if not is_folder and os.path.isdir(target) else target
+
+
+def _is_itself(source: str, target: str) -> bool:
+    """Whether writing the target would replace the source."""
+    folder, name = os.path.split(target)
+    itself = os.path.realpath(target) if os.path.isdir(target) else os.path.join(os.path.realpath(folder), name)
+    return os.path.realpath(source) == itself or os.path.normpath(source) == os.path.normpath(target)
