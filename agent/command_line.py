@@ -63,10 +63,12 @@ def command_line(
         program, passed = 'eval "$_pilot_words"', words[2:]
     trap = f"trap : {shield}; " if shield else ""
     lines += [f"{_step('pre_exec', line)} exit $_pilot_code; }}" for line in settings.pre_exec]
+    # With `exec` the name means a file, as it does without a shell, and never a builtin or a function.
+    program = trap + program if program.startswith("eval") else f"exec -- {program}"
     if not settings.post_exec:
-        lines.append(trap + program if program.startswith("eval") else f"exec {program}")
+        lines.append(program)
     else:
-        lines.append(f"{trap}({trap}{program}); _pilot_result=$?")
+        lines.append(f"{trap}({program}); _pilot_result=$?")
         keep_first = "((_pilot_result)) || _pilot_result=$_pilot_code; }"
         # On exit, so that a line which itself exits cannot hide the program's failure.
         lines.append("trap '((_pilot_result)) && exit $_pilot_result' EXIT")

@@ -3,7 +3,7 @@
 import copy
 import reprlib
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self, TypeGuard
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -15,6 +15,10 @@ _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 80
 
 
+def _is_fields(given: object) -> TypeGuard[Mapping[str, Any]]:
+    return isinstance(given, Mapping) and all(isinstance(name, str) for name in given)
+
+
 class Description(BaseModel):
     model_config = ConfigDict(extra="forbid", validate_assignment=True, defer_build=True)
     _defaults: ClassVar[dict[str, Any]]
@@ -24,6 +28,8 @@ class Description(BaseModel):
         cls._defaults = {name: field.get_default(call_default_factory=True) for name, field in cls.model_fields.items()}
 
     def __init__(self, fields: Mapping[str, Any] | None = None, /, **more: Any) -> None:
+        if fields is not None and not _is_fields(fields):
+            raise BadParameter(f"{type(self).__name__} takes keywords or a dict of them, not {_brief.repr(fields)}.")
         given = {**fields, **more} if fields else more
         try:
             super().__init__(
@@ -82,7 +88,7 @@ class Description(BaseModel):
             # Lists and dicts can be changed in place, which no check has seen yet.
             containers = {name: value for name, value in chosen.items() if isinstance(value, list | dict)}
             return chosen | {name: cls._check_field(name, value) for name, value in containers.items()}
-        if isinstance(given, Mapping) and all(isinstance(name, str) for name in given):
+        if _is_fields(given):
             return cls(given).chosen()
         raise BadParameter(f"Expected a {cls.__name__} or a dict of its fields, not {_brief.repr(given)}.")
 
@@ -120,7 +126,7 @@ class ComputePilotDescription(Description):
     resource: f.Word = "localhost"
     cores: f.Positive | None = None
     memory: f.Size | None = None
-    gpus: f.Devices | None = None
+    gpus: f.Devices = None
     slots_per_gpu: f.Positive = 1
     gpu_memory: f.Size | None = None
     runtime: f.Minutes | None = None

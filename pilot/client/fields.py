@@ -5,19 +5,22 @@ import numbers
 import os
 import shlex
 import signal
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from decimal import Decimal
+from itertools import islice
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
 
 from .directives import parse_directives
-from .quantities import parse_duration, parse_size
+from .quantities import as_float, parse_duration, parse_size
 
 MOST_METADATA_BYTES = 256 << 10
 MOST_METADATA_DEPTH = 32
 MOST_NAME_LENGTH = 1000
 MOST_DEPENDENCIES = 200_000
+MOST_ITEMS = 1_000_000
+MOST_SECONDS = 10**9
 
 
 def _text(value: object) -> str:
@@ -46,10 +49,14 @@ def _label(value: object) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def _items(value: object) -> list[Any]:
+def _items(value: object, most: int = MOST_ITEMS, advice: str = "pass them in a file") -> list[Any]:
     if isinstance(value, Mapping):
         raise ValueError("expected a list, not a dict")
-    return list(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes) else [value]
+    if isinstance(value, str | bytes) or not isinstance(value, Iterable):
+        return [value]
+    if len(items := list(islice(value, most + 1))) > most:
+        raise ValueError(f"it can have {most:,} items; {advice}")
+    return items
 
 
 def _uid(value: object) -> str:
@@ -68,14 +75,12 @@ def _environment(value: object) -> dict[str, str]:
 
 
 def _uids(value: object) -> list[str]:
-    if len(items := _items(value)) > MOST_DEPENDENCIES:
-        raise ValueError(f"a unit can have {MOST_DEPENDENCIES:,} dependencies; gather them in stages")
-    return [_uid(each) for each in items]
+    return [_uid(each) for each in _items(value, MOST_DEPENDENCIES, "gather the dependencies in stages")]
 
 
 def _metadata(value: object) -> Any:
     level, depth = [value], 0
-    while level := [item for each in level if isinstance(each, dict | list | tuple) for item in _children(each)]:
+    while level := list(islice(_children(level), MOST_METADATA_BYTES + 1)):
         if (depth := depth + 1) > MOST_METADATA_DEPTH or len(level) > MOST_METADATA_BYTES:
             raise ValueError(f"it can be nested {MOST_METADATA_DEPTH} deep, and take {MOST_METADATA_BYTES >> 10} KiB")
     try:
@@ -89,8 +94,10 @@ def _metadata(value: object) -> Any:
     return json.loads(text)
 
 
-def _children(container: Any) -> Iterable[Any]:
-    return container.values() if isinstance(container, dict) else container
+def _children(values: list[Any]) -> Iterator[Any]:
+    for value in values:
+        if isinstance(value, dict | list | tuple):
+            yield from value.values() if isinstance(value, dict) else value
 
 
 def _plain(value: Any) -> Any:
@@ -104,7 +111,7 @@ def _plain(value: Any) -> Any:
 def _number(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("expected a number")
-    return float(value) if isinstance(value, numbers.Real) else value
+    return as_float(value) if isinstance(value, numbers.Real) else value
 
 
 def _whole(value: float) -> float:
@@ -127,7 +134,7 @@ def _devices(value: object) -> int | list[str]:
         return int(value)
     if isinstance(value, str) or not isinstance(value, Iterable):
         raise ValueError("expected a number of GPUs, or a list of their ids")
-    ids = [_word(each) for each in value]
+    ids = [_word(each) for each in _items(value, 1024, "list one node's devices")]
     if len(set(ids)) < len(ids) or any("," in each for each in ids):
         raise ValueError("each device id must stand once, and by itself; to share a device, set slots_per_gpu")
     return ids
@@ -135,7 +142,8 @@ def _devices(value: object) -> int | list[str]:
 
 def _batch_options(value: object) -> list[str]:
     if isinstance(value, Mapping):
-        flags = {name if name.startswith("-") else f"--{name.replace('_', '-')}": each for name, each in value.items()}
+        given = {_word(name): each for name, each in value.items()}
+        flags = {name if name.startswith("-") else f"--{name.replace('_', '-')}": each for name, each in given.items()}
         return [
             flag if each is True else f"{flag}{'=' * flag.startswith('--')}{_text(each)}"
             for flag, each in flags.items()
@@ -144,8 +152,14 @@ def _batch_options(value: object) -> list[str]:
     return shlex.split(value) if isinstance(value, str) else [_text(each) for each in _items(value)]
 
 
-def _positive(seconds: float) -> float:
-    if seconds <= 0:
+def _seconds(value: object, bare: float = 1) -> float:
+    if (seconds := parse_duration(value, bare)) > MOST_SECONDS:
+        raise ValueError(f"it is longer than {MOST_SECONDS:,} s; leave it unset instead")
+    return seconds
+
+
+def _time_limit(value: object, bare: float = 1) -> float:
+    if (seconds := _seconds(value, bare)) <= 0:
         raise ValueError("it must be more than zero")
     return seconds
 
@@ -159,14 +173,14 @@ Uids = Annotated[list[str], PlainValidator(_uids)]
 Environment = Annotated[dict[str, str], PlainValidator(_environment)]
 Metadata = Annotated[Any, PlainValidator(_metadata)]
 Directives = Annotated[list[dict[str, Any]], PlainValidator(parse_directives)]
-Duration = Annotated[float, PlainValidator(parse_duration)]
-TimeLimit = Annotated[float, PlainValidator(lambda value: _positive(parse_duration(value)))]
-Minutes = Annotated[float, PlainValidator(lambda value: _whole(_positive(parse_duration(value, 60)) / 60))]
+Duration = Annotated[float, PlainValidator(lambda value: _seconds(value))]
+TimeLimit = Annotated[float, PlainValidator(lambda value: _time_limit(value))]
+Minutes = Annotated[float, PlainValidator(lambda value: _whole(_time_limit(value, 60) / 60))]
 Size = Annotated[int, PlainValidator(parse_size)]
 Amount = Annotated[float, Field(ge=0, le=1e9, allow_inf_nan=False), BeforeValidator(_number), AfterValidator(_whole)]
 Count = Annotated[int, Field(ge=0, le=10**9), BeforeValidator(_number)]
 Positive = Annotated[int, Field(ge=1, le=10**9), BeforeValidator(_number)]
 Priority = Annotated[int, Field(ge=-(10**9), le=10**9), BeforeValidator(_number)]
 Signal = Annotated[int, PlainValidator(_signal)]
-Devices = Annotated[int | list[str], PlainValidator(_devices)]
+Devices = Annotated[int | list[str] | None, PlainValidator(_devices)]
 BatchOptions = Annotated[list[str], PlainValidator(_batch_options)]

@@ -1,5 +1,6 @@
 """What the two kinds of manager share."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
 from pilot.model.errors import BadParameter, DoesNotExist, IncorrectState
@@ -18,6 +19,20 @@ class BaseManager:
     session: "Session"
     uid: str
     _closed = False
+
+    def unregister_callback(self, callback_function: Callable[..., Any]) -> None:
+        mirror = self._open().mirror
+        with mirror.changed:
+            of_states, of_queue = mirror.state_callbacks.get(self.uid, []), mirror.queue_callbacks.get(self.uid, [])
+            found = [
+                each for each in (*of_states, *(pair[0] for pair in of_queue)) if each.function == callback_function
+            ]
+            if not found:
+                raise DoesNotExist(f"{callback_function!r} is not registered with {self.uid}.")
+            for callback in found:
+                callback.active = False
+            of_states[:] = [each for each in of_states if each.active]
+            of_queue[:] = [pair for pair in of_queue if pair[0].active]
 
     @classmethod
     def _existing(cls, session: "Session", uid: str) -> Self:

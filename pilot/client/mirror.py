@@ -1,6 +1,7 @@
 """This process's view of a Session, kept up to date by following the journal."""
 
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
@@ -9,7 +10,7 @@ from pilot.model import history
 from pilot.model.errors import DoesNotExist
 from pilot.model.messages import Entry
 from pilot.model.records import Manager, Pilot, Unit, Writer
-from pilot.model.states import FINAL
+from pilot.model.states import FINAL, State
 from pilot.store.backend import Above
 from pilot.store.session_store import SessionStore
 
@@ -142,3 +143,10 @@ class Mirror:
 
     def pilot_records(self) -> Iterator[Pilot]:
         return (pilot._record for pilot in list(self.pilots.values()))
+
+    def manager_records(self) -> list[Manager]:
+        """The user's managers, oldest first."""
+        return sorted((each for each in list(self.managers.values()) if not each.hidden), key=lambda each: each.order)
+
+    def unit_counts(self) -> Counter[State]:
+        return sum((Counter(manager.counts) for manager in self.manager_records()), Counter())

@@ -24,17 +24,22 @@ if TYPE_CHECKING:
 class PilotManager(BaseManager):
     def __init__(self, session: "Session") -> None:
         self._require_session(session)
-        uid = session._next_manager(of_units=False) or f"pmgr.{new_uid()}"
+        uid = session._earlier.manager(of_units=False) or f"pmgr.{new_uid()}"
         self._create(session, Manager(uid))
 
     def __repr__(self) -> str:
         return f"<PilotManager {self.uid}: {len(self._own())} pilots>"
 
+    def _repr_html_(self) -> str:
+        from .notebook import pilot_manager_html
+
+        return pilot_manager_html(self)
+
     def submit_pilots(self, pilot_descriptions: Any) -> Any:
         """Start pilots. A batch system's refusal raises BadParameter, and withdraws the others of this call."""
         connection, session = self._open(), self.session
         specs = session._pilot_specs(as_list(pilot_descriptions))
-        uids = [session._resume_pilot(self.uid, spec) or f"pilot.{new_uid()}" for spec in specs]
+        uids = [session._earlier.pilot(self.uid, spec) or f"pilot.{new_uid()}" for spec in specs]
         new = [
             Pilot(uid, self.uid, spec)
             for uid, spec in zip(uids, specs, strict=True)

@@ -16,6 +16,14 @@ _SECONDS = {
 }
 _NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
 _MEBIBYTE = 1 << 20
+_MOST_LENGTH = 100
+
+
+def as_float(value: numbers.Real) -> float:
+    try:
+        return float(value)
+    except OverflowError:
+        raise ValueError("it is too large") from None
 
 
 def parse_duration(value: object, bare: float = 1) -> float:
@@ -24,8 +32,8 @@ def parse_duration(value: object, bare: float = 1) -> float:
     if isinstance(value, timedelta):
         found = value.total_seconds()
     elif isinstance(value, numbers.Real) and not isinstance(value, bool):
-        found = float(value) * bare
-    elif isinstance(value, str):
+        found = as_float(value) * bare
+    elif isinstance(value, str) and len(value) <= _MOST_LENGTH:
         text = value.strip().lower()
         parts = re.findall(rf"{_NUMBER}\s*([a-z]+)\s*", text)
         if re.fullmatch(_NUMBER, text):
@@ -52,13 +60,14 @@ def timeout_seconds(timeout: object) -> float | None:
 
 def parse_size(value: object) -> int:
     """Bytes; K, M, G and T are powers of 1024. Raises ValueError."""
-    if isinstance(value, str):
-        if match := re.fullmatch(rf"{_NUMBER}\s*(?:([kmgtp])(?:i?b|i)?|b)", value.strip().lower()):
-            return int(float(match[1]) * 1024 ** " kmgtp".index(match[2] or " "))
-        if re.fullmatch(_NUMBER, value.strip()):
-            value = float(value)
-    if not isinstance(value, numbers.Real) or isinstance(value, bool) or not 0 <= float(value) < 1 << 62:
+    size, bare = -1.0, True
+    if isinstance(value, str) and len(value) <= _MOST_LENGTH:
+        if match := re.fullmatch(rf"{_NUMBER}\s*(([kmgtp])(?:i?b|i)?|b)?", value.strip().lower()):
+            size, bare = float(match[1]) * 1024 ** " kmgtp".index(match[3] or " "), not match[2]
+    elif isinstance(value, numbers.Real) and not isinstance(value, bool):
+        size = as_float(value)
+    if not 0 <= size < 1 << 62:
         raise ValueError("expected a size: bytes, or text such as '512M' or '4G'")
-    if 0 < (size := float(value)) < _MEBIBYTE:
+    if bare and 0 < size < _MEBIBYTE:
         raise ValueError(f"a bare number counts bytes, and this few is likely a slip; write '{size:g}M' or '{size:g}G'")
     return int(size)

@@ -2,10 +2,7 @@
 
 import contextlib
 import os
-import shlex
-import shutil
 import socket
-import sys
 import threading
 import time
 from collections import Counter
@@ -19,28 +16,27 @@ from msgspec.structs import replace
 from pilot.home import home
 from pilot.launchers.environment import Origin
 from pilot.model import messages, records
-from pilot.model.errors import BadParameter, DoesNotExist, PilotException
-from pilot.model.reasons import label
+from pilot.model.errors import BadParameter, DoesNotExist, IncorrectState, PilotException
 from pilot.model.records import PilotSpec
-from pilot.model.states import FINAL, State
+from pilot.model.states import State
 from pilot.model.work import file_name
 from pilot.store import connect
 from pilot.store.address import Address
-from pilot.store.bells import listens, new_uid
+from pilot.store.bells import new_uid
 from pilot.store.records import all_sessions, session_of_manager
 from pilot.store.session_store import SessionStore
 
-from . import waiting
+from . import endings, waiting
 from .arguments import like, uids_of
 from .connection import Connection
 from .manager import BaseManager
 from .pilot_manager import PilotManager
 from .resources import Context, Resources
+from .resumption import Resumption
+from .status import status_of
 from .unit_manager import UnitManager
 
 _MOST_NAME_LENGTH = 200
-_CLOSE_PATIENCE = 60.0
-_INTERRUPT_PATIENCE = 5.0
 open_sessions: list["Session"] = []  # innermost last
 
 
@@ -82,18 +78,18 @@ class Session:
         self._reconnected = uid is not None and not resume
         self._resources, self._lock = Resources(), threading.RLock()
         self._managers: dict[str, BaseManager] = {}
-        # What an earlier run of the script made, for this one to take up in the same order.
-        earlier = self._manager_records() if resume else []
-        self._earlier_managers = {
-            kind: [each.uid for each in earlier if bool(each.scheduler) == kind] for kind in (True, False)
-        }
-        self._earlier_pilots = [pilot for pilot in connection.mirror.pilot_records() if resume]
-        self._earlier_pairs = {(manager, pilot.uid) for pilot in self._earlier_pilots for manager in pilot.serves}
+        mirror = connection.mirror
+        with mirror.changed:
+            self._earlier = Resumption(mirror.manager_records(), mirror.pilots.values()) if resume else Resumption()
         open_sessions.append(self)
-        if resume and not is_new:
-            connection.request(messages.Reopen())
-        elif is_new or connection.has_work():
-            connection.attach()
+        try:
+            if resume and not is_new:
+                connection.request(messages.Reopen())
+            elif is_new or connection.has_work():
+                connection.attach()
+        except BaseException:
+            self._abandon()
+            raise
 
     @classmethod
     def _at(cls, address: Address, uid: str) -> Self:
@@ -144,33 +140,7 @@ class Session:
 
     def status(self) -> dict[str, Any]:
         """Its service, its units by state and its pilots, as plain JSON values."""
-        connection = self._connection
-        connection.refresh()
-        here = socket.gethostname()
-        services = [
-            {"host": beat.host, "pid": beat.pid}
-            for beat in connection.store.records.beats(role="SERVICE")
-            if beat.host != here or listens(beat.uid)
-        ]
-        pilots = [
-            {
-                "uid": pilot.uid,
-                "name": pilot.name,
-                "state": str(pilot.state),
-                "resource": pilot.resource,
-                "reason": pilot.reason,
-            }
-            | {name: pilot.resource_detail[name] for name in ("cores", "memory", "gpus", "time_left")}
-            | {
-                "agents": [
-                    {"host": node.host, "pid": node.pid} for node in pilot._record.nodes if pilot.state not in FINAL
-                ]
-            }
-            for pilot in list(connection.mirror.pilots.values())
-        ]
-        units = {str(state): count for state, count in self._counts().items()}
-        service = next(iter(services), None)
-        return {"uid": self.uid, "closed": self.closed, "service": service, "units": units, "pilots": pilots}
+        return status_of(self._connection)
 
     def list_unit_managers(self) -> list[str]:
         self._connection.require_open()
@@ -208,29 +178,25 @@ class Session:
             self._let_go()
 
     def close(self, cleanup: bool = False, terminate: bool = True) -> None:
-        """Cancel unfinished units and pilots, and with `cleanup` delete the records. Without `terminate`, only detach."""
+        """Cancel unfinished units and pilots; `cleanup` deletes the records too. Without `terminate`, only detach."""
         connection = self._connection
-        if connection.closed:
-            return
         if terminate is not None and not terminate:
             if cleanup:
                 raise BadParameter("cleanup=True deletes the Session, so its work cannot go on. Drop terminate=False.")
             self.detach()
-            return
-        try:
-            if not self.closed or connection.has_work():
-                connection.request(messages.Close())
-            self._await_pilots(_CLOSE_PATIENCE)
-            waiting.await_callbacks(connection, None)
-            if cleanup:
-                self._erase()
-            else:
-                connection.mirror.fold()  # so that the records are complete for queries and for the cache
-        except KeyboardInterrupt:
-            self._say(f"closing goes on in the background. To check: {self._command('status')}")
-            raise
-        finally:
-            self._let_go()
+        elif not connection.closed:
+            try:
+                endings.terminate(connection, cleanup)
+            except (IncorrectState, DoesNotExist):
+                if not connection.closed and connection.store.records.session() is not None:
+                    raise  # otherwise another thread or process got there first
+            finally:
+                self._let_go()
+        elif cleanup and self.closed:  # as after a `with` block
+            with contextlib.suppress(DoesNotExist), self._at(connection.address, self.uid) as again:
+                if again.closed and again.created == self.created:
+                    endings.rescue_handles(connection)
+                    again.close(cleanup=True)
 
     def __enter__(self) -> Self:
         return self
@@ -250,81 +216,38 @@ class Session:
                     for manager in self.get_unit_managers():
                         manager._wait_for_all(None)
                 waiting.await_callbacks(self._connection, None)
-                self._sum_up_failures()
+                endings.sum_up_failures(self._connection)
             except BaseException:
                 self._interrupt()
                 raise
             self.close()
 
     def _interrupt(self) -> None:
-        """Stop the pilots on this machine and cancel nothing, whatever goes wrong meanwhile."""
-        connection, stopped = self._connection, False
         try:
-            with contextlib.suppress(PilotException), connection.hurry(_INTERRUPT_PATIENCE):
-                connection.request(messages.StopLocalPilots())
-                stopped = True
-                self._await_pilots(_INTERRUPT_PATIENCE, only_local=True)
+            endings.interrupt(self._connection)
         finally:
-            running = sum(pilot.live for pilot in connection.mirror.pilot_records())
-            self._say(
-                f"{self._unfinished(settled=False)} unfinished units are kept; "
-                f"{'local pilots are stopped, and ' if stopped else ''}{running} pilots go on. "
-                f"To resume: Session(name={self.uid!r}, resume=True). To cancel: {self._command('cancel')}"
-            )
-            with contextlib.suppress(PilotException), connection.hurry(0):
-                self._let_go()
+            self._abandon()
 
-    def _await_pilots(self, patience: float, only_local: bool = False) -> None:
-        pilots = [each for each in self._connection.mirror.pilots.values() if each._record.spec.local or not only_local]
-        waiting.wait_until(self._connection, lambda: all(pilot.state in FINAL for pilot in pilots), patience)
-
-    def _erase(self) -> None:
-        connection = self._connection
-        for unit in list(connection.mirror.units.values()):
-            unit._rescue()
-        folder = connection.folder
-        with contextlib.suppress(DoesNotExist):  # it may be gone before its answer is read
-            connection.request(messages.Close(erase=True))
-        deadline = time.monotonic() + 10 * _CLOSE_PATIENCE
-        while connection.store.records.session() is not None and time.monotonic() < deadline:
-            time.sleep(0.01)
-        connection.close()
-        shutil.rmtree(folder, ignore_errors=True)
+    def _abandon(self) -> None:
+        """Let go at once, even of a store that is away."""
+        with contextlib.suppress(PilotException), self._connection.hurry(0):
+            self._let_go()
 
     def _let_go(self) -> None:
         with contextlib.suppress(ValueError):
             open_sessions.remove(self)
         self._connection.close()
 
-    def _sum_up_failures(self) -> None:
-        if not (count := self._counts().get(State.FAILED)):
-            return
-        self._connection.mirror.fold()
-        failed = self._connection.store.records.unit_page({"state": str(State.FAILED)}, order="serial", limit=10_000)
-        causes = Counter((unit.reason or "").partition("\n")[0] for unit in failed)
-        examples = {(unit.reason or "").partition("\n")[0]: label(unit) for unit in reversed(failed)}
-        lines = [f"\n  {times} x {cause} (first: {examples[cause]})" for cause, times in causes.most_common(5)]
-        self._say(f"{count} of {sum(self._counts().values())} units failed:{''.join(lines)}")
-
-    def _say(self, text: str) -> None:
-        shown = "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)
-        print(f"pilot: Session {self.uid}: {shown}", file=sys.stderr, flush=True)
-
-    def _command(self, verb: str) -> str:
-        return shlex.join(["pilot", verb, self.uid])
-
     def _counts(self) -> Counter[State]:
-        return sum((Counter(manager.counts) for manager in self._manager_records()), Counter())
+        return self._connection.mirror.unit_counts()
 
-    def _unfinished(self, settled: bool = True) -> int:
-        if settled:
-            waiting.await_callbacks(self._connection, None)  # they may submit more
-            self._connection.refresh()
+    def _unfinished(self) -> int:
+        waiting.await_callbacks(self._connection, None)  # they may submit more
+        self._connection.refresh()
         return sum(manager.unfinished for manager in self._manager_records())
 
     def _manager_records(self) -> list[records.Manager]:
-        managers = [each for each in list(self._connection.mirror.managers.values()) if not each.hidden]
-        return sorted(managers, key=lambda manager: manager.order)
+        return self._connection.mirror.manager_records()
 
     def _get_managers(self, kind: type[BaseManager], known: list[str], given: Any) -> Any:
         uids = known if given is None else uids_of(given, kind.__name__)
@@ -332,27 +255,6 @@ class Session:
             raise DoesNotExist(f"The Session {self.uid!r} has no {kind.__name__} {missing[0]!r}. It has: {known}.")
         with self._lock:
             return like(given, [self._managers.get(uid) or kind._existing(self, uid) for uid in uids])
-
-    def _next_manager(self, of_units: bool) -> str | None:
-        with self._lock:
-            earlier = self._earlier_managers[of_units]
-            return earlier.pop(0) if earlier else None
-
-    def _resume_pilot(self, manager: str, spec: PilotSpec) -> str | None:
-        with self._lock:
-            for pilot in self._earlier_pilots:
-                alike = (pilot.manager, pilot.spec.description) == (manager, spec.description)
-                if alike and self._connection.mirror.pilots[pilot.uid]._record.live:
-                    self._earlier_pilots.remove(pilot)
-                    return pilot.uid
-        return None
-
-    def _was_resumed(self, manager: str, pilot: str) -> bool:
-        """Whether an earlier run added this pilot, and this run has not yet."""
-        with self._lock:
-            found = (manager, pilot) in self._earlier_pairs
-            self._earlier_pairs.discard((manager, pilot))
-            return found
 
     def _pilot_specs(self, descriptions: list[Any]) -> list[PilotSpec]:
         specs = [self._resources.spec(description, self._connection.address) for description in descriptions]

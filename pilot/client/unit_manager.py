@@ -1,18 +1,16 @@
 """Takes units, and has them run on its pilots."""
 
-import time
 import warnings
-from collections import deque
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Self
 
 from pilot.model import messages
 from pilot.model.errors import BadParameter, DoesNotExist, suggest
-from pilot.model.records import CLOSED, Manager, Profile, ScalingRule, Unit, profile_of
-from pilot.model.states import FINAL, UNFINISHED, Metric, State
+from pilot.model.records import CLOSED, Manager, PilotSpec, Profile, ScalingRule, Unit, profile_of
+from pilot.model.states import FINAL, Metric, State
 from pilot.store.bells import new_uid
 
-from . import submission, waiting
+from . import submission, unit_waits, waiting
 from .arguments import as_list, is_single, like, uids_of
 from .callbacks import NO_DATA, Callback
 from .descriptions import ComputeUnitDescription
@@ -45,7 +43,7 @@ class UnitManager(BaseManager):
             "output_transfer_workers", 2 if output_transfer_workers is None else output_transfer_workers, 1
         )
         name, code, blobs = choose_scheduler(scheduler)
-        uid = session._next_manager(of_units=True) or f"umgr.{new_uid()}"
+        uid = session._earlier.manager(of_units=True) or f"umgr.{new_uid()}"
         record = Manager(uid, name, code, inputs, outputs, raise_insufficient is None or bool(raise_insufficient))
         self._create(session, record, blobs)
 
@@ -116,9 +114,9 @@ class UnitManager(BaseManager):
 
     def add_pilots(self, pilots: Any) -> None:
         connection, uids = self._open(), uids_of(pilots, "pilot")
-        present = {pilot.uid for pilot in self._own()}
+        present = set(self.list_pilots())
         for uid in uids:
-            if uid in present and not self.session._was_resumed(self.uid, uid):
+            if uid in present and not self.session._earlier.was_added(self.uid, uid):
                 warnings.warn(f"{uid} has already been added to {self.uid}.", stacklevel=2)
             present.add(uid)
         connection.request(messages.AddPilots(self.uid, uids))
@@ -189,7 +187,7 @@ class UnitManager(BaseManager):
         if unit_ids is None:
             ended = self.get_units(state=[State.FAILED, State.CANCELED])
             roots = self._connection.units({unit._record.cause for unit in ended} - {None, CLOSED})
-            # A root that has been retried since counts too. One that the user cancelled, or that simply succeeded, does not.
+            # A root that has been retried since counts too; one that was cancelled, or simply succeeded, does not.
             causes = {CLOSED} | {uid for uid, root in roots.items() if str(State.FAILED) in root.state_history}
             units = [unit for unit in ended if unit.state is State.FAILED or unit._record.cause in causes]
         else:
@@ -208,19 +206,16 @@ class UnitManager(BaseManager):
         if unit_ids is None and (state is None or waiting.parse_states(state, of_units=True) <= set(FINAL)):
             self._wait_for_all(seconds, progress)
             return [State(found) for _, found in self._fields("state")]
-        deadline = None if seconds is None else time.monotonic() + seconds
+        deadline = waiting.Deadline(seconds)
         while True:
             units = self._named(unit_ids) if unit_ids is not None else self.get_units()
-            with waiting.progress_bar(
-                progress, lambda: (sum(test(each._record) for each in units), len(units))
-            ) as redraw:  # noqa: B023
-                found = waiting.wait_for_handles(connection, units, test, _left(deadline), self._stall_test, redraw)
+            found = unit_waits.wait_for_these(connection, units, test, deadline, progress)
             if unit_ids is not None or not found or sum(self.counts().values()) == len(units):
                 return like(unit_ids, [unit.state for unit in units])
 
     def as_completed(self, unit_ids: Any = None) -> Iterator[ComputeUnit]:
         """The units, each as soon as it is final."""
-        return self._as_completed({unit.uid: unit for unit in as_list(self.get_units(unit_ids))})
+        return unit_waits.as_completed(self._connection, as_list(self.get_units(unit_ids)))
 
     def records(self, state: Any = None, results: bool = False) -> list[dict[str, Any]]:
         """One flat dict a unit, ready for `pandas.DataFrame`. Metadata keys become columns."""
@@ -229,7 +224,7 @@ class UnitManager(BaseManager):
     def register_callback(
         self, callback_function: Callable[..., Any], metric: Any = Metric.UNIT_STATE, callback_data: Any = NO_DATA
     ) -> None:
-        """Have it called as `(unit, state)`, or for WAIT_QUEUE_SIZE as `(manager, size)`, on every change from now on."""
+        """Have it called on every change from now on: as `(unit, state)`, or for WAIT_QUEUE_SIZE `(manager, size)`."""
         if metric is not None and metric not in list(Metric):
             raise BadParameter(f"There is no metric {metric!r}. {suggest(str(metric), map(str, Metric))}")
         callback, connection = Callback(callback_function, callback_data), self._open()
@@ -239,20 +234,6 @@ class UnitManager(BaseManager):
                 connection.mirror.queue_callbacks.setdefault(self.uid, []).append((callback, self))
             else:
                 connection.mirror.state_callbacks.setdefault(self.uid, []).append(callback)
-
-    def unregister_callback(self, callback_function: Callable[..., Any]) -> None:
-        mirror = self._open().mirror
-        with mirror.changed:
-            of_states, of_queue = mirror.state_callbacks.get(self.uid, []), mirror.queue_callbacks.get(self.uid, [])
-            found = [
-                each for each in (*of_states, *(pair[0] for pair in of_queue)) if each.function == callback_function
-            ]
-            if not found:
-                raise DoesNotExist(f"{callback_function!r} is not registered with {self.uid}.")
-            for callback in found:
-                callback.active = False
-            of_states[:] = [each for each in of_states if each.active]
-            of_queue[:] = [pair for pair in of_queue if pair[0].active]
 
     def _own(self) -> list[ComputePilot]:
         return [pilot for pilot in list(self._connection.mirror.pilots.values()) if self.uid in pilot._record.serves]
@@ -280,73 +261,30 @@ class UnitManager(BaseManager):
         connection.persist(connection.mirror.fold)
         return connection.store.records.unit_fields([name], **self._where())
 
-    def _stall_test(self, units: list[Unit]) -> str | None:
-        return waiting.stalled_units(self._connection, units)
-
     def _wait_for_all(self, seconds: float | None, progress: bool = False) -> None:
-        """By the manager's counts, so that no unit has to be loaded."""
-        connection, deadline = self._connection, None if seconds is None else time.monotonic() + seconds
-        callbacks = connection.mirror.callbacks
-
-        def stall() -> str | None:
-            if self._record.unfinished > self._record.waiting:
-                return None
-            connection.mirror.fold()
-            return waiting.stalled_units(connection, connection.store.records.units(**self._where(UNFINISHED)))
-
-        def count() -> tuple[int, int]:
-            total = sum((record := self._record).counts.values())
-            return total - record.unfinished, total
-
-        connection.refresh()
-        with waiting.progress_bar(progress, count) as redraw:
-            while waiting.wait_until(connection, lambda: not self._record.unfinished, _left(deadline), stall, redraw):
-                posted = callbacks.posted
-                waiting.await_callbacks(connection, _left(deadline))
-                connection.settle()  # callbacks may have submitted more
-                if (not self._record.unfinished and posted == callbacks.posted) or _left(deadline) == 0:
-                    return
-
-    def _as_completed(self, pending: dict[str, ComputeUnit]) -> Iterator[ComputeUnit]:
-        ended: deque[ComputeUnit] = deque()
-        total = len(pending)
-
-        def note(unit: ComputeUnit) -> None:
-            if unit.state in FINAL and pending.pop(unit.uid, None) is not None:
-                ended.append(unit)
-                unit._unwatch(note)
-
-        def stall() -> str | None:
-            return self._stall_test([unit._record for unit in list(pending.values())])
-
-        try:
-            for unit in sorted(pending.values(), key=lambda unit: unit._record.entry):
-                unit._watch(note)
-            for _ in range(total):
-                waiting.wait_until(self._connection, lambda: bool(ended), None, stall)
-                yield ended.popleft()
-        finally:
-            for unit in list(pending.values()):
-                unit._unwatch(note)
+        unit_waits.wait_for_all(self._connection, self.uid, waiting.Deadline(seconds), progress)
 
     def _await_sizes(self, units: list[Unit]) -> None:
-        """Let local pilots that are just starting report their size, so that a unit too large for them is refused now."""
-        needs = [profile_of(profile) for profile in {unit.profile for unit in units}]
-        if self._record.raise_insufficient and any(map(_may_be_too_large, needs)):
-            starting = [pilot for pilot in self._own() if pilot._record.spec.local]
+        """Let local pilots that are starting report their size, so that a unit too large for them is refused now."""
+        if self._record.raise_insufficient:
+            needs = [profile_of(profile) for profile in {unit.profile for unit in units}]
+            unsure = [pilot for pilot in self._own() if any(_size_decides(pilot._record.spec, each) for each in needs)]
 
             def known() -> bool:
-                return all(pilot.state is State.ACTIVE or not pilot._record.live for pilot in starting)
+                return all(pilot.state is State.ACTIVE or not pilot._record.live for pilot in unsure)
 
-            waiting.wait_until(self._connection, known, _SURVEY_PATIENCE)
-
-
-def _may_be_too_large(needs: Profile) -> bool:
-    return bool(needs.cores > 1 or needs.memory or needs.gpus or needs.gpu_slots or needs.gpu_memory)
+            if unsure:
+                waiting.wait_until(self._connection, known, _SURVEY_PATIENCE)
 
 
-def _left(deadline: float | None) -> float | None:
-    return None if deadline is None else max(0.0, deadline - time.monotonic())
+def _size_decides(spec: PilotSpec, needs: Profile) -> bool:
+    """Whether only a local pilot's agent can tell if such a unit fits."""
+    return spec.local and bool(
+        (needs.cores > 1 and spec.cores is None)
+        or (needs.memory and spec.memory is None)
+        or ((needs.gpus or needs.gpu_slots or needs.gpu_memory) and spec.gpus is None)
+        or (needs.gpu_memory and spec.gpu_memory is None)
+    )
 
 
 def _count(name: str, value: Any, least: int) -> int:

@@ -23,6 +23,15 @@ _LOG_LINES = 12
 around_blocking: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
 
 
+class Deadline:
+    def __init__(self, seconds: float | None) -> None:
+        self._at = None if seconds is None else time.monotonic() + seconds
+
+    @property
+    def left(self) -> float | None:
+        return None if self._at is None else max(0.0, self._at - time.monotonic())
+
+
 def parse_states(state: object, of_units: bool) -> frozenset[State]:
     known = {each.lower(): each for each in (UNIT_STATES if of_units else PILOT_STATES)}
     given = list(state) if isinstance(state, Iterable) and not isinstance(state, str) else [state]
@@ -38,7 +47,14 @@ def reached(state: object, of_units: bool) -> Callable[[Unit | Pilot], bool]:
     earliest = min(POSITION[each] for each in parse_states(FINAL if state is None else state, of_units))
     if earliest >= POSITION[State.DONE]:
         return lambda record: record.state in FINAL
-    return lambda record: any(POSITION[each] >= earliest for each, _, _ in history.steps(record.history))
+
+    def test(record: Unit | Pilot) -> bool:
+        passed = False
+        for each, _, _ in history.steps(record.history):
+            passed = each not in FINAL and (passed or POSITION[each] >= earliest)  # a reopened unit starts afresh
+        return passed or record.state in FINAL
+
+    return test
 
 
 def wait_until(
@@ -92,8 +108,7 @@ def wait_for_handles(
     on_progress: Callable[[], None] | None = None,
 ) -> bool:
     """Wait until every handle passes `test` and the callbacks for that have run."""
-    pending, mirror = list(reversed(handles)), connection.mirror
-    deadline = None if timeout is None else time.monotonic() + timeout
+    pending, mirror, deadline = list(reversed(handles)), connection.mirror, Deadline(timeout)
 
     def done() -> bool:
         # A record that was read from the store can be ahead of the journal, and so of its callbacks.
@@ -105,11 +120,13 @@ def wait_for_handles(
 
     if not connection.outbox.empty:
         connection.settle()
-    if found := wait_until(
-        connection, done, timeout, lambda: stall([each._record for each in pending[::-1]]), on_progress
-    ):
-        await_callbacks(connection, None if deadline is None else max(0.0, deadline - time.monotonic()))
-    return found
+    while wait_until(connection, done, deadline.left, lambda: stall([h._record for h in pending[::-1]]), on_progress):
+        await_callbacks(connection, deadline.left)
+        if mirror.callbacks.posted:  # a callback may have retried one of them
+            pending.extend(handle for handle in handles if not test(handle._record))
+        if not pending:
+            return True
+    return False
 
 
 def await_callbacks(connection: "Connection", timeout: float | None) -> None:

@@ -1,9 +1,10 @@
 """Which store a URL means."""
 
+import contextlib
 import os
 import re
 from pathlib import Path
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from msgspec import Struct
 
@@ -55,6 +56,17 @@ class Address(Struct, frozen=True):
     def path(self) -> Path | None:
         """The file, if the store is SQLite."""
         return Path(self.url.removeprefix(_SQLITE)) if self.url.startswith(_SQLITE) else None
+
+    def unless_default(self) -> str | None:
+        """The URL, without its password, that leads another command here; None if that needs none."""
+        if self.managed:
+            return None if os.environ.get("PILOT_DB_URL") == "managed" else "managed"
+        with contextlib.suppress(BadParameter):
+            if os.environ.get("PILOT_DB_URL") != "managed" and self == self.resolve():
+                return None
+        if self.path is not None:
+            return self.url
+        return re.sub(r"(://(?:.*@)?[^/?]*)[^?]*", lambda url: f"{url[1]}/{quote(self.database or '')}", str(self))
 
     def conceal(self, text: str) -> str:
         """`text` without this URL's secrets."""

@@ -8,7 +8,10 @@ TABLES: dict[str, tuple[str, ...]] = {
     "sessions": (),
     "managers": (),
     "pilots": ("state", "name", "resource"),
-    "units": ("state", "manager", "serial", "name", "pilot", "exit_code", "started", "stopped", "cache_key"),
+    "units": (
+        *("state", "manager", "serial", "name", "pilot", "exit_code", "started", "stopped", "cache_key"),
+        *("ended", "cores", "gpus", "gpu_slots", "earlier"),  # of the latest try; `earlier` counts the others
+    ),
     "writers": (),
     "marks": (),
     "beats": ("role",),
@@ -29,6 +32,15 @@ class Contains(NamedTuple):
     """Matches text that has this in it, whatever the case."""
 
     text: str
+    also: tuple[str, ...] = ()  # other fields that may have it instead
+
+
+class Bins(NamedTuple):
+    """Equal spans of time, numbered from 0. What is earlier falls into bin -1, and what is later into bin `size`."""
+
+    origin: float
+    width: float
+    size: int
 
 
 # A condition is a value, a list of values, Above or Contains.
@@ -58,6 +70,9 @@ class Backend(Protocol):
     ) -> list[Row]: ...
 
     def count(self, table: str, where: Where) -> int: ...
+
+    def histogram(self, table: str, where: Where, field: str, bins: Bins, weights: Sequence[str]) -> list[Row]:
+        """For each bin of `field` and each state: bin, state, count, then per weight w sum(w), sum(w * (field - origin))."""
 
     def delete(self, table: str, where: Where) -> None:
         """`table` may be one of LOGS too, with only `session` in `where`."""

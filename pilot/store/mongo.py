@@ -15,7 +15,7 @@ from pilot.model.errors import BadParameter, DatabaseError
 from pilot.model.records import FORMAT_VERSION
 
 from .address import Address
-from .backend import PAGE, TABLES, Above, Contains, Row, Where, pages
+from .backend import PAGE, TABLES, Above, Bins, Contains, Row, Where, pages
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -122,6 +122,8 @@ class MongoBackend:
         limit: int | None = None,
         skip: int = 0,
     ) -> list[Row]:
+        if limit == 0:  # which MongoDB takes for no limit
+            return []
         projection = {"_id": False} | dict.fromkeys(fields, True)
         cursor = self._db[table].find(_filter(where), projection, skip=skip, limit=limit or 0, batch_size=10 * PAGE)
         if order:
@@ -131,6 +133,17 @@ class MongoBackend:
     @_translated
     def count(self, table: str, where: Where) -> int:
         return self._db[table].count_documents(_filter(where))
+
+    @_translated
+    def histogram(self, table: str, where: Where, field: str, bins: Bins, weights: Sequence[str]) -> list[Row]:
+        offset = {"$subtract": [f"${field}", bins.origin]}
+        position = {"$max": [-1, {"$min": [bins.size, {"$floor": {"$divide": [offset, bins.width]}}]}]}
+        terms = [1, *(term for weight in weights for term in (f"${weight}", {"$multiply": [f"${weight}", offset]}))]
+        sums = {f"sum{index}": {"$sum": term} for index, term in enumerate(terms)}
+        groups = self._db[table].aggregate(
+            [{"$match": _filter({**where, field: Above(0)})}, {"$group": {"_id": [position, "$state"], **sums}}]
+        )
+        return [(int(group["_id"][0]), group["_id"][1], *(group[name] for name in sums)) for group in groups]
 
     @_translated
     def delete(self, table: str, where: Where) -> None:
@@ -216,7 +229,8 @@ def _filter(where: Where) -> Document:
         if isinstance(value, Above):
             wanted[name] = {"$gt": value.value}
         elif isinstance(value, Contains):
-            wanted[name] = {"$regex": re.escape(value.text), "$options": "i"}
+            pattern = {"$regex": re.escape(value.text).replace("\0", r"\x00"), "$options": "i"}
+            wanted["$or"] = [{each: pattern} for each in (name, *value.also)]
         else:
             wanted[name] = {"$in": value} if isinstance(value, list) else {"$eq": value}
     return wanted

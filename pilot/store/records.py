@@ -6,7 +6,7 @@ from typing import Any
 from msgspec.msgpack import Decoder, encode
 
 from pilot.model.messages import Beat, Entry
-from pilot.model.records import Manager, Pilot, Session, Unit, Writer
+from pilot.model.records import Manager, Pilot, Place, Session, Unit, Writer
 from pilot.model.states import State
 
 from .backend import PAGE, Above, Backend, Row, Where, pages
@@ -114,7 +114,24 @@ def cached_units(backend: Backend, keys: Iterable[str]) -> Iterator[tuple[str, U
 def _unit_row(unit: Unit) -> Row:
     exit_code = unit.outcome.exit_code if unit.outcome else None
     identity = (unit.uid, unit.entry, encode(unit), str(unit.state), unit.manager, unit.order, unit.name)
-    return (*identity, unit.pilot, exit_code, unit.start_time, unit.stop_time, unit.cache_key)
+    return (*identity, unit.pilot, exit_code, unit.start_time, unit.stop_time, unit.cache_key, *_latest_try(unit))
+
+
+def _latest_try(unit: Unit) -> Row:
+    if (latest := unit.assignment or (unit.attempts[-1] if unit.attempts else None)) is None:
+        return (None,) * 5
+    ended, earlier = (
+        (None, len(unit.attempts)) if unit.assignment else (unit.attempts[-1].stopped, len(unit.attempts) - 1)
+    )
+    return (ended, *held(unit, latest.places), earlier or None)
+
+
+def held(unit: Unit, places: Sequence[Place]) -> tuple[float, float | None, int | None]:
+    """The cores, GPUs and GPU slots that a try of the unit holds in these places."""
+    needs = unit.needs
+    if not (places and places[0].devices):
+        return needs.cores, None, None
+    return (needs.cores, needs.gpus, None) if needs.gpus else (needs.cores, None, needs.gpu_slots or 1)
 
 
 def _pilot_row(pilot: Pilot) -> Row:

@@ -14,7 +14,7 @@ from pilot.home import private_folder
 from pilot.model.errors import DatabaseError
 from pilot.model.records import FORMAT_VERSION
 
-from .backend import TABLES, Above, Contains, Row, Where, pages
+from .backend import TABLES, Above, Bins, Contains, Row, Where, pages
 from .host_claim import HostClaim
 
 T = TypeVar("T")
@@ -76,7 +76,7 @@ class SqliteBackend:
     ) -> list[Row]:
         condition, values = _condition(where)
         ordering = f"ORDER BY {order} {'DESC' if descending else ''}" if order else ""
-        # Without statistics SQLite may prefer the index that gives the order, and scan the whole Session for a few uids.
+        # Without statistics SQLite may prefer the index that gives the order, and scan a Session for a few uids.
         if order and "uid" in where:
             ordering = ordering.replace("BY ", "BY +")
         return self._query(
@@ -86,6 +86,15 @@ class SqliteBackend:
 
     def count(self, table: str, where: Where) -> int:
         return int(self.find(table, where, ["count(*)"])[0][0])
+
+    def histogram(self, table: str, where: Where, field: str, bins: Bins, weights: Sequence[str]) -> list[Row]:
+        condition, values = _condition({**where, field: Above(0)})
+        sums = "".join(f", total({weight}), total({weight} * ({field} - ?1))" for weight in weights)
+        return self._query(
+            f"SELECT CAST(max(0, min(({field} - ?1) / ?2 + 1, ?3 + 1)) AS INTEGER) - 1, state, count(*){sums}"
+            f" FROM {table} WHERE {condition} GROUP BY 1, 2",
+            (*bins, *values),
+        )
 
     def delete(self, table: str, where: Where) -> None:
         condition, values = _condition(where)
@@ -245,8 +254,9 @@ def _condition(where: Where) -> tuple[str, list[Any]]:
             parts.append(f"{name} > ?")
             values.append(wanted.value)
         elif isinstance(wanted, Contains):
-            parts.append(f"instr(lower({name}), lower(?))")
-            values.append(wanted.text)
+            names = (name, *wanted.also)
+            parts.append("(" + " OR ".join(f"instr(lower({each}), lower(?))" for each in names) + ")")
+            values += [wanted.text] * len(names)
         elif isinstance(wanted, list):
             # The null test lets SQLite use a partial index.
             parts.append(f"{name} IS NOT NULL AND {name} IN (SELECT value FROM json_each(?))")

@@ -1,0 +1,43 @@
+"""What an earlier run of a script made, for a run with `resume=True` to take up in the same order."""
+
+import threading
+from collections.abc import Iterable
+
+from pilot.model.records import Manager, PilotSpec
+
+from .handles import ComputePilot
+
+
+class Resumption:
+    """Each thing is handed out once."""
+
+    def __init__(self, managers: Iterable[Manager] = (), pilots: Iterable[ComputePilot] = ()) -> None:
+        self._lock = threading.Lock()
+        self._managers, self._pilots = list(managers), list(pilots)
+        self._added = {(manager, pilot.uid) for pilot in self._pilots for manager in pilot._record.serves}
+
+    def manager(self, of_units: bool) -> str | None:
+        """The uid of the next earlier manager of this kind."""
+        with self._lock:
+            for manager in self._managers:
+                if bool(manager.scheduler) == of_units:
+                    self._managers.remove(manager)
+                    return manager.uid
+        return None
+
+    def pilot(self, manager: str, spec: PilotSpec) -> str | None:
+        """The uid of a live pilot that this manager made from an equal description."""
+        with self._lock:
+            for pilot in self._pilots:
+                record = pilot._record
+                if record.live and (record.manager, record.spec.description) == (manager, spec.description):
+                    self._pilots.remove(pilot)
+                    return pilot.uid
+        return None
+
+    def was_added(self, manager: str, pilot: str) -> bool:
+        """Whether the earlier run added this pilot to this manager, so that doing it again deserves no warning."""
+        with self._lock:
+            found = (manager, pilot) in self._added
+            self._added.discard((manager, pilot))
+            return found
