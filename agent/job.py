@@ -17,6 +17,7 @@ from .link import Link, Payload
 from .machine import Machine
 from .processes import GRACE, Processes, Tree
 from .reactor import Reactor
+from .sandbox import Spares
 from .slots import Booking
 
 
@@ -34,10 +35,12 @@ class Host:
     lend: Callable[["Job"], None]  # give up the job's cores while it waits for other units
     reclaim: Callable[["Job", Callable[[], None]], None]  # calls back once it has cores again
     hosts: tuple[str, ...] = ()  # of all the pilot's nodes
+    spares: Spares = field(init=False)
     environment: dict[str, str] = field(init=False)  # what all units share
     encoded_environment: dict[bytes, bytes] = field(init=False)
 
     def __post_init__(self) -> None:
+        self.spares = Spares(f"{self.ticket.root}/.spare.{self.link.uid}")
         gpus = self.machine.gpus
         # Another vendor's variable would renumber or hide the devices that a unit is given.
         self.environment = {name: value for name, value in os.environ.items() if name not in MASKS}

@@ -5,6 +5,7 @@ import logging
 import os
 import shutil
 import signal
+import threading
 import time
 from collections.abc import Callable
 from functools import partial
@@ -16,8 +17,11 @@ from pilot.model import messages as m
 from pilot.model.books import demand_of
 from pilot.model.fit import working_time
 from pilot.model.records import Outcome
+from pilot.model.states import Action
+from pilot.model.work import Directive
 from pilot.store.session_store import SessionStore
 
+from . import staging
 from .allocation import Allocation
 from .commands import CommandJob
 from .job import Host, Job, Placeholder
@@ -53,6 +57,7 @@ class Runner:
         self._workers = WorkerPool(self._host)
         self._payloads: dict[Key, Payload | str | None] = {}
         self._jobs: dict[Key, Job] = {}
+        self._staging: set[Job] = set()
         self._reclaiming: dict[Job, Callable[[], None]] = {}
         self._busy_at = now = linux.steady_time()
         self._ends = None if allocation.ends is None else now + working_time(allocation.ends - now)
@@ -78,8 +83,10 @@ class Runner:
         while self._leaving is None or self._jobs or self._host.processes:
             reactor.turn()
             self._start_queued()
+            self._host.spares.wanted = bool(self._queue.arrived)
             if self._urgent and not self._queue.arrived:  # nothing else to do: the service should know at once
                 self._urgent = False
+                self._host.spares.clear()
                 self._link.flush()
         self._link.flush()
         self._tidy()
@@ -106,7 +113,7 @@ class Runner:
             elif isinstance(order, m.Cancel | m.Recall):
                 key = order.uid, order.attempt
                 if not self._hand_back(key) and isinstance(order, m.Cancel) and key in self._jobs:
-                    self._jobs[key].stop(m.Cause.CANCELED, "it was cancelled")
+                    self._stop(self._jobs[key], m.Cause.CANCELED, "it was cancelled")
             elif isinstance(order, m.Grant):
                 self._host.hosts = order.hosts
             else:
@@ -147,11 +154,40 @@ class Runner:
         self._report(m.Started(order.uid, order.attempt, job.started, booking.place), job.key, urgent=payload is None)
         if isinstance(payload, str):
             job.stop(m.Cause.FAILED, payload)
+        elif job.profile.stages_in and not order.resumed and _on_this_side(job.settings.input_staging):
+            copy = partial(staging.stage_in, job.settings, job.sandbox_path, self._ticket.root, order.sources)
+            self._stage(job, copy, partial(self._begin, job))
+        else:
+            self._begin(job)
+
+    def _stage(self, job: Job, copy: Callable[[], str | None], then: Callable[[str | None], None]) -> None:
+        """Move a job's files on a thread, and go on in the loop with the error, if any."""
+
+        def work() -> None:
+            try:
+                error = copy()
+            except Exception as failure:
+                error = f"its staging failed: {failure!r}"
+            self._reactor.post(lambda: (self._staging.remove(job), then(error))[1])
+
+        self._staging.add(job)
+        job.left_sandbox = True
+        threading.Thread(target=work, daemon=True).start()
+
+    def _stop(self, job: Job, cause: m.Cause, reason: str, grace: float = GRACE) -> None:
+        if job in self._staging:
+            job.verdict = job.verdict or (cause, reason)
+        else:
+            job.stop(cause, reason, grace)
+
+    def _begin(self, job: Job, error: str | None = None) -> None:
+        if error is not None or job.verdict is not None:
+            job.finish(Outcome(), error)
             return
         try:
             job.start()
-        except (OSError, ValueError) as error:
-            job.finish(Outcome(), f"it cannot be started: {error}")
+        except (OSError, ValueError) as failure:
+            job.finish(Outcome(), f"it cannot be started: {failure}")
 
     def _finished(self, job: Job, cause: m.Cause, outcome: Outcome, reason: str | None, settled: bool = False) -> None:
         if job.verdict is None and outcome.exit_code in (-signal.SIGTERM, 128 + signal.SIGTERM):
@@ -161,6 +197,13 @@ class Runner:
             elif not settled and not self._ticket.spec.local:
                 self._reactor.later(1, partial(self._finished, job, cause, outcome, reason, True))
                 return
+        if cause is m.Cause.SUCCEEDED and job.profile.stages_out and _on_this_side(job.settings.output_staging):
+            copy = partial(staging.stage_out, job.settings, job.sandbox_path, self._ticket.root)
+            self._stage(job, copy, lambda error: self._release(job, m.Cause.FAILED if error else cause, outcome, error))
+        else:
+            self._release(job, cause, outcome, reason)
+
+    def _release(self, job: Job, cause: m.Cause, outcome: Outcome, reason: str | None) -> None:
         del self._jobs[job.key]
         self._reclaiming.pop(job, None)
         self._slots.release(job.booking)
@@ -194,7 +237,7 @@ class Runner:
 
     def _watch(self) -> None:
         now = linux.steady_time()
-        self._limits.enforce(list(self._jobs.values()), now)
+        self._limits.enforce([job for job in self._jobs.values() if job not in self._staging], now)
         # While the store is away nobody could take the units over, so they stay.
         if self._link.reachable:
             for key in [key for key, arrived in self._queue.arrived.items() if now - arrived > _HAND_BACK_AFTER]:
@@ -207,6 +250,7 @@ class Runner:
 
     def _tidy(self) -> None:
         """Remove the folders of sandboxes that have been left empty."""
+        self._host.spares.clear()
         while self._folders:
             with contextlib.suppress(OSError):
                 os.rmdir(f"{self._ticket.root}/{self._folders.pop():04d}")
@@ -242,5 +286,9 @@ class Runner:
         if self._allocation.ends is not None:
             grace = max(0.1, min(GRACE, (self._allocation.ends - linux.steady_time()) / 2))
         for job in list(self._jobs.values()):
-            job.stop(m.Cause.INTERRUPTED, self._interruption(), grace)
+            self._stop(job, m.Cause.INTERRUPTED, self._interruption(), grace)
         self._workers.close()
+
+
+def _on_this_side(directives: tuple[Directive, ...]) -> bool:
+    return any(directive.action is not Action.TRANSFER for directive in directives)

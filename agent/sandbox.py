@@ -1,22 +1,77 @@
 """A unit's folder and its output files."""
 
 import contextlib
+import itertools
 import os
+import shutil
 
 from pilot.model.work import TAIL_BYTES, Settings
 
 STREAMS = ("STDOUT", "STDERR")
+_SORTED = tuple(sorted(STREAMS))
+
+
+class Spares:
+    """Sandboxes that brief units left untouched, kept with their open output files for the units in the queue.
+
+    Two renames cost a fraction of making and removing a folder and two files, most of all on a network file system.
+    """
+
+    def __init__(self, prefix: str) -> None:
+        self._prefix, self._serial = prefix, itertools.count()
+        self._kept: list[tuple[str, int, int]] = []
+        self._modes: list[int] | None = None  # of a new sandbox and its files
+        self.wanted = False
+
+    def take(self, path: str) -> tuple[int, int] | None:
+        """Put a spare at `path`, unless something is there, and give its stdout and stderr."""
+        if not self._kept:
+            return None
+        try:
+            os.rename(self._kept[-1][0], path)
+        except OSError:
+            return None
+        return self._kept.pop()[1:]
+
+    def note_new(self, path: str, stdout: int, stderr: int) -> None:
+        self._modes = self._modes or [os.stat(each).st_mode for each in (path, stdout, stderr)]
+
+    def keep(self, path: str, stdout: int, stderr: int) -> bool:
+        """Take a sandbox over if it is as good as new."""
+        try:
+            folder, *files = (os.stat(each) for each in (path, stdout, stderr))
+            if any(file.st_size or file.st_nlink != 1 for file in files) or tuple(sorted(os.listdir(path))) != _SORTED:
+                return False
+            if [each.st_mode for each in (folder, *files)] != self._modes:
+                return False
+            os.rename(path, spare := f"{self._prefix}.{next(self._serial)}")
+        except OSError:
+            return False
+        self._kept.append((spare, stdout, stderr))
+        return True
+
+    def clear(self) -> None:
+        while self._kept:
+            path, *descriptors = self._kept.pop()
+            shutil.rmtree(path, ignore_errors=True)
+            for descriptor in descriptors:
+                os.close(descriptor)
 
 
 class Sandbox:
     """Units write straight to their output files, so nothing of it passes through the agent."""
 
-    def __init__(self, path: str) -> None:
-        self.path = path
+    def __init__(self, path: str, spares: Spares | None = None) -> None:
+        """`spares` serve only units whose output goes to the sandbox's own files."""
+        self.path, self._spares = path, spares
         self.descriptors: dict[int, int] = {}  # the unit's to ours
         self._own: dict[int, str] = {}  # files that exist only to catch output
 
     def make(self) -> None:
+        if self._spares is not None and (taken := self._spares.take(self.path)):
+            self.descriptors = {1: taken[0], 2: taken[1]}
+            self._own = {1: f"{self.path}/{STREAMS[0]}", 2: f"{self.path}/{STREAMS[1]}"}
+            return
         while True:
             try:
                 os.mkdir(self.path)
@@ -24,12 +79,14 @@ class Sandbox:
                 os.makedirs(os.path.dirname(self.path), exist_ok=True)
                 continue
             except FileExistsError:
-                pass
+                self._spares = None
             return
 
     def open_streams(self, settings: Settings, folder: str, number: int, resumed: bool) -> None:
         """Open the standard streams of try `number`. The user's relative paths start from `folder`."""
         self.descriptors[0] = os.open(os.path.join(folder, settings.stdin or os.devnull), os.O_RDONLY)
+        if 1 in self.descriptors:
+            return
         flags = os.O_RDWR | os.O_CREAT | os.O_APPEND | (0 if resumed else os.O_TRUNC)
         for descriptor, chosen in ((1, settings.stdout), (2, settings.stderr)):
             if chosen is None:
@@ -41,6 +98,8 @@ class Sandbox:
                 path = os.path.join(folder, chosen)
                 os.makedirs(os.path.dirname(path), exist_ok=True)
             self.descriptors[descriptor] = os.open(path, flags, 0o666)
+        if self._spares is not None:
+            self._spares.note_new(self.path, self.descriptors[1], self.descriptors[2])
 
     def tail(self, descriptor: int) -> tuple[bytes, int]:
         """The end of a stream, and its whole size."""
@@ -52,6 +111,11 @@ class Sandbox:
 
     def close(self) -> bool:
         """Remove what is empty, the sandbox included. Says whether the sandbox is still there."""
+        spares, streams = self._spares, self.descriptors
+        if spares is not None and spares.wanted and 2 in streams and spares.keep(self.path, streams[1], streams[2]):
+            os.close(streams.pop(0))
+            streams.clear()
+            return False
         for descriptor, ours in self.descriptors.items():
             with contextlib.suppress(OSError):
                 # A unit may have put a file of its own under that name.

@@ -2,6 +2,7 @@
 
 from .client.descriptions import ComputePilotDescription, ComputeUnitDescription
 from .client.handles import ComputePilot, ComputeUnit
+from .client.overview import Overview
 from .client.pilot_manager import PilotManager
 from .client.resources import Context
 from .client.session import Session, list_sessions
@@ -83,6 +84,7 @@ __all__ = [
     "DoesNotExist",
     "Hold",
     "IncorrectState",
+    "Overview",
     "PilotException",
     "PilotManager",
     "Scheduler",

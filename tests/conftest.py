@@ -1,13 +1,12 @@
 import contextlib
 import uuid
 
-import psutil
 import pytest
 
 from pilot import PilotException, Session
 from pilot.client.session import open_sessions
 from tests.servers.mongo import Mongod
-from tests.support import manager_with, processes_of
+from tests.support import end_processes_of, manager_with
 
 
 @pytest.fixture(autouse=True)
@@ -22,11 +21,7 @@ def pilot_home(tmp_path_factory, monkeypatch):
     for session in list(open_sessions):
         with contextlib.suppress(PilotException), session._connection.hurry(0):
             session._let_go()
-    while left := processes_of(folder):
-        for end in (psutil.Process.suspend, psutil.Process.kill):  # all paused first, or they restart one another
-            for process in left:
-                with contextlib.suppress(psutil.Error):
-                    end(process)
+    end_processes_of(folder)
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """Helpers for tests that run real Sessions."""
 
+import contextlib
 import subprocess
 import sys
 import textwrap
@@ -62,3 +63,11 @@ def processes_of(home):
         except psutil.Error:
             pass
     return found
+
+
+def end_processes_of(home):
+    while left := processes_of(home):
+        for end in (psutil.Process.suspend, psutil.Process.kill):  # all paused first, or they restart one another
+            for process in left:
+                with contextlib.suppress(psutil.Error):
+                    end(process)

@@ -14,7 +14,8 @@ from tests.servers import Server, free_port, wait_for
 class Mongod(Server):
     """One server. After `kill()` or `stop()`, `start()` brings it back on the same port with the same data."""
 
-    def __init__(self, folder, *options):
+    def __init__(self, folder, *options, cache_gb=0.25):
+        self._cache_gb = cache_gb
         self.folder = Path(folder)
         self.port = free_port()
         self.address = f"127.0.0.1:{self.port}"
@@ -42,7 +43,7 @@ class Mongod(Server):
         data = self.folder / "data"
         data.mkdir(parents=True, exist_ok=True)
         command = [find_mongod(), "--dbpath", data, "--bind_ip", "127.0.0.1", "--port", str(self.port)]
-        command += ["--nounixsocket", "--quiet", "--wiredTigerCacheSizeGB", "0.25"]
+        command += ["--nounixsocket", "--quiet", "--wiredTigerCacheSizeGB", str(self._cache_gb)]
         command += ["--setParameter", "diagnosticDataCollectionEnabled=false", *self._options]
         with open(self.folder / "mongod.log", "ab") as log:
             self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
