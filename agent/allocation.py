@@ -1,8 +1,21 @@
 """This node's part in its pilot."""
 
+import math
+import os
+import re
+import time
+from collections.abc import Mapping, MutableMapping
 from typing import NamedTuple
 
+from pilot.model.errors import PilotException
 from pilot.model.records import PilotSpec
+
+from .gpus import MASKS
+
+NODES = "PILOT_SLURM_NODES"  # this and the next two are set by the launcher's script
+_END = "PILOT_SLURM_END"
+_MPI = "PILOT_SLURM_MPI"
+_OF_THE_JOB = re.compile(r"SLURM_(JOB|CONF|CLUSTER|SUBMIT|JWT|MEM_PER_|NODELIST|GPUS_ON_NODE|CPUS_ON_NODE|TOPOLOGY)")
 
 
 class Allocation(NamedTuple):
@@ -15,4 +28,51 @@ class Allocation(NamedTuple):
 
 
 def find_allocation(spec: PilotSpec, now: float) -> Allocation:
-    return Allocation(0, 1, spec.cores, spec.memory, spec.gpus, now + spec.seconds if spec.seconds else None)
+    """Under Slurm this also readies the agent's environment for units."""
+    ends = now + spec.seconds if spec.seconds else None
+    if _END not in os.environ:
+        return Allocation(0, 1, spec.cores, spec.memory, spec.gpus, ends)
+    allocation = _in_slurm(spec, os.environ)
+    if (end := os.environ.pop(_END)).isdigit():
+        ends = min(ends or math.inf, now + int(end) - time.time())
+    _leave_step(os.environ)
+    return allocation._replace(ends=ends)
+
+
+def _in_slurm(spec: PilotSpec, environment: Mapping[str, str]) -> Allocation:
+    try:
+        node, nodes = int(environment["SLURM_NODEID"]), len(environment[NODES].split(","))
+        cores = per_node(environment["SLURM_JOB_CPUS_PER_NODE"])[node]
+    except (LookupError, ValueError) as error:
+        raise PilotException(f"Slurm's variables do not describe this node ({error!r}).") from None
+    mebibytes = int(environment.get("SLURM_MEM_PER_NODE") or 0) or cores * int(
+        environment.get("SLURM_MEM_PER_CPU") or 0
+    )
+    memory = mebibytes << 20 or None
+    # Without a mask the job was given no GPUs, whatever the node has.
+    gpus = spec.gpus if isinstance(spec.gpus, tuple) else None if any(each in environment for each in MASKS) else 0
+    if spec.resource == "allocation":  # nobody asked Slurm for the spec's totals, so they choose a part of the job
+
+        def share(total: int) -> int:
+            return (total + nodes - 1 - node) // nodes
+
+        cores = max(1, min(cores, share(spec.cores))) if spec.cores else cores
+        memory = min(memory or spec.memory, share(spec.memory)) if spec.memory else memory
+        gpus = share(spec.gpus) if isinstance(spec.gpus, int) else gpus
+    return Allocation(node, nodes, cores, memory, gpus)
+
+
+def per_node(text: str) -> list[int]:
+    """Slurm's `4(x2),1` as [4, 4, 1]."""
+    return [int(count) for count, times in re.findall(r"(\d+)(?:\(x(\d+)\))?", text) for _ in range(int(times or 1))]
+
+
+def _leave_step(environment: MutableMapping[str, str]) -> None:
+    """Units belong to the job, not to the agents' step: srun would copy its shape, and MPI take them for its ranks."""
+    for name in [name for name in environment if name.startswith(("SLURM_", "PMI_", "PMIX_"))]:
+        if not _OF_THE_JOB.match(name):
+            del environment[name]
+    environment["SLURM_OVERLAP"] = "1"
+    environment["SLURM_TASKS_PER_NODE"] = environment["SLURM_JOB_CPUS_PER_NODE"]  # mpirun counts its slots by it
+    if kind := environment.pop(_MPI, None):
+        environment["SLURM_MPI_TYPE"] = kind

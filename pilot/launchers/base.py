@@ -100,13 +100,20 @@ class Launcher(ABC):
     def origin(self) -> Origin:
         return Origin.load(self.request.spec.origin)
 
-    def bootstrap(self, ticket: str, python: str = sys.executable, prefix: str = "") -> str:
-        """A bash script that runs the set-up lines and then becomes the agent, or `prefix` followed by the agent."""
-        spec = self.request.spec
+    def shell(self) -> list[str] | None:
+        """The words that go before one shell line to run it on the pilot's side; None if that has this host's files."""
+        return None
+
+    def set_up(self) -> str:
+        """Bash lines that run `pre_bootstrap` and tag all that follows with the pilot's uid."""
         lines = [
             f"eval {shlex.quote(line)} || {{ echo {shlex.quote(f'pre_bootstrap failed: {line}')} >&2; exit 1; }}"
-            for line in spec.pre_bootstrap
+            for line in self.request.spec.pre_bootstrap
         ]
+        return "\n".join([*lines, f"export PILOT_ID={shlex.quote(self.request.pilot)}"])
+
+    def bootstrap(self, ticket: str, prologue: str = "", prefix: str = "", python: str | None = None) -> str:
+        """A bash script: the set-up lines, `prologue`, then the agent behind `prefix`. `python` is a shell word."""
+        python = python or shlex.quote(self.request.spec.python or sys.executable)
         # -P keeps the working folder, where users have their own agent.py, off the module path.
-        agent = shlex.join([spec.python or python, "-P", "-m", "pilot.agent", ticket])
-        return "\n".join([*lines, f"export PILOT_ID={shlex.quote(self.request.pilot)}", f"exec {prefix} {agent}", ""])
+        return f"{self.set_up()}\n{prologue}\nexec {prefix} {python} -P -m pilot.agent {shlex.quote(ticket)}\n"
