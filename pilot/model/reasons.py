@@ -123,8 +123,9 @@ def why_stalled(
     units: Iterable[Unit], managers: Mapping[str, Manager], pilots: Mapping[str, Pilot], lookup: Lookup, now: float
 ) -> str | None:
     """Why none of these units can ever end; None if one of them can, or if none is unfinished."""
-    # A name that nobody has submitted may still come from a unit that is at work.
+    # A name that nobody has submitted may still come from a unit that is at work, or will be once its pilot is.
     busy = any(each.unfinished - each.waiting > each.lending for each in managers.values() if not each.hidden)
+    busy = busy or any(each.live and each.serves and each.state is not State.ACTIVE for each in pilots.values())
     stuck: dict[str, str] = {}
     clear: set[str] = set()
     obstacles: dict[object, str | None] = {}

@@ -1,6 +1,6 @@
 """The way of a unit from its binding to a pilot until an agent has the order, and back."""
 
-from collections import Counter, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from urllib.parse import urlsplit
 
 from msgspec.structs import replace
@@ -24,7 +24,8 @@ class Dispatch:
         self._ledger = ledger
         self.sites = {uid: Site(pilot, ledger.now) for uid, pilot in ledger.pilots.items() if pilot.state not in FINAL}
         self.ready: defaultdict[str, UnitQueue] = defaultdict(UnitQueue)  # by manager: unbound, dependencies met
-        self._to_transfer: defaultdict[tuple[str, bool], dict[str, Unit]] = defaultdict(dict)  # by manager, inbound
+        # By manager and inbound. A plain dict gets slower with each item taken from its front.
+        self._to_transfer: defaultdict[tuple[str, bool], OrderedDict[str, Unit]] = defaultdict(OrderedDict)
         self.transferring: dict[tuple[str, int], tuple[str, bool]] = {}  # by uid and attempt
 
     def restore(self, unit: Unit) -> None:
@@ -41,6 +42,8 @@ class Dispatch:
             self._stage_in(unit, site)
         else:
             site.queue.add(unit)
+            if unit.needs.stages_in:
+                site.inbound.add(unit.uid)
 
     def bind(self, unit: Unit, site: Site) -> None:
         self._ledger.set_pilot(unit, site.pilot.uid)
@@ -191,12 +194,14 @@ class Dispatch:
         self._to_transfer[unit.manager, False][unit.uid] = unit
 
     def start_transfers(self) -> None:
+        if not self._to_transfer:
+            return
         ledger, busy = self._ledger, Counter(self.transferring.values())
         for lane, waiting in self._to_transfer.items():
             manager, inbound = ledger.managers[lane[0]], lane[1]
             workers = manager.input_transfer_workers if inbound else manager.output_transfer_workers
             for _ in range(min(len(waiting), workers - busy[lane])):
-                unit = waiting.pop(next(iter(waiting)))
+                unit = waiting.popitem(last=False)[1]
                 unit.attempt += 1
                 ledger.touch_unit(unit)
                 ledger.advance(unit, State.STAGING_INPUT if inbound else State.STAGING_OUTPUT)

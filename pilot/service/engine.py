@@ -9,6 +9,7 @@ from pilot.model.errors import DatabaseError, DoesNotExist
 from pilot.model.messages import Batch, Beat, Role
 from pilot.model.records import Unit
 from pilot.model.states import UNFINISHED
+from pilot.store.logs import Superseded
 from pilot.store.session_store import SessionStore
 
 from .events import Event
@@ -75,10 +76,15 @@ class Engine:
         self.written = self.mark = store.journal.fold()
         if (session := records.session()) is None:
             raise DoesNotExist(f"The Session {store.uid!r} has been deleted.")
-        # A record newer than the mark means that another service writes. Then this one's first entry will clash.
         ledger = Ledger(self._uid, self.mark, now, session, records.managers(), records.pilots(), records.writers())
-        self.rules = Rules(ledger, self._unfinished_and_parents(), self._make_scheduler, self._guard)
+        units = list(self._unfinished_and_parents())
+        self._ensure_alone()  # or else the records that were read belong to different moments
+        self.rules = Rules(ledger, units, self._make_scheduler, self._guard)
         return self.rules
+
+    def _ensure_alone(self) -> None:
+        if self._store.journal.read(self.written) != []:
+            raise Superseded
 
     def _unfinished_and_parents(self) -> Iterator[Unit]:
         units = {unit.uid: unit for unit in self._store.records.units(state=[str(state) for state in UNFINISHED])}
@@ -110,9 +116,10 @@ class Engine:
             rules.apply(replace(batch, messages=None) if key in self._poison else batch)
         except Exception:
             # The rules may be half way through a change. Start again from the store, and refuse this batch.
+            self.rules, self._answering = None, []
+            self._ensure_alone()  # the batch is not to blame if the rules were out of date
             log.exception("Batch %s of %s cannot be applied", batch.number, batch.writer)
             self._poison.add(key)
-            self.rules, self._answering = None, []
             return False
         if batch.number <= rules.cursor(batch.writer):
             self._answering.append(key)

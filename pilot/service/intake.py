@@ -55,6 +55,10 @@ class Intake:
                 raise DoesNotExist(f"There is no unit {unit.uid!r} to retry.")
             if (state := ledger.units[unit.uid].state) not in FINAL:
                 raise IncorrectState(f"{label(unit)} is {state}. Only a unit that has ended can be retried.")
+            if self._is_relied_on(ledger.units[unit.uid]):
+                raise IncorrectState(
+                    f"{label(unit)} is Done, and unfinished units rely on that. Wait for them or cancel them first."
+                )
             unit.parents = tuple(edge for edge in unit.parents if edge[1] is not Need.TWIN)
         self._check(units, self._unfit(units))
         # All are reopened before any looks at its parents, which may be among them.
@@ -63,10 +67,14 @@ class Intake:
         for unit in units:
             self._lifecycle.queue(unit)
 
+    def _is_relied_on(self, unit: Unit) -> bool:
+        """Reopening it would take its outcome from children that have been released on the strength of it."""
+        return unit.state is State.DONE and unit.uid in self._lifecycle.graph.dependents
+
     def _stands(self, earlier: Unit, refresh: bool) -> bool:
         """Whether a unit that is submitted again stays as it is."""
         if earlier.cache_key is not None and earlier.state in FINAL:
-            if refresh or not reusable(earlier):
+            if (refresh and not self._is_relied_on(earlier)) or not reusable(earlier):
                 return False
             earlier.cached = True
         self._ledger.touch_unit(earlier)

@@ -133,7 +133,7 @@ class Pilots:
     def tick(self, silent: Collection[str], attached: bool) -> None:
         """Act on the passing of time. `silent` are agents whose lease has run out."""
         now = self._ledger.now
-        for site in [self.agents[agent] for agent in silent if agent in self.agents]:
+        for site in [self.agents[agent] for agent in sorted(silent) if agent in self.agents]:
             self.end(site.pilot, Ending(State.FAILED, "its agent fell silent", orderly=False), kill=True)
         for site in list(self._sites.values()):
             pilot = site.pilot
@@ -147,8 +147,8 @@ class Pilots:
                 if site.running_since is not None and now - site.running_since > START_GRACE:
                     self.end(pilot, Ending(State.FAILED, f"its agents did not report within {START_GRACE:.0f} s"))
             elif site.bound or (attached and pilot.spec.local and pilot.rule is None):
-                site.busy_at = now
-            elif now - site.busy_at > pilot.spec.idle_timeout and not self._wanted(site):
+                site.kept_at = now
+            elif now - max(site.busy_at, site.kept_at) > pilot.spec.idle_timeout and not self._wanted(site):
                 self.end(pilot, Ending(State.DONE, f"it had no work for {pilot.spec.idle_timeout:g} s"))
 
     def _wanted(self, site: Site) -> bool:

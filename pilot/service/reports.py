@@ -187,9 +187,10 @@ class Reports:
             self._dispatch.unbind(unit)
 
     def transferred(self, event: Transferred) -> None:
-        self._dispatch.transferring.pop((event.uid, event.attempt), None)
+        # One that was begun before the rules were last loaded has been queued again.
+        lane = self._dispatch.transferring.pop((event.uid, event.attempt), None)
         unit = self._ledger.units.get(event.uid)
-        if unit is None or unit.attempt != event.attempt:
+        if lane is None or unit is None or unit.attempt != event.attempt:
             return
         if event.error is not None:
             unit.failures += 1

@@ -28,6 +28,9 @@ class _Desk:
         self.failed_at: float | None = None
         self.hopeful_at = now  # when something that it could react to was last under way
 
+    def resting(self, now: float) -> bool:
+        return self.failed_at is not None and now - self.failed_at < _RETRY_AFTER
+
 
 class Scheduling:
     def __init__(self, ledger: Ledger, dispatch: Dispatch, make: SchedulerMaker, guard: Guard = iter) -> None:
@@ -40,7 +43,7 @@ class Scheduling:
     def scheduler_of(self, manager: Manager) -> Scheduler | None:
         """None while it cannot be made; `manager.problem` then says why."""
         desk = self._desk(manager)
-        if desk.scheduler is None:
+        if desk.scheduler is None and not desk.resting(self._ledger.now):
             self._attempt(manager, desk, self._introduce(manager, desk))
         return desk.scheduler
 
@@ -51,7 +54,7 @@ class Scheduling:
             managers.sort(key=lambda manager: ready[manager.uid].first_key() if ready[manager.uid] else 0)
         for manager in managers:
             desk = self._desk(manager)
-            if desk.failed_at is not None and self._ledger.now - desk.failed_at < _RETRY_AFTER:
+            if desk.resting(self._ledger.now):
                 continue
             holds = self._attempt(manager, desk, self._proposals(manager, desk))
             if holds is not None:

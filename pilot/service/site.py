@@ -18,7 +18,8 @@ class Site:
         self.queue = UnitQueue()  # bound, and waiting to be ordered
         self.inbound: set[str] = set()  # units with files to stage in that are not yet ordered
         self.rooms: list[Room] = []
-        self.busy_at = now  # when it last had work
+        self.busy_at = now  # when a unit last left it
+        self.kept_at = now  # when work or an attached script last kept it from idling out
         self.since = now  # when it began to end
         self.running_since: float | None = None  # by its launcher's word
         self.refresh()
