@@ -1,0 +1,123 @@
+"""The page and the questions that it asks."""
+
+import json
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from starlette.applications import Starlette
+from starlette.middleware import Middleware
+from starlette.middleware.trustedhost import TrustedHostMiddleware
+from starlette.requests import Request
+from starlette.responses import FileResponse, Response
+from starlette.routing import Mount, Route
+from starlette.staticfiles import StaticFiles
+
+from pilot import FAILED, BadParameter, DatabaseError, DoesNotExist, Overview, PilotException, Session
+
+from .guard import Guard
+from .timeline import lay_out
+
+_STATIC = Path(__file__).with_name("static")
+_SESSIONS = 100
+_PAGE = 25
+_TIMELINE_UNITS = 1000
+_FAILURES_READ = 500
+_CELL_LENGTH = 300
+_STATUS = {DoesNotExist: 404, BadParameter: 400, DatabaseError: 503}
+
+
+class Query(msgspec.Struct):
+    session: str = ""
+    unit: str = ""
+    state: str = ""  # several are joined by commas
+    search: str = ""
+    page: int = 0
+    newest_first: bool = False
+    since: float | None = None
+    until: float | None = None
+
+
+class Api:
+    def __init__(self, overview: Overview, database_url: str | None, database_name: str | None) -> None:
+        self._overview, self._store = overview, (database_url, database_name)
+
+    def sessions(self, _: Query) -> Any:
+        found = self._overview.sessions(_SESSIONS + 1)
+        return {"sessions": found[:_SESSIONS], "more": len(found) > _SESSIONS}
+
+    def session(self, query: Query) -> Any:
+        return self._overview.session(query.session)
+
+    def activity(self, query: Query) -> Any:
+        return self._overview.activity(query.session, query.since, query.until, points=80)
+
+    def timeline(self, query: Query) -> Any:
+        tries = self._overview.tries(query.session, _TIMELINE_UNITS)
+        units = len({each["uid"] for each in tries})
+        return lay_out(tries, time.time()) | {"latest": units if units >= _TIMELINE_UNITS else None}
+
+    def failures(self, query: Query) -> Any:
+        failed = self._overview.units(query.session, FAILED, limit=_FAILURES_READ, newest_first=True)
+        causes: dict[str, dict[str, Any]] = {}
+        for unit in failed:
+            cause = (unit["reason"] or "").partition("\n")[0][:_CELL_LENGTH]
+            causes.setdefault(cause, {"cause": cause, "count": 0, "uid": unit["uid"], "name": unit["name"]})
+            causes[cause]["count"] += 1
+        return {"causes": sorted(causes.values(), key=lambda each: -each["count"]), "read": len(failed)}
+
+    def units(self, query: Query) -> Any:
+        chosen = (query.session, query.state.split(",") if query.state else None, query.search.strip())
+        total = self._overview.count_units(*chosen)
+        page = max(0, min(query.page, (total - 1) // _PAGE))
+        rows = self._overview.units(*chosen, _PAGE, page * _PAGE, query.newest_first) if total else []
+        for row in rows:
+            row.update({name: row[name] and row[name][:_CELL_LENGTH] for name in ("command", "reason")})
+        return {"rows": rows, "total": total, "page": page, "size": _PAGE}
+
+    def unit(self, query: Query) -> Any:
+        unit = self._overview.unit(query.session, query.unit)
+        # As text, since a browser would round large integers and refuse NaN.
+        return unit | {"metadata": unit["metadata"] and json.dumps(unit["metadata"], ensure_ascii=False)}
+
+    def cancel(self, query: Query) -> Any:
+        self._ask(query, lambda manager: manager.cancel_units(query.unit))
+
+    def retry(self, query: Query) -> Any:
+        self._ask(query, lambda manager: manager.retry_units(query.unit))
+
+    def _ask(self, query: Query, request: Callable[[Any], object]) -> None:
+        manager = self._overview.unit(query.session, query.unit)["manager_id"]
+        with Session(*self._store, uid=query.session) as session:
+            request(session.get_unit_managers(manager))
+
+
+def create_app(overview: Overview, database_url: str | None, database_name: str | None, token: str) -> Starlette:
+    api = Api(overview, database_url, database_name)
+    questions = (api.sessions, api.session, api.activity, api.timeline, api.failures, api.units, api.unit)
+    routes = [
+        Route("/", lambda _: FileResponse(_STATIC / "index.html")),
+        Mount("/static", StaticFiles(directory=_STATIC)),
+        *(_route(answer, "GET") for answer in questions),
+        *(_route(answer, "POST") for answer in (api.cancel, api.retry)),
+    ]
+    # The Host check stops a web site that has pointed its own name at loopback. Any port passes, for SSH tunnels.
+    hosts = Middleware(TrustedHostMiddleware, allowed_hosts=["127.0.0.1", "localhost"])
+    return Starlette(routes=routes, middleware=[hosts, Middleware(Guard, token=token)])
+
+
+def _route(answer: Callable[[Query], Any], method: str) -> Route:
+    def respond(request: Request) -> Response:
+        try:
+            content, status = answer(msgspec.convert(dict(request.query_params), Query, strict=False)), 200
+        except msgspec.ValidationError as error:
+            content, status = {"error": str(error)}, 400
+        except PilotException as error:
+            content = {"error": str(error)}
+            status = next((code for kind, code in _STATUS.items() if isinstance(error, kind)), 409)
+        # In ASCII, which can also carry file names that are not UTF-8.
+        return Response(json.dumps(content, separators=(",", ":")), status, media_type="application/json")
+
+    return Route(f"/api/{answer.__name__}", respond, methods=[method])

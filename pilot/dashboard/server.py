@@ -1,0 +1,55 @@
+"""The process around the page: its socket, its token and the browser."""
+
+import contextlib
+import os
+import secrets
+import socket
+import tempfile
+import threading
+import webbrowser
+from collections.abc import Iterator
+from pathlib import Path
+
+import uvicorn
+
+from pilot import BadParameter, Overview
+
+from .app import create_app
+
+
+def run(database_url: str | None, database_name: str | None, port: int, open_browser: bool) -> None:
+    with _listen(port) as listener, Overview(database_url, database_name) as overview:
+        token, port = secrets.token_urlsafe(24), listener.getsockname()[1]
+        url = f"http://127.0.0.1:{port}/?token={token}"
+        app = create_app(overview, database_url, database_name, token)
+        # No access log, since addresses hold the token.
+        config = uvicorn.Config(
+            app, log_level="warning", access_log=False, lifespan="off", ws="none", timeout_graceful_shutdown=2
+        )
+        with contextlib.suppress(KeyboardInterrupt), _browser(url) if open_browser else contextlib.nullcontext():
+            print(f"The dashboard is at {url}")
+            if "SSH_CONNECTION" in os.environ:
+                print(f"To reach it from your own machine: ssh -N -L {port}:127.0.0.1:{port} {socket.gethostname()}")
+            print("Ctrl-C stops it; your Sessions go on.", flush=True)
+            uvicorn.Server(config).run([listener])
+
+
+def _listen(port: int) -> socket.socket:
+    if isinstance(port, bool) or not isinstance(port, int) or not 0 <= port < 1 << 16:
+        raise BadParameter(f"port must be a whole number from 0 to 65535, not {port!r}.")
+    try:
+        return socket.create_server(("127.0.0.1", port))
+    except OSError as error:
+        why = os.strerror(error.errno or 0)
+        raise BadParameter(f"Port {port} cannot be used: {why}. Choose another, or 0 for any free one.") from None
+
+
+@contextlib.contextmanager
+def _browser(url: str) -> Iterator[None]:
+    """Open `url` by way of a private file: every user of this machine can read a browser's command line."""
+    with tempfile.NamedTemporaryFile("w", prefix="pilot-dashboard-", suffix=".html") as page:
+        print(f'<!doctype html><meta http-equiv="refresh" content="0;url={url}">', file=page, flush=True)
+        # Without a display, `webbrowser` would take over the terminal with a text browser.
+        if any(os.environ.get(name) for name in ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER")):
+            threading.Thread(target=webbrowser.open, args=[Path(page.name).as_uri()], daemon=True).start()
+        yield
