@@ -1,4 +1,7 @@
-"""Which of gzip, bzip2 and xz, at which level, best packs Python's standard library?"""
+"""Which of gzip, bzip2 and xz, at which level, best packs Python's standard library?
+
+python demo.py [MOST_FILES]
+"""
 
 import sys
 import sysconfig
@@ -20,6 +23,7 @@ library = Path(sysconfig.get_path("stdlib"))
 files = sorted(
     path for path in library.rglob("*.py") if not {"site-packages", "test"} & set(path.relative_to(library).parts)
 )
+files = files[: int(sys.argv[1])] if len(sys.argv) > 1 else files
 parts = [files[len(files) * n // 6 : len(files) * (n + 1) // 6] for n in range(6)]
 descriptions = [
     ComputeUnitDescription(
