@@ -2,7 +2,7 @@
 
 import os
 import posixpath
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
@@ -23,8 +23,19 @@ class UnitFile(NamedTuple):
 
 def parse_directives(value: object) -> list[dict[str, Any]]:
     """Dicts with `source`, `target` and `action`. Raises ValueError."""
-    several = isinstance(value, list | tuple) and not isinstance(value, UnitFile)
-    return [_directive(each) for each in (value if several else [value])]  # type: ignore[attr-defined]
+    several = isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping | UnitFile)
+    given: Any = value if several else [] if value == "" else [value]
+    return [_directive(one) for each in given for one in _spread(each)]
+
+
+def _spread(value: object) -> list[object]:
+    """A dict may give a list of sources, with as many targets or none."""
+    if not isinstance(value, Mapping) or not isinstance(sources := value.get("source"), list):
+        return [value]
+    targets = value.get("target") or [None] * len(sources)
+    if not isinstance(targets, list) or len(targets) != len(sources):
+        raise ValueError(f"a list of {len(sources)} sources needs a list of as many targets, or none")
+    return [{**value, "source": source, "target": target} for source, target in zip(sources, targets, strict=True)]
 
 
 def _directive(value: object) -> dict[str, Any]:
@@ -41,6 +52,8 @@ def _directive(value: object) -> dict[str, Any]:
     found = fields.get("source")
     origin = found if isinstance(found, UnitFile) else _path(found, "source")
     name = posixpath.basename((origin.name if isinstance(origin, UnitFile) else origin).rstrip("/"))
+    if fields.get("target") is None and name in ("", "..", "staging:"):
+        raise ValueError(f"{found!r} ends in no name, so it needs a target")
     destination = _path(name if fields.get("target") is None else fields["target"], "target")
     actions = {action.lower(): action for action in Action}
     if (action := actions.get(str(fields.get("action") or Action.TRANSFER).lower())) is None:

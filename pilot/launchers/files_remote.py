@@ -161,9 +161,11 @@ def _stream(items: list[Item], folder: str, origin: Side, destination: Side) -> 
         with _Script(origin, f"({pack}) | ({unpack})", subprocess.DEVNULL) as both:
             _check(what, both)
         return
-    with _Script(destination, unpack, subprocess.DEVNULL) as receiver:
-        with _Script(origin, pack, receiver.process.stdin) as sender:
-            _check(what, sender, receiver)
+    with (
+        _Script(destination, unpack, subprocess.DEVNULL) as receiver,
+        _Script(origin, pack, receiver.process.stdin) as sender,
+    ):
+        _check(what, sender, receiver)
 
 
 class _Script:

@@ -66,10 +66,8 @@ class _Job:
                 items[origin].append(Item(locate(directive.source, settings.folder, self._root), target))
                 continue
             pilot, sandbox = transfer.sources[directive.unit]
-            if pilot is not None:
-                origin = Side.of(self._launch(pilot))
-            else:  # a cached outcome, whose pilot belongs to another Session
-                origin = HERE if os.path.isdir(sandbox) else side
+            likely = HERE if os.path.isdir(sandbox) else side  # for a cached outcome from another Session's pilot
+            origin = likely if pilot is None else Side.of(self._launch(pilot))
             items[origin].append(unit_item(directive.source, target, sandbox, self._root))
         for origin, group in items.items():
             carry(group, origin, side, self._mover)

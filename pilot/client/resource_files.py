@@ -1,0 +1,138 @@
+"""Reads and checks resource configs."""
+
+import codecs
+import copy
+import datetime
+import os
+import shlex
+import tomllib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from pilot.model.errors import BadParameter, DoesNotExist, suggest
+from pilot.model.records import Kernel
+
+from .descriptions import ComputePilotDescription, ComputeUnitDescription
+
+_KEYS = (*ComputePilotDescription.model_fields, "kernels", "mpi_launch")
+_MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32"}  # before UTF-16's, which one begins with
+_MARKS |= {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+
+
+class Config(NamedTuple):
+    table: dict[str, Any]  # as the user wrote it
+    fields: dict[str, Any]  # of a pilot's description
+    kernels: dict[str, Kernel]
+    mpi_launch: tuple[str, ...]
+    where: str
+
+
+def read_configs(given: object) -> dict[str, Config]:
+    """The configs in a dict or a TOML file, by label."""
+    if isinstance(given, Mapping):
+        tables, source = given, "The resource config"
+    elif isinstance(given, str | os.PathLike):
+        path = Path(given).expanduser()
+        tables, source = _read(path), str(path)
+    else:
+        raise BadParameter(f"A resource config is a dict or the path of a TOML file, not {given!r:.80}.")
+    configs = {}
+    for key, value in tables.items():
+        if not isinstance(key, str) or not isinstance(value, Mapping):
+            raise BadParameter(f"{source} has {key!r} outside a label. Put it in a table, such as [my_cluster].")
+        for label, table in _labelled(key, value, {}):
+            where = f"{source}, label {label!r}"
+            try:
+                configs[label] = _config(table, where)
+            except ValueError as error:
+                raise BadParameter(f"{where}: {_plainly(error)}") from None
+    return configs
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        data = path.read_bytes()
+        text = data.decode(next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig"))
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+        return tomllib.loads(text)
+    except OSError as error:
+        kind = DoesNotExist if isinstance(error, FileNotFoundError) else BadParameter
+        raise kind(f"The resource config {str(path)!r:.300} cannot be read: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise BadParameter(f"{path}, line {line}, is not UTF-8. Save the file as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise BadParameter(f"{path} is not valid TOML: {error}.{_toml_hint(text)}") from None
+
+
+def _toml_hint(text: str) -> str:
+    if "\0" in text:
+        return " Save the file as UTF-8."
+    if any(mark in text for mark in "\u201c\u201d\u2018\u2019\u00a0"):
+        return " It has curly quotes or no-break spaces, as from a word processor; use plain ones."
+    return ""
+
+
+def _labelled(label: str, table: Mapping[str, Any], base: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """TOML takes `[site.gpu]` for a table in a table. It is the label "site.gpu", which starts from `[site]`."""
+    inner = {
+        key: value
+        for key, value in table.items()
+        if isinstance(value, Mapping) and key not in _KEYS and str(key).lower() not in ("kernel", "kernels")
+    }
+    own = {key: value for key, value in table.items() if key not in inner}
+    whole = base | own
+    if all(isinstance(each.get("kernels"), Mapping) for each in (base, own)):
+        whole["kernels"] = {**base["kernels"], **own["kernels"]}
+    if own or not inner:
+        yield label, whole
+    for key, value in inner.items():
+        yield from _labelled(f"{label}.{key}", value, whole)
+
+
+def _config(table: dict[str, Any], where: str) -> Config:
+    _require_keys(table, _KEYS)
+    fields = {
+        key: str(value) if isinstance(value, datetime.time) else value  # runtime = 01:30:00
+        for key, value in table.items()
+    }
+    kernels, launch = fields.pop("kernels", None) or {}, fields.pop("mpi_launch", None) or ()
+    if not isinstance(kernels, Mapping):
+        raise ValueError("kernels must hold one table a kernel, as in [LABEL.kernels.NAME].")
+    kernels = {str(name): _kernel(name, each) for name, each in kernels.items()}
+    return Config(copy.deepcopy(table), ComputePilotDescription.checked(fields), kernels, _launch_words(launch), where)
+
+
+def _kernel(name: object, table: object) -> Kernel:
+    try:
+        if not isinstance(table, Mapping):
+            raise ValueError("it must be a table, as in [LABEL.kernels.NAME].")
+        _require_keys(table, Kernel.__struct_fields__)
+        if "executable" not in (fields := ComputeUnitDescription.checked(table)):
+            raise ValueError("it needs an executable.")
+        return msgspec.convert(fields, Kernel)
+    except ValueError as error:
+        raise ValueError(f"kernel {name!r}: {_plainly(error)}") from None
+
+
+def _launch_words(given: object) -> tuple[str, ...]:
+    try:
+        words = shlex.split(given) if isinstance(given, str) else given
+        if not isinstance(words, list | tuple) or not all(isinstance(word, str | int) for word in words):
+            raise ValueError("expected a command line, or a list of its words")
+        return tuple(map(str, words))
+    except ValueError as error:
+        raise ValueError(f"mpi_launch cannot be {given!r:.200}: {error}.") from None
+
+
+def _require_keys(table: Mapping[Any, Any], known: tuple[str, ...]) -> None:
+    for key in table:
+        if key not in known:
+            raise ValueError(f"there is no key {key!r}. {suggest(str(key), known)}")
+
+
+def _plainly(error: ValueError) -> str:
+    return str(error).removeprefix("ComputePilotDescription.").removeprefix("ComputeUnitDescription.")
