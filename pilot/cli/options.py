@@ -1,0 +1,137 @@
+"""Arguments and groups of options that several commands share."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from pilot.model.errors import BadParameter
+
+
+def _session_names(incomplete: str) -> list[str]:
+    from pilot import PilotException, list_sessions
+
+    try:
+        return [uid for uid in list_sessions() if uid.startswith(incomplete)]
+    except PilotException:
+        return []
+
+
+def session_argument(text: str = "The Session's name.", metavar: str = "SESSION") -> Any:
+    return Argument(help=text, metavar=metavar, autocompletion=_session_names, show_default=False)
+
+
+def option(panel: str | None, metavar: str | None, text: str, *flags: str, **more: Any) -> Any:
+    return Option(*flags, metavar=metavar, help=text, rich_help_panel=panel, show_default=False, **more)
+
+
+SessionName = Annotated[str, session_argument()]
+UnitNames = Annotated[list[str] | None, Argument(metavar="[UNIT]...", help="Names or uids.", show_default=False)]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Detach = Annotated[bool, Option("--detach", "-d", help="Return at once. The work goes on without this terminal.")]
+Quiet = Annotated[bool, Option("--quiet", "-q", help="Print neither progress nor the units' output.")]
+States = Annotated[
+    list[str] | None,
+    option(None, "STATE", "Only these: done, failed, canceled, running, waiting or an exact state.", "--state", "-s"),
+]
+_unit = functools.partial(option, "Each unit")
+_pilot = functools.partial(option, "The pilot")
+
+
+@dataclass
+class UnitOptions:
+    cores: Annotated[float | None, _unit("N", "Cores (default 1). A fraction shares one.", "--cores", "-c")] = None
+    memory: Annotated[str | None, _unit("SIZE", "Memory to book, such as 4G.")] = None
+    memory_limit: Annotated[str | None, _unit("SIZE", "Kill it above this much memory.")] = None
+    gpus: Annotated[float | None, _unit("N", "GPUs. A fraction shares one.")] = None
+    gpu_memory: Annotated[str | None, _unit("SIZE", "GPU memory to book.")] = None
+    ranks: Annotated[int | None, _unit("N", "Start so many MPI processes.")] = None
+    retries: Annotated[int | None, _unit("N", "Extra tries after a failure.")] = None
+    timeout: Annotated[str | None, _unit("TIME", "A limit for each try, such as 90s or 2h.")] = None
+    estimate: Annotated[str | None, _unit("TIME", "Start it only on a pilot with this long left.")] = None
+
+    def fields(self) -> dict[str, Any]:
+        from pilot import ComputeUnitDescription
+
+        fields = _given(self)
+        if self.ranks is not None:
+            fields = {"mpi": True, "cores": self.ranks} | fields
+        checked = ComputeUnitDescription(**fields)
+        return {name: checked[name] for name in fields}
+
+
+@dataclass
+class PilotOptions:
+    resource: Annotated[
+        str | None,
+        _pilot(
+            "RESOURCE",
+            "localhost (default), slurm, allocation, ssh://HOST, slurm+ssh://HOST or a label from resources.toml.",
+            "--on",
+        ),
+    ] = None
+    pilot_cores: Annotated[int | None, _pilot("N", "Cores in all (default: all here).", "--pilot-cores", "-j")] = None
+    pilot_memory: Annotated[str | None, _pilot("SIZE", "Memory in all.")] = None
+    pilot_gpus: Annotated[int | None, _pilot("N", "GPUs in all.")] = None
+    nodes: Annotated[int | None, _pilot("N", "Nodes of a batch job.")] = None
+    runtime: Annotated[str | None, _pilot("TIME", "Wall time, such as 4h. A bare number is minutes.")] = None
+    queue: Annotated[str | None, _pilot("NAME", "The partition.")] = None
+    project: Annotated[str | None, _pilot("NAME", "The account to charge.")] = None
+    batch_options: Annotated[str | None, _pilot("FLAGS", "More for sbatch: --batch-options='--qos=long'.")] = None
+    max_pilots: Annotated[int | None, _pilot("N", "Keep up to N pilots coming while units wait.", min=1)] = None
+
+    def fields(self) -> dict[str, Any]:
+        from pilot import ComputePilotDescription
+
+        given = {name.removeprefix("pilot_"): each for name, each in _given(self).items() if name != "max_pilots"}
+        return ComputePilotDescription(**given).chosen()
+
+    @property
+    def are_given(self) -> bool:
+        return bool(_given(self))
+
+
+def _given(options: "UnitOptions | PilotOptions") -> dict[str, Any]:
+    return {name: value for name, value in vars(options).items() if value is not None}
+
+
+def parse_states(given: list[str] | None) -> list[str] | None:
+    from pilot.model.errors import suggest
+    from pilot.model.states import FINAL, UNIT_STATES, State
+
+    known = {state.lower(): [state] for state in UNIT_STATES}
+    waiting: list[State] = [state for state in UNIT_STATES if state not in (*FINAL, State.EXECUTING)]
+    known |= {"running": [State.EXECUTING], "waiting": waiting, "cancelled": [State.CANCELED]}
+    words = [word.strip().lower() for each in given or () for word in each.split(",")]
+    if unknown := [word for word in words if word not in known]:
+        raise BadParameter(f"There is no state {unknown[0]!r}. {suggest(unknown[0], known)}")
+    return [str(state) for word in words for state in known[word]] or None
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Typer wants one parameter an option. This spreads out each parameter that is a dataclass of options."""
+    signature = inspect.signature(command)
+    groups: dict[str, Any] = {
+        name: each.annotation
+        for name, each in signature.parameters.items()
+        if dataclasses.is_dataclass(each.annotation)
+    }
+    parameters = [each for name, each in signature.parameters.items() if name not in groups]
+    for group in groups.values():
+        parameters += inspect.signature(group).parameters.values()
+
+    @functools.wraps(command)
+    def spread(**given: Any) -> None:
+        gathered = {
+            name: group(**{field.name: given.pop(field.name) for field in dataclasses.fields(group)})
+            for name, group in groups.items()
+        }
+        command(**given, **gathered)
+
+    spread.__signature__ = inspect.Signature([each.replace(kind=each.KEYWORD_ONLY) for each in parameters])  # type: ignore[attr-defined]
+    spread.__annotations__ = {each.name: each.annotation for each in parameters}
+    return spread

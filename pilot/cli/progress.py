@@ -1,0 +1,113 @@
+"""A progress line that stays below the units' output."""
+
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Any, Self, TextIO
+
+from rich.console import Console
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.segment import Segment, Segments
+from rich.table import Table
+from rich.text import Text
+
+from pilot.model.errors import PilotException
+from pilot.model.states import FINAL, State
+
+from .terminal import duration, plain, say, tally, tamed, write_output
+
+_REDRAW = 0.1
+_LOG_EVERY = 60.0  # where stderr is no terminal
+_SAMPLES = 200  # of changes; the rate is taken over them
+_MOST_HELD = 1 << 20
+
+
+class Progress:
+    """`counts` gives the units by state, and `note` says why none runs. A thread of its own asks them."""
+
+    def __init__(self, counts: Callable[[], Mapping[Any, int]], note: Callable[[], str], quiet: bool) -> None:
+        self._counts, self._note, self._quiet = counts, note, quiet
+        console = Console(stderr=True)
+        self._live = None
+        if not quiet and sys.stderr.isatty() and not console.is_dumb_terminal:
+            options = {"auto_refresh": False, "transient": True, "redirect_stdout": False, "redirect_stderr": False}
+            self._live = Live(console=console, **options)  # type: ignore[arg-type]
+        self._samples: deque[tuple[float, int]] = deque(maxlen=_SAMPLES)
+        self._held, self._lock = bytearray(), threading.RLock()
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._tick, daemon=True)
+
+    def __enter__(self) -> Self:
+        if self._live is not None:
+            self._live.start()
+        if not self._quiet:
+            self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop.set()
+        if self._live is not None:
+            self._thread.join(2)
+            self._flush()
+            self._live.stop()
+
+    def write(self, stream: TextIO, data: bytes) -> None:
+        if not data:
+            return
+        if stream.isatty() and not data.endswith(b"\n"):
+            data += b"\n"
+        if self._live is None or not stream.isatty():
+            write_output(stream, data)
+            return
+        with self._lock:  # held until the next redraw: drawing for every unit would slow a quick sweep
+            self._held += data
+            if len(self._held) > _MOST_HELD:
+                self._flush()
+
+    def _flush(self) -> None:
+        with self._lock:
+            if self._held and self._live is not None:
+                text = tamed(self._held.decode(errors="surrogateescape"))
+                self._live.console.print(Segments([Segment(text)]), crop=False)
+                self._held.clear()
+
+    def _tick(self) -> None:
+        logged = time.monotonic()
+        while not self._stop.wait(_REDRAW if self._live else 1):
+            try:
+                counts = self._counts()
+                finished, total = sum(counts.get(state, 0) for state in FINAL), sum(counts.values())
+                running = bool(counts.get(State.EXECUTING))
+                outlook = (not running and self._note()) or self._outlook(finished, total)
+            except PilotException:  # the wait itself reports what lasts
+                continue
+            text = "  ".join(filter(None, [f"{finished:,}/{total:,}", tally(counts), plain(outlook)]))
+            if self._live is not None:
+                line = Table.grid(padding=(0, 1))
+                line.add_column(width=(width := self._live.console.width // 7))
+                line.add_column(width=self._live.console.width - width - 2)
+                line.add_row(ProgressBar(total, finished), Text(text, no_wrap=True, overflow="ellipsis"))
+                with self._lock:
+                    self._flush()
+                    self._live.update(line, refresh=True)
+            elif time.monotonic() - logged > _LOG_EVERY:
+                logged = time.monotonic()
+                say(f"pilot: {text}")
+
+    def _outlook(self, finished: int, total: int) -> str:
+        now, samples = time.monotonic(), self._samples
+        if not samples or samples[-1][1] != finished:
+            samples.append((now, finished))
+        # Up to the last change, so that the rate of long units does not sag between their ends.
+        (since, before), (until, _) = samples[0], samples[-1]
+        if finished <= before:
+            return ""
+        rate = (finished - before) / (until - since)
+        per, unit = next(((n, unit) for n, unit in ((1, "s"), (60, "min")) if rate * n >= 1), (3600, "h"))
+        left = (total - finished) / rate - (now - until)
+        return f"{rate * per:,.{int(rate * per < 10)}f}/{unit}" + (
+            f", {duration(round(left))} left" if left >= 1 else ""
+        )

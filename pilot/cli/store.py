@@ -1,0 +1,109 @@
+"""The store that a command works on, and finding in it what the user has named."""
+
+import contextlib
+import difflib
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any
+
+from pilot.model.errors import BadParameter, DoesNotExist
+
+from .options import option
+
+if TYPE_CHECKING:
+    from pilot import ComputePilot, ComputeUnit, Session
+    from pilot.client.overview import Overview
+
+_FEW_NAMES = 10  # that are searched for one by one
+
+
+@dataclass
+class Store:
+    db: Annotated[
+        str | None, option("The store", "URL", "managed, mongodb://... or sqlite:///... (default: $PILOT_DB_URL).")
+    ] = None
+    db_name: Annotated[str | None, option("The store", "NAME", "The MongoDB database, if the URL names none.")] = None
+
+    def overview(self) -> "Overview":
+        from pilot.client.overview import Overview
+
+        return Overview(self.db, self.db_name)
+
+    def names(self) -> list[str]:
+        from pilot import list_sessions
+
+        return list_sessions(self.db, self.db_name)
+
+    def require(self, name: str | None) -> str:
+        """`name` if there is such a Session; for None, the newest."""
+        names = self.names()
+        if name is None and names:
+            return names[-1]
+        if name is None:
+            raise DoesNotExist("There are no Sessions yet. Try: pilot run --range 1-10 -- echo {}")
+        if name not in names:
+            near = [each for each in reversed(names) if name in each] or difflib.get_close_matches(name, names, 1)
+            advice = f"Did you mean {near[0]!r}?" if near else f"`{self.hint('sessions')}` lists them."
+            raise DoesNotExist(f"There is no Session {name!r}. {advice}")
+        return name
+
+    @contextlib.contextmanager
+    def open(self, name: str | None, reopen: bool = False) -> Iterator["Session"]:
+        """An existing Session, whose work goes on afterwards."""
+        from pilot import Session
+
+        uid = self.require(name)
+        if reopen:
+            Session(self.db, self.db_name, name=uid, resume=True).detach()
+        with Session(self.db, self.db_name, uid=uid) as session:
+            yield session
+
+    def hint(self, *words: str) -> str:
+        """A command for the user to type next. A URL that may hold a password is left for the user to fill in."""
+        url = self.db and ("URL" if "://" in self.db and any(each in self.db for each in "@?") else self.db)
+        flags = [*(["--db", url] if url else []), *(["--db-name", self.db_name] if self.db_name else [])]
+        return shlex.join(["pilot", *words, *flags])
+
+    def find_rows(self, session: str, names: list[str]) -> list[dict[str, Any]]:
+        """The units with these uids or names. One name may stand for several."""
+        found = {}
+        with self.overview() as overview:
+            rows = overview.units(session, limit=None) if len(names) > _FEW_NAMES else None
+            index = _indexed(rows or [])
+            for name in names:
+                if rows is None:
+                    index = _indexed(overview.units(session, search=name, limit=None))
+                if name not in index:
+                    raise DoesNotExist(f"{session} has no unit {name!r}. `{self.hint('units', session)}` lists them.")
+                found.update({row["uid"]: row for row in index[name]})
+        return list(found.values())
+
+    def find_units(self, session: "Session", names: list[str]) -> dict[str, list["ComputeUnit"]]:
+        """Handles for `find_rows`, by their manager's uid."""
+        uids: dict[str, list[str]] = {}
+        for row in self.find_rows(session.uid, names):
+            uids.setdefault(row["manager_id"], []).append(row["uid"])
+        return {manager: session.get_unit_managers(manager).get_units(own) for manager, own in uids.items()}
+
+    def find_unit(self, session: "Session", name: str) -> "ComputeUnit":
+        first, *others = (unit for units in self.find_units(session, [name]).values() for unit in units)
+        if others:
+            uids = ", ".join(unit.uid for unit in [first, *others[:2]])
+            raise BadParameter(f"{len(others) + 1} units are called {name!r}. Give a uid, such as {uids}.")
+        return first
+
+
+def _indexed(rows: list[dict[str, Any]]) -> dict[str, list[dict[str, Any]]]:
+    index: dict[str, list[dict[str, Any]]] = {}
+    for row in rows:
+        for key in {row["uid"], row["name"]}:
+            index.setdefault(key, []).append(row)
+    return index
+
+
+def pilots_of(session: "Session") -> list["ComputePilot"]:
+    """All its pilots, oldest first. Autoscaled ones belong to no PilotManager."""
+    managers = [*session.get_pilot_managers(), *session.get_unit_managers()]
+    found = {pilot.uid: pilot for manager in managers for pilot in manager.get_pilots()}
+    return sorted(found.values(), key=lambda pilot: pilot.submission_time)

@@ -1,0 +1,100 @@
+"""From what `pilot run` is given to the descriptions of its units."""
+
+import os
+import shlex
+import shutil
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from pilot.model.errors import BadParameter
+
+from .options import option
+
+_PANEL = "What to sweep over"
+_OWN_BRACES = ("find", "xargs", "parallel", "fd")
+_NAME_LENGTH = 200
+_NOTE_LENGTH = 1000  # of a value in a unit's metadata; the command gets all of it
+
+
+@dataclass
+class Sweep:
+    range: Annotated[str | None, option(_PANEL, "1-100", "Numbers for {}. Also 0-100:5, 001-100 and 1,5,9.")] = None
+    lines: Annotated[str | None, option(_PANEL, "FILE", "A value for {} on each line; - is standard input.")] = None
+    table: Annotated[str | None, option(_PANEL, "FILE", "Rows for {column}, as CSV, TSV or JSON Lines.")] = None
+    commands: Annotated[str | None, option(_PANEL, "FILE", "A shell command on each line, with no COMMAND.")] = None
+    null: Annotated[bool, option(_PANEL, None, "--lines ends values with NUL, as find -print0.", "--null", "-0")] = (
+        False
+    )
+    encoding: Annotated[str | None, option(_PANEL, "NAME", "The file's, if not Unicode, such as cp1252.")] = None
+    env: Annotated[list[str] | None, option("Each unit", "NAME=VALUE", "Set a variable; {} is filled in.")] = None
+
+    def descriptions(self, words: list[str]) -> list[dict[str, Any]]:
+        from . import inputs
+        from .table import read_table
+        from .template import Template, names_in
+
+        self._check(words)
+        environment, columns = self._environment(), None
+        if self.commands is not None:
+            lines = [row.values[""] for row in inputs.read_commands(inputs.Source.read(self.commands), self.encoding)]
+            return [{"command": line, "environment": environment, "name": line[:_NAME_LENGTH]} for line in lines]
+        if self.table is not None:
+            wanted = names_in([*words, *environment.values()])
+            columns, rows = read_table(inputs.Source.read(self.table), wanted, self.encoding)
+        elif self.lines is not None:
+            source = inputs.Source.read(self.lines)
+            rows = inputs.read_null_separated(source) if self.null else inputs.read_lines(source, self.encoding)
+        elif self.range is not None:
+            rows = inputs.read_range(self.range)
+        else:
+            name = os.path.basename(words[0])[:_NAME_LENGTH]
+            return [{"executable": words[0], "arguments": words[1:], "environment": environment, "name": name}]
+        template = Template(words, environment, columns)
+        if not template.used and columns is not None:
+            choices = ", ".join(f"{{{each}}}" for each in columns[:30])
+            raise BadParameter(f"The command uses none of the table's columns. Put in one of {choices}.")
+        if not template.used and self.lines is not None:
+            template = Template([*words, "{}"], environment, None)
+        return [
+            template.fill(row, number)
+            | {"name": " ".join(row.values[each] for each in template.used or [""])[:_NAME_LENGTH]}
+            | {"metadata": {name or "value": value[:_NOTE_LENGTH] for name, value in row.values.items()}}
+            for number, row in enumerate(rows, 1)
+        ]
+
+    def _check(self, words: list[str]) -> None:
+        sources = [f"--{name}" for name in ("range", "lines", "table", "commands") if getattr(self, name) is not None]
+        if len(sources) > 1:
+            raise BadParameter(f"Give only one of {' and '.join(sources)}. For combinations of values, use a table.")
+        if self.null and self.lines is None:
+            raise BadParameter("--null goes with --lines.")
+        if self.commands is not None and words:
+            raise BadParameter("--commands holds the commands, so give none after it. To fill in {}, use --lines.")
+        if self.commands is None and not (words and words[0].strip()):
+            raise BadParameter("Give a command to run, as in: pilot run --range 1-10 -- echo {}")
+        if len(words) == 1 and len(words[0].split()) > 1 and not os.path.exists(words[0]):
+            line = shlex.join(["bash", "-c", words[0]])
+            raise BadParameter(
+                f"The command is one quoted word, and no shell reads it. Drop the quotes, or use: {line}"
+            )
+        if not sources and ":::" in words:
+            raise BadParameter("Values come from --range, --lines or --table: ls *.txt | pilot run --lines - -- wc {}")
+        if not sources and "{}" in words and os.path.basename(words[0]) not in _OWN_BRACES:
+            raise BadParameter("Nothing fills {}. Give --range, --lines or --table before the command.")
+
+    def _environment(self) -> dict[str, str]:
+        if wrong := [each for each in self.env or () if each.find("=") < 1]:
+            raise BadParameter(f"--env takes NAME=VALUE, not {wrong[0]!r}.")
+        return dict(each.split("=", 1) for each in self.env or ())
+
+
+def require_program(descriptions: list[dict[str, Any]]) -> None:
+    """Refuse once what would otherwise fail in every unit."""
+    programs = {each.get("executable") for each in descriptions}
+    program = programs.pop()
+    if programs or program is None or shutil.which(program, path=descriptions[0]["environment"].get("PATH")):
+        return
+    if os.path.isfile(program):
+        advice = f"Write ./{program}." if os.access(program, os.X_OK) else "Make it executable with chmod +x."
+        raise BadParameter(f"{program!r} cannot be run as it is. {advice}")
+    raise BadParameter(f"There is no program {program!r}. Check its spelling and $PATH.")
