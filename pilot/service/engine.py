@@ -137,7 +137,8 @@ class Engine:
         rules.tick(silent, clients, any(beat.role is Role.SCRIPT for beat in clients.values()))
         positions = [beats[agent].position if agent in beats else 0 for agent in agents]
         positions += [max(beat.position, self.written - _MOST_LAG) for beat in clients.values()]
-        self._unread = min(positions, default=self.written)
+        # Later entries may hold orders for agents of which this service has not heard.
+        self._unread = min([self.written, *positions])
 
     def tidy(self, thorough: bool = False) -> None:
         """Fold the journal, and delete what is no longer needed. It may run on another thread than `step`."""

@@ -129,7 +129,7 @@ class Reports:
         pilot, now = site.pilot, self._ledger.now
         if pilot.ends_at is None or not pilot.spec.seconds or now < pilot.ends_at - 1:
             return False
-        if seconds < 0.9 * (pilot.ends_at - (pilot.active_at or now)):
+        if pilot.active_at is None or seconds < 0.9 * (pilot.ends_at - pilot.active_at):
             return False
         others = [each for each in self._dispatch.sites.values() if each is not site and each.pilot.live]
         lives = [each.time_left(now) for each in others if unit.manager in each.pilot.serves and each.suits(unit)]

@@ -109,7 +109,7 @@ class Scheduling:
                 self._dispatch.bind(unit, site)
 
     def _check(self, manager: Manager, desk: _Desk, proposal: Any) -> tuple[Any, Any]:
-        unit, pilot = proposal
+        unit, pilot = proposal if isinstance(proposal, (tuple, list)) and len(proposal) == 2 else (None, None)
         if not isinstance(unit, UnitView) or not isinstance(pilot, PilotView):
             raise TypeError(f"schedule() must yield (unit, pilot) pairs of the objects that it was given: {proposal!r}")
         record, site = unit._unit, pilot._site

@@ -1,0 +1,207 @@
+import sys
+from random import Random
+
+import pytest
+
+from pilot.model import messages as m
+from pilot.model.records import Manager, Need, Pilot, PilotSpec
+from pilot.model.scheduler import Scheduler
+from tests.simulation.machine import new_unit
+
+from .desk import MANAGER, Cluster, Desk, ran
+
+
+def pilots_of(desk, uids):
+    return "".join(desk[uid].pilot or "-" for uid in uids)
+
+
+def test_round_robin_binds_at_once_in_turn_among_the_pilots_that_fit():
+    desk = Desk("round_robin")
+    desk.add_pilot("p")
+    desk.add_pilot("q", cores=2, active=False)
+    assert ran(desk.submit(*"abcd")) == ["a"]
+    desk.submit(*"ef", cores=2)
+    assert pilots_of(desk, "abcdef") == "pqpqqq" and desk.manager.waiting == 0
+    assert ran(desk.activate("q")) == ["b", "d"]
+    desk.lose("q")
+    assert pilots_of(desk, "abcdef") == "pppp--"
+
+
+def test_direct_submission_serves_one_live_pilot():
+    desk = Desk("direct_submission")
+    desk.add_pilot("p")
+    desk.request(m.SubmitPilots([Pilot("q", None, PilotSpec())]))
+    desk.try_request(m.AddPilots(MANAGER, ["q"]))
+    assert "serves 1 pilot" in desk.refusal.message
+    desk.submit(*"ab")
+    assert pilots_of(desk, "ab") == "pp"
+    desk.lose("p")
+    desk.request(m.AddPilots(MANAGER, ["q"]))
+    assert pilots_of(desk, "ab") == "qq"
+
+
+def test_backfilling_binds_late_by_priority_then_age():
+    desk = Desk()
+    desk.add_pilot("p", active=False)
+    desk.submit("old", "young")
+    desk.submit("urgent", priority=1)
+    assert desk.manager.waiting == 3
+    assert [ran(desk.activate("p")), ran(desk.end("urgent")), ran(desk.end("old"))] == [["urgent"], ["old"], ["young"]]
+
+
+def test_backfilling_lets_pass_only_what_cannot_delay_the_first_blocked_unit():
+    desk = Desk()
+    desk.add_pilot("p", cores=5)
+    desk.submit("running", cores=2, estimate=10)
+    assert desk.submit("wide", cores=4) == [] and desk.manager.holds == {"wide": "p"}
+    assert ran(desk.submit("beside", "long", estimate=20)) == ["beside"]
+    assert desk.submit("unknown") == []
+    assert ran(desk.submit("short", estimate=9)) == ["short"]
+    desk.end("short")
+    assert ran(desk.end("running")) == ["wide"]
+
+
+def test_backfilling_sends_a_child_to_its_parents_pilot():
+    desk = Desk()
+    desk.add_pilot("p")
+    desk.add_pilot("q")
+    desk.submit("a", "b")
+    desk.submit("child", parents=(("b", Need.RESULT),))
+    desk.end("a")
+    desk.end("b")
+    assert desk["child"].pilot == desk["b"].pilot
+
+
+def test_managers_that_share_a_pilot_are_served_by_age():
+    desk = Desk()
+    desk.add_pilot("p")
+    desk.request(m.PutManager(Manager("other", "backfilling")))
+    desk.request(m.AddPilots("other", ["p"]))
+    desk.submit("first")
+    desk.request(m.SubmitUnits([new_unit("second", "other")]))
+    desk.submit("third")
+    assert ran(desk.end("first")) == ["second"]
+
+
+def test_a_users_scheduler_sees_its_pilots_come_and_go():
+    events = []
+
+    class ByMetadata(Scheduler):
+        def schedule(self, units, pilots):
+            return [(unit, pilot) for unit in units for pilot in pilots if unit.metadata["to"] == pilot.name]
+
+        def pilot_added(self, pilot):
+            events.append((pilot.uid, pilot.cores))
+
+        def pilot_removed(self, pilot_id):
+            events.append(pilot_id)
+
+    desk = Desk(ByMetadata)
+    desk.add_pilot("p", name="here")
+    desk.add_pilot("q", cores=2, name="there")
+    desk.submit("u", metadata=b'{"to": "there"}')
+    desk.lose("p")
+    assert desk["u"].pilot == "q" and events == [("p", 1), ("q", 2), "p"]
+
+
+@pytest.mark.parametrize(
+    ("propose", "complaint"),
+    [
+        (lambda unit, pilots: 1 / 0, "ZeroDivisionError"),
+        (lambda unit, pilots: sys.exit(1), "SystemExit"),
+        (lambda unit, pilots: [None], "must yield (unit, pilot) pairs"),
+        (lambda unit, pilots: [(unit.uid, pilots[0].uid)], "must yield (unit, pilot) pairs"),
+        (lambda unit, pilots: [(unit, pilots[0])], "where it does not fit"),
+        (lambda unit, pilots: [(unit, pilots[1])] * 2, "which is not waiting"),
+    ],
+)
+def test_a_failing_scheduler_stalls_only_its_own_manager_and_is_tried_again(propose, complaint):
+    class Faulty(Scheduler):
+        mended = False
+
+        def schedule(self, units, pilots):
+            return [(unit, pilots[1]) for unit in units] if self.mended else propose(next(iter(units)), pilots)
+
+    desk = Desk(Faulty)
+    desk.add_pilot("small")
+    desk.add_pilot("large", cores=4)
+    desk.submit("u", "v", cores=2)
+    assert complaint in desk.manager.problem and desk["v"].pilot is None
+    desk.request(m.PutManager(Manager("other", "round_robin")))
+    desk.request(m.AddPilots("other", ["small"]))
+    assert ran(desk.request(m.SubmitUnits([new_unit("w", "other")]))) == ["w"]
+    Faulty.mended = True
+    assert "v" in ran(desk.wait(2)) and desk.manager.problem is None
+
+
+@pytest.mark.parametrize("attached", [False, True])
+def test_a_scheduler_that_leaves_idle_pilots_idle_is_reported(attached):
+    class Declining(Scheduler):
+        def schedule(self, units, pilots):
+            return None
+
+    desk = Desk(Declining)
+    desk.add_pilot("p")
+    desk.submit("u")
+    desk.wait(5, attached=attached)
+    assert desk.manager.problem is None
+    desk.wait(6, attached=attached)
+    assert "places no unit although its pilots are idle" in desk.manager.problem
+
+
+def test_backfilling_beats_round_robin_on_unequal_pilots():
+    def makespan(scheduler):
+        cluster, random = Cluster(scheduler), Random(1)
+        cluster.add_pilot("small", cores=2)
+        cluster.add_pilot("large", cores=8)
+        cluster.request(m.SubmitUnits([new_unit(f"u{at}", MANAGER, random.uniform(1, 10)) for at in range(200)]))
+        return cluster.run()
+
+    assert makespan("backfilling") < 0.5 * makespan("round_robin")
+
+
+@pytest.mark.parametrize("scheduler", ["backfilling", "round_robin"])
+@pytest.mark.parametrize(("seconds", "estimated"), [(0.01, False), (1, False), (1, True)])
+def test_an_all_core_unit_starts_amid_a_stream_of_one_core_units(scheduler, seconds, estimated):
+    cluster, random = Cluster(scheduler), Random(1)
+    cluster.add_pilot("p", cores=4)
+    for at in range(400):  # they come a little faster than they are done
+        length = seconds * random.uniform(0.5, 1.5)
+        unit = new_unit(f"u{at}", MANAGER, length, **({"estimate": length} if estimated else {}))
+        cluster.later(at * seconds / 5, cluster.request, m.SubmitUnits([unit]))
+    cluster.later(10 * seconds, cluster.request, m.SubmitUnits([new_unit("wide", MANAGER, cores=4)]))
+    cluster.run()
+    older_ones_ended = max(cluster.processes[f"u{at}"].stopped for at in range(51))
+    assert cluster.processes["wide"].started < older_ones_ended + 0.1
+
+
+@pytest.mark.parametrize("scheduler", ["backfilling", "round_robin"])
+@pytest.mark.parametrize("gpu_seconds", [0.1, 10])
+def test_cpu_units_pass_a_gpu_backlog(scheduler, gpu_seconds):
+    cluster = Cluster(scheduler)
+    cluster.add_pilot("p", cores=4, gpus=1)
+    cluster.submit(*(f"gpu{at}" for at in range(200)), seconds=gpu_seconds, gpus=1)
+    cluster.later(5, lambda: cluster.submit(*"abc"))
+    cluster.run()
+    assert max(cluster.processes[uid].started for uid in "abc") < 5.05
+
+
+@pytest.mark.parametrize("overrun", [0, 0.02])
+def test_backfilling_keeps_cores_busy_and_its_promise_to_the_first_blocked_unit(overrun):
+    cluster, random, promises = Cluster(latency=0.005), Random(1), {}
+    for uid in "pqrs":
+        cluster.add_pilot(uid, cores=16)
+    work = [(random.uniform(0.2, 2), random.choice([1, 2, 4, 8])) for _ in range(1500)]
+    units = [new_unit(f"u{at}", MANAGER, s + overrun, cores=cores, estimate=s) for at, (s, cores) in enumerate(work)]
+    cluster.request(m.SubmitUnits(units))
+
+    def note_promises():
+        for uid, pilot in cluster.manager.holds.items():
+            ((room, demand),) = cluster.rules.dispatch.sites[pilot].soonest(cluster[uid])
+            promises.setdefault(uid, max(cluster.ledger.now, room.forecast(demand)[0]))
+
+    for tenth in range(900):
+        cluster.later(tenth / 10, note_promises)
+    assert sum(seconds * cores for seconds, cores in work) / (64 * cluster.run()) >= 0.955
+    assert len(promises) > 100
+    assert max(cluster.processes[uid].started - due for uid, due in promises.items()) < overrun + 0.03

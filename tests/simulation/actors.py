@@ -1,0 +1,242 @@
+"""The processes of a Session, each as something that takes a turn."""
+
+from pilot.model import messages as m
+from pilot.model.errors import DatabaseError
+from pilot.model.scheduler import Scheduler
+from pilot.model.states import FINAL
+from pilot.schedulers.backfilling import Backfilling
+from pilot.schedulers.round_robin import RoundRobin
+from pilot.service.engine import Engine
+from pilot.service.events import JobGone, JobSeen, Launched, LaunchFailed, Transferred
+from pilot.service.liveness import Liveness
+from pilot.store.logs import Superseded
+from pilot.store.session_store import SessionStore
+
+from .machine import Machine, nodes_for
+from .oracle import require
+
+SESSION = "session"
+LEASE = 10.0
+
+
+class Crash(BaseException):
+    """The process is killed at this point."""
+
+
+class Actor:
+    def __init__(self, world):
+        self.world, self.random, self.uid = world, world.random, world.new_uid(type(self).__name__.lower())
+        self.store = SessionStore(_Wire(self), SESSION)
+        self.alive, self.busy, self.paused_until = True, False, 0.0
+        world.actors.append(self)
+
+    def act(self):
+        self.busy = True
+        try:
+            self.turn()
+        except DatabaseError:
+            pass
+        except Crash:
+            self.die()
+        self.busy = False
+
+    def die(self):
+        self.alive = False
+
+    def disturb(self):
+        """It is being paused."""
+
+
+class _Wire:
+    """An actor's way to the store, on which anything can happen before and after each call."""
+
+    def __init__(self, actor):
+        self._actor = actor
+
+    def __getattr__(self, name):
+        actor, world = self._actor, self._actor.world
+
+        def call(*arguments, **keywords):
+            world.hazard(actor, name, "before")
+            result = world.perform(name, *arguments, **keywords)
+            world.hazard(actor, name, "after")
+            return result
+
+        setattr(self, name, call)
+        return call
+
+
+class Writer(Actor):
+    """Numbers its batches, has one in flight, and beats."""
+
+    def __init__(self, world, role):
+        super().__init__(world)
+        self._role, self._beats, self._beaten = role, 0, -LEASE
+        self.position = None
+        self.sent, self.unsent = [], None
+
+    def beat(self):
+        if due := self.world.now - self._beaten >= 1:
+            self._beats += 1
+            self.store.records.beat(m.Beat(self.uid, self._role, self._beats, "host", 1, self.position))
+            self._beaten = self.world.now
+        return due
+
+    def send(self):
+        if self.sent and self.world.chance(0.02):  # a write that was thought lost lands late
+            number = self.random.randrange(len(self.sent))
+            self.store.inbox.send(self.uid, number + 1, self.sent[number])
+        if self.unsent:
+            self.store.inbox.send(self.uid, len(self.sent) + 1, self.unsent)
+            self.sent.append(self.unsent)
+            self.unsent = None
+
+
+class Agent(Writer):
+    def __init__(self, world, pilot, node):
+        super().__init__(world, m.Role.AGENT)
+        node.epoch = self.random.choice([0, 0, 600, -600])  # its calendar may be wrong
+        self.machine = Machine(
+            pilot.uid, pilot.spec, node, world.now, lambda process: world.oracle.started(process, self.machine)
+        )
+        self._dismissed = False
+
+    def turn(self):
+        machine, store = self.machine, self.store
+        machine.advance(self.world.now)
+        if self.position is None:
+            self.position = store.journal.marks()[0]
+        mark = 0
+        if self.beat() and self._beats % 3 == 0:
+            if any(pilot.state in FINAL for pilot in store.records.pilots(uid=machine.pilot)):
+                self._dismissed = True
+                machine.leave("it was written off", self.world.now)
+            mark = store.journal.marks()[0]
+        last, orders = store.journal.orders(self.uid, self.position)
+        self.position = max(last, mark)
+        if orders:
+            machine.take(orders, self.world.now)
+            machine.advance(self.world.now)
+        if not self.unsent:
+            self.unsent = machine.collect() + self._echo()
+        self.send()
+        self.alive = not machine.finished
+
+    def _echo(self):
+        """Now and then, an old report once more."""
+        if not self.sent or not self.world.chance(0.05):
+            return []
+        return [report for report in self.random.choice(self.sent) if not isinstance(report, m.Lending)]
+
+    def die(self):
+        super().die()
+        self.disturb()
+        self.machine.kill(self.world.now)
+
+    def disturb(self):
+        self.world.oracle.disturbed.add(self.machine.pilot)
+
+
+class Moody(Scheduler):
+    """A user's scheduler: it binds early, at random, and fails now and then."""
+
+    def __init__(self, world):
+        self._world = world
+
+    def schedule(self, units, pilots):
+        for unit in units:
+            if self._world.chance(0.05):
+                raise RuntimeError("out of sorts")
+            if fitting := [pilot for pilot in pilots if pilot.fits(unit)]:
+                yield unit, self._world.random.choice(fitting)
+
+
+class Service(Actor):
+    """The real engine, with the launcher's and the transfers' threads played out in turn."""
+
+    def __init__(self, world):
+        super().__init__(world)
+        makers = {"backfilling": Backfilling, "round_robin": RoundRobin, "moody": lambda: Moody(world)}
+        self.engine = Engine(
+            self.store, self.uid, lambda manager: makers[manager.scheduler](), liveness=Liveness(LEASE)
+        )
+        self._ticked, self._transfers, self._told, self._pilots = -1.0, [], set(), {}
+
+    def turn(self):
+        engine, world = self.engine, self.world
+        self._gather()
+        now = world.now
+        tick = now - self._ticked >= 1
+        try:
+            step = engine.step(now, tick)
+        except Superseded:
+            world.oracle.seen["superseded"] += 1
+            self.die()
+            return
+        self._ticked = now if tick else self._ticked
+        if step is not None:
+            world.oracle.acted(step.entry)
+            self._transfers += [(now + self.random.random(), transfer.unit) for transfer in step.transfers]
+        require(engine.rules is not None, "the rules raised")
+        self._pilots = {uid: (site.pilot, site.pilot.kill) for uid, site in engine.rules.dispatch.sites.items()}
+        if self.random.random() < 0.2:
+            engine.tidy(thorough=True)
+
+    def _gather(self):
+        world, events = self.world, self.engine.events
+        for due, unit in self._transfers:
+            if due <= world.now:
+                events.append(Transferred(unit.uid, unit.attempt, "no such file" if world.chance(0.1) else None))
+        self._transfers = [each for each in self._transfers if each[0] > world.now]
+        for uid, (pilot, kill) in self._pilots.items():
+            if world.unreachable.get(uid, 0) <= world.now and self.random.random() < 0.5:
+                events.extend(self._tend(pilot, kill))
+
+    def _tend(self, pilot, kill):
+        world, uid = self.world, pilot.uid
+        require(uid in world.oracle.pilots, "a pilot was launched before it was in the journal")
+        if uid not in world.jobs:
+            if kill:
+                return [JobGone(uid, "it was never launched")]
+            if world.chance(0.05):
+                return [LaunchFailed(uid, "sbatch said no")]
+            world.jobs[uid] = [Agent(world, pilot, node) for node in nodes_for(pilot.spec)]
+            return []
+        if uid not in self._told:
+            self._told.add(uid)
+            return [Launched(uid, f"job.{uid}", "/sandboxes"), JobSeen(uid, True, None)]
+        for agent in world.jobs[uid] if kill else ():
+            agent.die()
+        return [] if any(agent.alive for agent in world.jobs[uid]) else [JobGone(uid, "its job ended")]
+
+
+class Follower(Actor):
+    """Folds the journal and reads it, as a client does when it is asked for its units."""
+
+    position = 0
+
+    def turn(self):
+        if self.random.random() < 0.1:
+            self.store.journal.fold()
+        if self.random.random() < 0.1:
+            entries = self.store.journal.read(self.position)
+            if entries is None:
+                self.world.oracle.seen["a reader was overtaken by trimming"] += 1
+                self.position = self.store.journal.marks()[0]
+                return
+            expected = self.world.oracle.entries[self.position :][: len(entries)]
+            require(entries == expected, "a client read entries that are not the journal's")
+            self.position += len(entries)
+
+
+class Client(Writer):
+    def __init__(self, world):
+        super().__init__(world, m.Role.SCRIPT)
+        self.position = 1 << 60  # the Follower reads for it, and may be overtaken
+
+    def turn(self):
+        self.beat()
+        if not self.unsent and (request := self.world.user.next_request()) is not None:
+            self.unsent = [request]
+            self.world.oracle.requests[self.uid, len(self.sent) + 1] = request
+        self.send()

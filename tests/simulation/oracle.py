@@ -1,0 +1,212 @@
+"""Holds the journal and the records to the guarantees, and to what really ran."""
+
+from collections import Counter, defaultdict
+from itertools import pairwise
+
+from msgspec.msgpack import Decoder
+
+from pilot.model import history
+from pilot.model import messages as m
+from pilot.model.books import DEVICE, PARTS
+from pilot.model.records import Need
+from pilot.model.states import FINAL, POSITION, State
+
+from .machine import result_of
+
+_entry, _orders = Decoder(m.Entry).decode, Decoder(list[m.Order]).decode
+_NEEDED = {Need.DONE: [State.DONE], Need.RESULT: [State.DONE], Need.FILE: [State.DONE], Need.FAILED: [State.FAILED]}
+
+
+class Violation(BaseException):
+    """Not an Exception, which the service would take for a bad request or a failing scheduler."""
+
+
+def require(condition, guarantee, *details):
+    if not condition:
+        raise Violation(guarantee, *details)
+
+
+def states(unit):
+    return [state for state, _, _ in history.steps(unit.history)]
+
+
+def recount(manager, units):
+    mine = [unit for unit in units if unit.manager == manager.uid]
+    counts = Counter(unit.state for unit in mine)
+    waiting = sum(unit.pilot is None and unit.state not in FINAL for unit in mine)
+    lending = sum(unit.assignment is not None and unit.assignment.lending for unit in mine)
+    found = (manager.counts, manager.waiting, manager.lending)
+    require(found == (counts, waiting, lending), "a manager's counts are wrong", manager, counts, waiting, lending)
+
+
+class Oracle:
+    def __init__(self):
+        self.entries = []
+        self.units, self.pilots, self.managers, self.writers = {}, {}, {}, {}
+        self.requests = {}  # by writer and batch: what clients have sent, until it is answered
+        self.processes = defaultdict(list)  # by unit: every try that really started
+        self.ordered = {}  # by unit: its latest Run
+        self.disturbed = set()  # pilots with an agent that was paused or killed
+        self.seen = Counter()  # what has happened, so that tests can tell that the simulation gets there
+        self._folded, self._mark = {}, 0
+
+    def written(self, body, orders):
+        """Take in the journal's next entry."""
+        entry = _entry(body)
+        self.entries.append(entry)
+        self.managers.update((manager.uid, manager) for manager in entry.managers)
+        for pilot in entry.pilots:
+            self._pilot(pilot)
+        reopened = {unit.uid for writer in entry.writers for unit in self._accepted(writer, entry)}
+        earlier = {unit.uid: self.units.get(unit.uid) for unit in entry.units}
+        self.units.update((unit.uid, unit) for unit in entry.units)
+        for unit in entry.units:
+            self._unit(unit, earlier[unit.uid], entry.number, unit.uid in reopened)
+        for order in (order for part in orders.values() for order in _orders(part)):
+            if isinstance(order, m.Run):
+                self._order(order, earlier.get(order.uid))
+        for manager in self.managers.values() if entry.units or entry.managers else ():
+            recount(manager, self.units.values())
+
+    def acted(self, entry):
+        known = self.entries[entry.number - 1 : entry.number]
+        require(known and known[0].author == entry.author, "a service acted on an entry that is not the journal's")
+
+    def started(self, process, machine):
+        order, unit = process.order, self.units[process.order.uid]
+        for other in self.processes[unit.uid]:
+            require(other.order.attempt != order.attempt, "an order ran twice", order)
+            if other.stopped is None:
+                excused = self._unconfirmed(other.pilot) or self._unconfirmed(process.pilot)
+                require(excused, "two tries run at once", order)
+                self.seen["a written-off try still runs"] += 1
+        self.processes[unit.uid].append(process)
+        demands = [each.booking.demand for each in machine.processes.values()]
+        require(sum(demand.cores for demand in demands) <= machine.node.cores * PARTS, "cores are overbooked", order)
+        require(sum(demand.memory for demand in demands) <= machine.node.memory, "memory is overbooked", order)
+        for device in process.booking.place.devices:
+            sharing = [
+                each.booking.demand for each in machine.processes.values() if device in each.booking.place.devices
+            ]
+            require(sum(each.share for each in sharing) <= DEVICE, "a GPU is overbooked", order)
+        self.seen["spanning"] += len(order.places) > 1
+        self.seen["gpu"] += bool(process.booking.place.devices)
+        self.seen["resumed"] += order.resumed
+
+    def folded(self, mark, versions):
+        """`versions` are those of the stored units."""
+        for entry in self.entries[self._mark : mark]:
+            self._folded.update((unit.uid, entry.number) for unit in entry.units)
+        self._mark = max(self._mark, mark)
+        for uid, number in self._folded.items():
+            require(versions.get(uid, 0) >= number, "a record is older than the mark says", uid)
+
+    def _unconfirmed(self, uid):
+        return self.pilots[uid].state in FINAL and "could not confirm" in self.pilots[uid].reason
+
+    def _pilot(self, pilot):
+        earlier, self.pilots[pilot.uid] = self.pilots.get(pilot.uid), pilot
+        require(earlier is None or earlier.state not in FINAL or earlier.state is pilot.state, "a pilot came back")
+        if pilot.state in FINAL:
+            require("silent" not in pilot.reason or pilot.uid in self.disturbed, "a healthy pilot was declared dead")
+            self.seen["wall time"] += "wall time" in pilot.reason
+            self.seen["autoscaled"] += pilot.rule is not None
+
+    def _accepted(self, writer, entry):
+        """The units of the requests that this entry accepts."""
+        before, self.writers[writer.uid] = self.writers.get(writer.uid), writer
+        require(before is None or before.cursor < writer.cursor, "a cursor went back", writer)
+        changed = {unit.uid for unit in entry.units}
+        for number in range(before.cursor + 1 if before else 1, writer.cursor + 1):
+            request = self.requests.pop((writer.uid, number), None)
+            refusal = next((each for each in writer.refusals if each.batch == number), None)
+            require(refusal is None or "cannot read" not in refusal.message, "the rules raised", request)
+            if isinstance(request, m.SubmitUnits | m.RetryUnits):
+                uids = {unit.uid for unit in request.units}
+                if refusal is None:
+                    require(uids <= changed, "a request was accepted in part", request)
+                    yield from request.units
+                elif isinstance(request, m.SubmitUnits):
+                    require(not uids & changed - self.units.keys(), "a refused request left units", request)
+
+    def _unit(self, unit, before, number, reopened):
+        require(unit.entry == number, "a record does not carry its entry", unit)
+        old = before.history if before else b""
+        require(unit.history.startswith(old), "a history was rewritten", before, unit)
+        path = states(unit)[max(0, len(list(history.steps(old))) - 1) :]
+        require(path[-1] is unit.state, "a history does not end in the state", unit)
+        for first, second in pairwise(path):
+            forward = first not in FINAL and POSITION[first] < POSITION[second]
+            again = second is State.SCHEDULING and (reopened or first not in FINAL)
+            require(forward or again, "a unit made an illegal move", first, second, unit)
+        if before is not None and before.assignment is not None:
+            self._try_goes_on(unit, before, reopened)
+        if unit.assignment is not None:
+            self.seen["queued"] += unit.assignment.queued
+            self.seen["lending"] += unit.assignment.lending
+            self.seen["evicted"] += unit.assignment.evicted
+        if unit.state in FINAL and len(path) > 1:
+            self._ended(unit)
+        self.seen["reopened"] += before is not None and before.state in FINAL and unit.state not in FINAL
+        self.seen["transfer"] += unit.state in (State.STAGING_INPUT, State.STAGING_OUTPUT)
+
+    def _try_goes_on(self, unit, before, reopened):
+        if unit.assignment is not None and unit.attempt == before.attempt:
+            require(unit.attempts == before.attempts, "a try has an outcome and goes on", unit)
+            return
+        require(len(unit.attempts) <= len(before.attempts) + 1, "a try has two outcomes", unit)
+        for process in self.processes[unit.uid]:
+            if process.order.attempt == before.attempt:
+                require(process.stopped is not None or self._unconfirmed(process.pilot), "freed while it runs", unit)
+                if not reopened and not before.needs.restartable and (process.killed or process.stopped is None):
+                    require(unit.state in FINAL, "a unit that is not restartable was requeued", unit)
+
+    def _ended(self, unit):
+        self.seen[str(unit.state)] += 1
+        if unit.state is State.DONE and unit.cached:
+            twins = [each.uid for each in self.units.values() if each.cache_key == unit.cache_key]
+            results = [result_of(uid, each.order.attempt) for uid in twins for each in self.processes[uid]]
+            require(unit.outcome.dropped or unit.outcome.result in results, "a cached outcome is no twin's", unit)
+            self.seen["cached"] += 1
+        elif unit.state is State.DONE:
+            attempt = self.ordered[unit.uid].attempt
+            tries = [each for each in self.processes[unit.uid] if each.order.attempt == attempt]
+            ran = tries and tries[0].stopped is not None and tries[0].cause is m.Cause.SUCCEEDED
+            require(ran, "Done, though its last order did not succeed", unit)
+            require(unit.outcome.dropped or unit.outcome.result == result_of(unit.uid, attempt), "a stale result", unit)
+        else:
+            require(unit.reason, "a unit ended badly and does not say why", unit)
+            self.seen["outcome unknown"] += "outcome unknown" in unit.reason
+            self.seen["cascade"] += "its dependency" in unit.reason
+        if unit.state is State.FAILED and unit.needs.restartable:
+            excused = unit.losses > 3 or "whole life" in unit.reason or "no pilot could" in unit.reason
+            require(excused or unit.failures == unit.needs.retries + 1, "it failed with retries left", unit)
+
+    def _order(self, order, before):
+        unit, last = self.units[order.uid], self.ordered.get(order.uid)
+        self.ordered[order.uid] = order
+        if last is not None and order.attempt == last.attempt and order.ranks:
+            return  # another part of a unit that spans nodes
+        require(last is None or order.attempt > last.attempt, "an attempt number was used again", order)
+        for uid, need in unit.parents:
+            parent = self.units.get(uid)
+            met = parent and (
+                set(states(parent)) & set(_NEEDED.get(need, FINAL)) or (need is Need.STARTED and parent.tries)
+            )
+            require(met, "a unit was ordered before its parent allowed", unit, parent)
+        parents = [self.units[uid].outcome for uid, need in unit.parents if need is Need.RESULT]
+        require(order.inputs == tuple(each.result for each in parents), "a unit got the wrong inputs", order)
+        require(unit.manager in self.pilots[unit.pilot].serves, "a unit went to a pilot that is not its manager's")
+        require(unit.needs.restartable or not unit.assignment.queued, "a unit that is not restartable was queued")
+        for place in unit.assignment.places if unit.needs.cores and not unit.assignment.queued else ():
+            node = self.pilots[unit.pilot].nodes[place.node]
+            require(self._booked(unit.pilot, place.node) <= node.cores + 1e-6, "ordered into slots not free", unit)
+
+    def _booked(self, pilot, node):
+        cores = 0
+        for unit in self.units.values():
+            assignment = unit.assignment
+            if unit.pilot == pilot and assignment and not assignment.lending:
+                places = () if assignment.queued and assignment.started is None else assignment.places
+                cores += sum(place.ranks or unit.needs.cores for place in places if place.node == node)
+        return cores

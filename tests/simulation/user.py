@@ -1,0 +1,119 @@
+"""What the simulated user asks for."""
+
+from pilot.model import messages as m
+from pilot.model.records import Manager, Need, Pilot, PilotSpec, ScalingRule, Unit
+from pilot.model.states import FINAL
+
+from .machine import new_unit
+
+GIB = 1 << 30
+_SHAPES = (
+    {"cores": 2},
+    {"cores": 4, "gpus": 2, "slots_per_gpu": 2},
+    {"cores": 4, "nodes": 2},
+    {"cores": 6, "nodes": 2, "gpus": 2, "memory": 8 * GIB},
+)
+_FITS_ALL = PilotSpec(cores=8, nodes=2, gpus=4, slots_per_gpu=2, idle_timeout=1e6)
+_KINDS = (
+    *[{}] * 4,
+    {"cores": 2},
+    {"cores": 0.5},
+    {"memory": 3 * GIB},
+    {"gpus": 1},
+    {"gpus": 0.5},
+    {"gpu_slots": 1, "gpu_optional": True},
+    {"gpu_memory": 5 * GIB},
+    {"cores": 4, "mpi": True},
+    {"cores": 5, "mpi": True},
+    {"restartable": False},
+    {"restartable": False, "retries": 1},
+    {"retries": 2},
+    {"stages_in": True, "retries": 1},
+    {"stages_out": True, "retries": 1},
+    {"checkpoint_signal": 10, "checkpoint_before": 2},
+    {"keep_result": False},
+    {"lends": True},
+)
+_NEEDS = (Need.DONE, Need.RESULT, Need.RESULT, Need.FILE, Need.FINAL, Need.FAILED, Need.STARTED)
+
+
+class User:
+    def __init__(self, world):
+        self._world, self._random, self._oracle = world, world.random, world.oracle
+        self._schedulers = {"a": "backfilling", "b": self._random.choice(["backfilling", "round_robin", "moody"])}
+        self.agenda = []  # requests that go before any whim
+        self.whims = 0
+
+    def next_request(self):
+        if self.agenda:
+            return self.agenda.pop(0)
+        if not self.whims or self._random.random() > 0.2:
+            return None
+        for uid, scheduler in self._schedulers.items():
+            if uid not in self._oracle.managers:
+                return m.PutManager(Manager(uid, scheduler, raise_insufficient=self._random.random() < 0.2))
+        self.whims -= 1
+        live = [pilot for pilot in self._oracle.pilots.values() if pilot.live]
+        if len(live) < 2 and self._random.random() < 0.7:
+            return m.SubmitPilots([Pilot(self._world.new_uid("pilot"), None, self._spec(), serves=("a", "b"))])
+        whims = {self._submit: 8, self._burst: 1, self._cancel: 1, self._retry: 2, self._pilots: 3, self._autoscale: 1}
+        whim = self._random.choices(list(whims), list(whims.values()))[0]
+        return whim(self._random.choice("ab"))
+
+    def make_room(self):
+        """Ask for a pilot on which everything that is left can run."""
+        self.whims = 0
+        managers = [Manager(uid, scheduler) for uid, scheduler in self._schedulers.items()]
+        pilot = Pilot(self._world.new_uid("pilot"), None, _FITS_ALL)
+        self.agenda += [*map(m.PutManager, managers), m.SubmitPilots([pilot])]
+        self.agenda += [m.AddPilots(manager.uid, [pilot.uid]) for manager in managers]
+
+    def _spec(self):
+        shape, seconds = self._random.choice(_SHAPES), self._random.choice([None, None, 8, 20])
+        return PilotSpec(**shape, seconds=seconds, idle_timeout=5, local=False, description=repr(shape).encode())
+
+    def _some(self, items, most):
+        items = list(items)
+        return self._random.sample(items, min(len(items), self._random.randint(1, most)))
+
+    def _submit(self, manager):
+        choice, chance = self._random.choice, self._random.random
+        units, known = [], list(self._oracle.units)[-12:]
+        for _ in range(self._random.randint(1, 6)):
+            fields = {"seconds": choice([0.05, 0.5, 2, 6]), "failures": choice([0, 0, 0, 1, 2]), **choice(_KINDS)}
+            if chance() < 0.4:
+                fields["estimate"] = fields["seconds"] * choice([0.5, 1, 1.5])
+            if chance() < 0.2:
+                fields["cache_key"] = choice("xy")
+            elif chance() < 0.5:
+                fields["parents"] = tuple((uid, choice(_NEEDS)) for uid in self._some(known, 2))
+            units.append(new_unit(self._world.new_uid("unit"), manager, priority=choice([0, 0, 1]), **fields))
+            known.append(units[-1].uid)
+        if background := chance() < 0.3:
+            self._random.shuffle(units)  # children may come before their parents
+        return m.SubmitUnits(units, background)
+
+    def _burst(self, manager):
+        """Enough brief units for agents to be given a queue."""
+        return m.SubmitUnits([new_unit(self._world.new_uid("unit"), manager, 0.001) for _ in range(16)])
+
+    def _cancel(self, manager):
+        unfinished = [uid for uid, unit in self._oracle.units.items() if unit.state not in FINAL]
+        return m.CancelUnits(manager, self._some(unfinished, 4) if self._random.random() < 0.9 else None)
+
+    def _retry(self, manager):
+        ended = self._some((unit for unit in self._oracle.units.values() if unit.state in FINAL), 3)
+        fresh = [
+            Unit(each.uid, each.manager, each.profile, each.work, parents=each.parents, cache_key=each.cache_key)
+            for each in ended
+        ]
+        return m.RetryUnits(fresh)
+
+    def _pilots(self, manager):
+        uids = self._some((uid for uid, pilot in self._oracle.pilots.items() if pilot.live), 1)
+        removals = [m.RemovePilots(manager, uids, drain) for drain in (True, False)]
+        return self._random.choice([m.AddPilots(manager, uids), m.CancelPilots(uids), *removals])
+
+    def _autoscale(self, manager):
+        rule = ScalingRule(self._world.new_uid("rule"), self._spec(), 2, self._random.choice([0, 0, 1]), 4)
+        return m.Autoscale(manager, rule)
