@@ -13,6 +13,7 @@ from . import fields as f
 
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 80
+_brief.maxlevel = 2
 
 
 def _is_fields(given: object) -> TypeGuard[Mapping[str, Any]]:

@@ -44,6 +44,7 @@ class Session:
     """`name` makes a new Session with that uid, `uid` reconnects, and `resume` makes or reopens a named one."""
 
     _unit_manager = UnitManager
+    _pilot_manager = PilotManager
 
     def __init__(
         self,
@@ -156,7 +157,7 @@ class Session:
         return self._get_managers(self._unit_manager, self.list_unit_managers(), unit_manager_ids)
 
     def get_pilot_managers(self, pilot_manager_ids: Any = None) -> Any:
-        return self._get_managers(PilotManager, self.list_pilot_managers(), pilot_manager_ids)
+        return self._get_managers(self._pilot_manager, self.list_pilot_managers(), pilot_manager_ids)
 
     def add_resource_config(self, config_or_path: Mapping[str, Any] | str | os.PathLike[str]) -> None:
         self._resources.add_config(config_or_path)

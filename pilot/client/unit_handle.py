@@ -26,6 +26,9 @@ if TYPE_CHECKING:
     from .descriptions import ComputeUnitDescription
 
 
+_NO_OUTCOME = Outcome()
+
+
 class ComputeUnit(Handle[Unit]):
     __slots__ = ()
 
@@ -143,17 +146,26 @@ class ComputeUnit(Handle[Unit]):
     def stderr(self) -> str:
         return self._tail("stderr")
 
+    def output(self, stream: str = "stdout") -> bytes:
+        """All of "stdout" or "stderr", byte for byte, once it has ended. A long one is read from its file."""
+        outcome = self._outcome
+        if getattr(outcome, f"{_checked(stream)}_size") <= TAIL_BYTES:
+            return self._read(getattr(outcome, stream))
+        from .staging import read_output
+
+        return read_output(self, stream)
+
     def output_path(self, stream: str = "stdout") -> str | None:
         """The file, on its pilot's host, that holds all of "stdout" or "stderr"."""
-        if stream not in ("stdout", "stderr"):
-            raise BadParameter(f"stream must be 'stdout' or 'stderr', not {stream!r}.")
-        chosen = getattr(self._settings(), stream)
+        chosen = getattr(self._settings(), _checked(stream))
         folder = self.sandbox if chosen is None else self.working_directory
         return folder and os.path.join(folder, chosen or stream.upper())
 
     def file(self, name: str | os.PathLike[str]) -> UnitFile:
         """One of its files, as a source for another unit's `input_staging`. That unit then depends on this one."""
-        return UnitFile(self.uid, os.fsdecode(name))
+        from .staging import unit_file
+
+        return unit_file(self, name)
 
     def cancel(self) -> None:
         """Ask for it to be cancelled. One that runs is Canceled once its processes have ended."""
@@ -172,11 +184,7 @@ class ComputeUnit(Handle[Unit]):
             raise IncorrectState(f"The result of {label(record)} was dropped, as keep_result=False asks.")
         if outcome.result is not None:
             return calls.load_result(self, self._read(outcome.result))
-        if outcome.stdout_size <= TAIL_BYTES:
-            return self._read(outcome.stdout).decode(errors="replace")
-        from .staging import read_output
-
-        return read_output(self).decode(errors="replace")
+        return self.output().decode(errors="replace")
 
     def as_dict(self) -> dict[str, Any]:
         return self._summary("pilot_id", "exit_code", "cached", "attempts", "execution_locations", "usage")
@@ -230,4 +238,7 @@ class ComputeUnit(Handle[Unit]):
         return lambda units: waiting.stalled_units(self._connection, units)
 
 
-_NO_OUTCOME = Outcome()
+def _checked(stream: str) -> str:
+    if stream not in ("stdout", "stderr"):
+        raise BadParameter(f"stream must be 'stdout' or 'stderr', not {stream!r}.")
+    return stream

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from pilot.model import history
 from pilot.model.errors import BadParameter, DatabaseError, DoesNotExist, Stalled, suggest
-from pilot.model.reasons import why_stalled
+from pilot.model.reasons import label, why_stalled
 from pilot.model.records import Pilot, Unit
 from pilot.model.states import FINAL, PILOT_STATES, POSITION, UNIT_STATES, State
 
@@ -143,7 +143,10 @@ def await_callbacks(connection: "Connection", timeout: float | None) -> None:
 
 
 def stalled_units(connection: "Connection", units: Iterable[Unit]) -> str | None:
-    mirror = connection.mirror
+    mirror, units = connection.mirror, list(units)
+    # This is asked only once the outbox has been answered, so a unit that is in no entry was never sent.
+    if held := next((unit for unit in units if not unit.entry and unit.state not in FINAL), None):
+        return f"{label(held)} is in a batch() that is still open, and is submitted only as that block ends"
     pilots = {pilot.uid: pilot for pilot in mirror.pilot_records()}
     return why_stalled(units, mirror.managers, pilots, connection.lookup, time.time())
 

@@ -72,7 +72,10 @@ class Backend(Protocol):
     def count(self, table: str, where: Where) -> int: ...
 
     def histogram(self, table: str, where: Where, field: str, bins: Bins, weights: Sequence[str]) -> list[Row]:
-        """For each bin of `field` and each state: bin, state, count, then per weight w sum(w), sum(w * (field - origin))."""
+        """For each bin of `field` and each state: bin, state, count, then each weight's sum and moment.
+
+        A weight's moment is the sum of `weight * (field - origin)`.
+        """
 
     def delete(self, table: str, where: Where) -> None:
         """`table` may be one of LOGS too, with only `session` in `where`."""
