@@ -149,6 +149,8 @@ class Runner:
             job = FunctionJob(self._host, order, booking, payload, self._workers)
         else:
             job = CommandJob(self._host, order, booking, payload)
+            if booking.place.devices:
+                self._workers.vacate(booking.place.devices)
         self._jobs[job.key] = job
         self._folders.add(order.order // 1000)
         self._report(m.Started(order.uid, order.attempt, job.started, booking.place), job.key, urgent=payload is None)

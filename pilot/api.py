@@ -32,6 +32,12 @@ from .constants import (
     UNSCHEDULED,
     WAIT_QUEUE_SIZE,
 )
+from .functions.context import batch, finish, set_nesting_limit
+from .functions.executor import Executor
+from .functions.reservations import reserve
+from .functions.spaces import TaskSpace
+from .functions.spawning import spawn
+from .functions.tasks import CallPolicy, Task, shell, task
 from .model.errors import BadParameter, DatabaseError, DoesNotExist, IncorrectState, PilotException, Stalled, UnitFailed
 from .model.scheduler import Hold, Scheduler
 from .model.states import (
@@ -75,6 +81,7 @@ __all__ = [
     "UNSCHEDULED",
     "WAIT_QUEUE_SIZE",
     "BadParameter",
+    "CallPolicy",
     "ComputePilot",
     "ComputePilotDescription",
     "ComputeUnit",
@@ -82,6 +89,7 @@ __all__ = [
     "Context",
     "DatabaseError",
     "DoesNotExist",
+    "Executor",
     "Hold",
     "IncorrectState",
     "Overview",
@@ -91,7 +99,16 @@ __all__ = [
     "Session",
     "Stalled",
     "State",
+    "Task",
+    "TaskSpace",
     "UnitFailed",
     "UnitManager",
+    "batch",
+    "finish",
     "list_sessions",
+    "reserve",
+    "set_nesting_limit",
+    "shell",
+    "spawn",
+    "task",
 ]

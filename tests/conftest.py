@@ -27,7 +27,10 @@ def pilot_home(tmp_path_factory, monkeypatch):
 @pytest.fixture(scope="session")
 def mongod(tmp_path_factory):
     """Shared by all tests. One that kills a server starts its own."""
-    with Mongod(tmp_path_factory.mktemp("mongod")) as server:
+    with contextlib.ExitStack() as stack:
+        with pytest.MonkeyPatch.context() as patch:  # or it would end with the test that first asked for it
+            patch.delenv("PILOT_HOME", raising=False)
+            server = stack.enter_context(Mongod(tmp_path_factory.mktemp("mongod")))
         yield server
 
 
