@@ -1,12 +1,15 @@
 """Prepares a manager's new and retried units."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from pilot.model.errors import BadParameter
 from pilot.model.records import Need
 from pilot.model.work import Work, settings_of
 
+from .cache_keys import CacheKeys
+from .calls import lineage_under, pickled_arguments
+from .code import packed_function
 from .descriptions import ComputeUnitDescription
 from .drafts import Drafts, Template, chosen_fields
 
@@ -17,19 +20,51 @@ if TYPE_CHECKING:
 _FIXED = ("function", "args", "kwargs", "cache")
 
 
+class Drafter:
+    """Drafts units of one template, and of a function as it is at this moment."""
+
+    __slots__ = ("_connection", "_function", "_keys", "_manager", "_packed", "_template")
+
+    def __init__(
+        self, connection: "Connection", manager: str, template: Template, function: Callable[..., Any] | None
+    ) -> None:
+        self._connection, self._manager, self._template, self._function = connection, manager, template, function
+        self._packed = None if function is None else packed_function(function, lineage_under(manager))
+        self._keys = CacheKeys(connection, template, function) if template.chosen.get("cache") else None
+
+    def add(self, drafts: Drafts, args: tuple[Any, ...], kwargs: Mapping[str, Any], uid: str | None = None) -> None:
+        connection, template, keys, key = self._connection, self._template, self._keys, None
+        if self._function is None or self._packed is None:
+            work, inputs = Work(template.settings), list[str]()
+        else:
+            call, inputs = pickled_arguments(self._function, args, kwargs, connection.store.uid)
+            blob, data = self._packed
+            drafts.blobs[blob] = data
+            work = Work(template.settings, blob, call)
+        if keys is not None:
+            key = keys.key((args, dict(kwargs)))
+            uid = uid or keys.uid(self._manager, key)
+            if keys.lacks_output():
+                drafts.refresh.append(uid)
+        if uid is not None:
+            drafts.derived.append(uid)
+        unit = template.unit(uid or connection.new_unit_uid(), self._manager, work, drafts.blobs, inputs)
+        unit.cache_key = key
+        drafts.units.append(unit)
+
+
 def draft_new(
     connection: "Connection", manager: str, descriptions: list[Any], kind: type[ComputeUnitDescription]
 ) -> Drafts:
     drafts = Drafts()
     for position, description in enumerate(descriptions):
         try:
-            template = Template(kind.checked(description))
-            drafts.units.append(
-                template.unit(connection.new_unit_uid(), manager, Work(template.settings), drafts.blobs)
-            )
+            chosen = kind.checked(description)
+            drafter = Drafter(connection, manager, Template(chosen), chosen.get("function"))
+            drafter.add(drafts, chosen.get("args", ()), chosen.get("kwargs", {}))
         except BadParameter as error:
             which = f"Unit {position + 1} of {len(descriptions)}: " if len(descriptions) > 1 else ""
-            raise BadParameter(f"{which}{error} Nothing was submitted.") from None
+            raise type(error)(f"{which}{error} Nothing was submitted.") from error.__cause__
     return drafts
 
 

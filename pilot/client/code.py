@@ -1,0 +1,152 @@
+"""Packs the function of a call, and does so only once while nothing that it refers to can have changed."""
+
+import dis
+import inspect
+import sys
+from collections.abc import Callable
+from functools import lru_cache
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import cloudpickle
+
+from pilot import pickling
+from pilot.model.errors import BadParameter
+from pilot.model.records import Blob
+from pilot.running import Lineage
+from pilot.store.blobs import content_blob
+
+_MOST_KEPT, _MOST_KEPT_BYTES = 256, 1 << 20
+_UNSET = object()
+
+
+class BadCall(BadParameter, TypeError):
+    """A function, or its arguments, cannot make a unit."""
+
+
+class Names(NamedTuple):
+    """What a function's code, with the code nested in it, mentions."""
+
+    globals: tuple[str, ...]
+    attributes: tuple[str, ...]
+    imports: tuple[str, ...]
+
+
+@lru_cache(maxsize=1024)
+def names_in(code: CodeType) -> Names:
+    found: tuple[set[str], ...] = set(), set(code.co_names), set()
+    for instruction in dis.get_instructions(code):
+        if instruction.opname in ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME"):
+            found[0].add(instruction.argval)
+        elif instruction.opname == "IMPORT_NAME":
+            found[2].add(instruction.argval)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            for names, more in zip(found, names_in(constant), strict=True):
+                names.update(more)
+    return Names(*(tuple(sorted(names)) for names in found))
+
+
+def contents(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # the variable has no value yet
+        return None
+
+
+def is_importable(thing: Any) -> bool:
+    """Whether another process finds this function or class under its name."""
+    module = getattr(thing, "__module__", None) or "__main__"
+    by_value = cloudpickle.list_registry_pickle_by_value()
+    if module == "__main__" or any(f"{module}.".startswith(f"{name}.") for name in by_value):
+        return False
+    found: Any = sys.modules.get(module)
+    for name in getattr(thing, "__qualname__", "?").split("."):
+        found = getattr(found, name, None)
+    return found is thing
+
+
+def name_of(function: Any) -> str:
+    inner = getattr(function, "func", function)  # of a partial
+    return str(getattr(inner, "__name__", None) or type(inner).__name__)
+
+
+def check_function(function: Any) -> None:
+    if not callable(function):
+        raise BadCall(f"Expected a function, not {function!r:.80}.")
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise BadCall(f"{name_of(function)} is a generator, which cannot run as a unit. Have it return a list.")
+
+
+class _Snapshot:
+    """The places that a pickled function took its values from, provided that none of those can change in place."""
+
+    def __init__(self, function: Any) -> None:
+        self._items: list[tuple[dict[str, Any], str, Any]] = []
+        self._attributes: list[tuple[Any, str, Any]] = []
+        self._seen: set[int] = set()
+        self.complete = self._cover(function)
+
+    def holds(self) -> bool:
+        for mapping, name, value in self._items:
+            if mapping.get(name, _UNSET) is not value:
+                return False
+        return all(getattr(owner, name, _UNSET) is value for owner, name, value in self._attributes)
+
+    def _cover(self, value: Any) -> bool:
+        if type(value) in pickling.SCALARS or value is _UNSET or id(value) in self._seen:
+            return True
+        self._seen.add(id(value))
+        if type(value) in (tuple, frozenset):
+            return all(map(self._cover, value))
+        if isinstance(value, ModuleType):
+            return value.__name__ in sys.modules and not cloudpickle.list_registry_pickle_by_value()
+        if isinstance(value, BuiltinFunctionType) and isinstance(value.__self__, ModuleType):
+            return True
+        if callable(value) and is_importable(value):
+            return True
+        if not isinstance(value, FunctionType) or value.__dict__:
+            return False
+        items = [(value.__globals__, name) for name in names_in(value.__code__).globals]
+        items += [(value.__kwdefaults__ or {}, name) for name in value.__kwdefaults__ or ()]
+        attributes = [(value, "__defaults__"), *((cell, "cell_contents") for cell in value.__closure__ or ())]
+        found = [(mapping, name, mapping.get(name, _UNSET)) for mapping, name in items]
+        owned = [(owner, name, getattr(owner, name, _UNSET)) for owner, name in attributes]
+        self._items += found
+        self._attributes += [*owned, (value, "__code__", value.__code__)]
+        return all(self._cover(each[2]) for each in (*found, *owned))
+
+
+class _Kept(NamedTuple):
+    function: Any  # so that its id is not given to another
+    snapshot: _Snapshot
+    path: list[str]
+    lineage: Lineage
+    packed: tuple[Blob, bytes]
+
+
+_kept: dict[int, _Kept] = {}
+
+
+def packed_function(function: Callable[..., Any], lineage: Lineage) -> tuple[Blob, bytes]:
+    """Always a blob: however small a function is, a million units should not each hold a copy."""
+    kept = _kept.get(id(function))
+    if kept is not None and kept.lineage == lineage and kept.path == sys.path and kept.snapshot.holds():
+        return kept.packed
+    check_function(function)
+    # A task's body is known to its module only as the task.
+    plain, sent = function._for_workers() if hasattr(type(function), "_for_workers") else (function, function)  # type: ignore[attr-defined]
+    snapshot = _Snapshot(plain if sent is plain else None)
+    try:
+        data = pickling.wrap(pickling.dumps(sent), lineage)
+    except Exception as error:
+        raise BadCall(
+            f"{name_of(function)} cannot be sent to a worker, as it uses something that cannot be pickled: {error}. "
+            "Make that inside the function."
+        ) from error
+    packed = content_blob(data), data
+    if snapshot.complete and len(data) <= _MOST_KEPT_BYTES:
+        if len(_kept) >= _MOST_KEPT:
+            _kept.clear()
+        _kept[id(function)] = _Kept(function, snapshot, sys.path.copy(), lineage, packed)
+    return packed

@@ -1,0 +1,194 @@
+"""Where the units of tasks, spawns and executors go, and the blocks that gather them."""
+
+import atexit
+import contextlib
+import sys
+import threading
+from collections.abc import Iterator
+from contextvars import ContextVar
+from types import TracebackType
+from weakref import WeakKeyDictionary, WeakSet
+
+from msgspec.structs import replace
+
+from pilot import running
+from pilot.client import calls, futures, waiting
+from pilot.client.connection import Connection
+from pilot.client.drafts import Drafts
+from pilot.client.handles import ComputeUnit
+from pilot.client.session import Session, open_sessions
+from pilot.client.unit_manager import UnitManager
+from pilot.model.errors import BadParameter
+from pilot.model.states import FINAL, State
+
+Target = tuple[Connection, str]  # with a manager's uid
+
+private_sessions: WeakSet[Session] = WeakSet()  # each belongs to an Executor
+_targets: WeakKeyDictionary[Session, Target] = WeakKeyDictionary()
+_choosing = threading.RLock()
+
+
+def set_nesting_limit(levels: int) -> None:
+    """How many levels of units may submit further units, for the calls submitted from now on. 0 forbids it."""
+    if isinstance(levels, bool) or not isinstance(levels, int) or not 0 <= levels <= 10**9:
+        raise BadParameter(f"The nesting limit must be a whole number of at least 0, not {levels!r}.")
+    running.lineage = replace(running.lineage, nesting_limit=levels)
+
+
+def innermost_session() -> Session | None:
+    for session in reversed(open_sessions):
+        if session not in private_sessions:
+            return session
+    return None
+
+
+def default_target() -> Target:
+    if running.ticket_path is not None:
+        return calls.own_session()._connection, running.lineage.manager
+    if (session := innermost_session()) is not None and (target := _targets.get(session)) is not None:
+        return target
+    with _choosing:
+        if (session := innermost_session()) is None:
+            session = Session()
+            atexit.register(end_as_block, session)
+        if session not in _targets:
+            _targets[session] = session._connection, _first_manager(session).uid
+        return _targets[session]
+
+
+def end_as_block(session: Session) -> None:
+    """At the interpreter's exit. At a prompt, the last exception is not what ended it."""
+    error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    session.__exit__(error and type(error), error, None)
+
+
+def _first_manager(session: Session) -> UnitManager:
+    if not (uids := session.list_unit_managers()):
+        manager = session._unit_manager(session)
+    else:
+        manager = session.get_unit_managers(uids[0])
+        # Unless it is an earlier run's, which this run has not asked for, its pilots are the script's affair.
+        if not any(each.uid == manager.uid for each in session._earlier._managers):
+            return manager
+        session._earlier.manager(of_units=True)
+        if manager._record.rules or any(pilot._record.live for pilot in manager.get_pilots()):
+            return manager
+    manager.add_pilots(session._pilot_manager(session).submit_pilots({}))
+    return manager
+
+
+class _Batch:
+    def __init__(self) -> None:
+        self.connection: Connection | None = None
+        self.drafts = Drafts()
+        self.units: list[ComputeUnit] = []
+
+    def add(self, connection: Connection, drafts: Drafts) -> list[ComputeUnit]:
+        if self.connection not in (None, connection):
+            raise BadParameter("The calls in one batch() must go to one Session.")
+        self.connection = connection
+        self.drafts.extend(drafts)
+        self.units += (units := connection.mirror.adopt(drafts.units))
+        return units
+
+    def submit(self, connection: Connection) -> None:
+        units = self.drafts.units
+        parents = {uid for unit in units for uid, _ in unit.parents} - {unit.uid for unit in units}
+        if len(connection.units(parents)) < len(parents):  # names that are yet to be spawned
+            connection.submit_later(self.drafts)
+            connection.settle()
+            return
+        session = calls.session_named(connection.store.uid)
+        session.get_unit_managers(units[0].manager)._await_sizes(units)
+        connection.submit(self.drafts)
+
+    def abandon(self, connection: Connection, error: BaseException) -> None:
+        reason = f"its batch was not submitted, because of {type(error).__name__}: {error}"
+        with connection.mirror.changed:
+            for unit in self.units:
+                if not unit._record.entry:
+                    connection.mirror.units.pop(unit.uid, None)
+                    unit._record = replace(unit._record, state=State.CANCELED, reason=reason)
+                    for watcher in tuple(unit._own_hooks().watchers):
+                        watcher(unit)
+            connection.mirror.changed.notify_all()
+
+
+_batch: ContextVar[_Batch | None] = ContextVar("batch", default=None)
+_finishing: ContextVar[tuple[list[ComputeUnit], ...]] = ContextVar("finishing", default=())
+
+
+def send(connection: Connection, drafts: Drafts) -> list[ComputeUnit]:
+    if (gathering := _batch.get()) is not None:
+        units = gathering.add(connection, drafts)
+    else:
+        units = connection.submit_later(drafts)
+        if drafts.derived and any(unit.state in FINAL for unit in units):
+            connection.settle()  # a handle from an earlier run, whose failure this submission may undo
+    for spawned in _finishing.get():
+        spawned += units
+    return units
+
+
+@contextlib.contextmanager
+def batch() -> Iterator[None]:
+    """The calls inside are submitted together as the block ends, all or none."""
+    if _batch.get() is not None:
+        yield
+        return
+    token = _batch.set(gathering := _Batch())
+    try:
+        try:
+            yield
+        finally:
+            _batch.reset(token)
+    except BaseException as error:
+        if gathering.connection is not None:
+            gathering.abandon(gathering.connection, error)
+        raise
+    if gathering.connection is not None and gathering.units:
+        try:
+            gathering.submit(gathering.connection)
+        except BadParameter as error:
+            gathering.abandon(gathering.connection, error)
+            raise
+
+
+class finish:
+    """Waits, as the block ends, for the units that were spawned or distributed inside. Raises the first failure."""
+
+    def __enter__(self) -> list[ComputeUnit]:
+        self._units: list[ComputeUnit] = []
+        self._token = _finishing.set((*_finishing.get(), self._units))
+        return self._units
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        _finishing.reset(self._token)
+        if error is None:
+            wait_for_all(self._units)
+
+    async def __aenter__(self) -> list[ComputeUnit]:
+        return self.__enter__()
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        import asyncio
+
+        _finishing.reset(self._token)
+        if error is None:
+            await asyncio.gather(*(asyncio.wrap_future(futures.ending(unit)) for unit in self._units))
+            wait_for_all(self._units)
+
+
+def wait_for_all(units: list[ComputeUnit]) -> None:
+    """Then raise the first failure. A cancelled unit counts only if none has failed, which would be the cause."""
+    for connection in dict.fromkeys(unit._connection for unit in units):
+        own = [unit for unit in units if unit._connection is connection]
+        waiting.wait_for_handles(connection, own, lambda record: record.state in FINAL, None, own[0]._stall_test())
+    for state in (State.FAILED, State.CANCELED):
+        for unit in units:
+            if unit.state is state:
+                unit.result()

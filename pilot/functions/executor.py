@@ -1,0 +1,182 @@
+"""A `concurrent.futures.Executor` whose calls are units."""
+
+import atexit
+import concurrent.futures
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import CancelledError, Future
+from typing import Any, TypeVar
+
+from pilot.client.drafts import Drafts, Template
+from pilot.client.futures import follow
+from pilot.client.handles import ComputeUnit
+from pilot.client.pilot_manager import PilotManager
+from pilot.client.session import Session
+from pilot.client.submission import Drafter
+from pilot.client.unit_manager import UnitManager
+from pilot.model.errors import BadParameter, IncorrectState
+from pilot.model.messages import CancelUnits
+from pilot.model.states import State
+from pilot.store.address import Address
+
+from .context import default_target, end_as_block, innermost_session, private_sessions
+from .tasks import Task, checked_options
+
+T = TypeVar("T")
+
+
+class ShutDown(IncorrectState, RuntimeError):
+    """What other executors raise as a RuntimeError."""
+
+
+class UnitFuture(Future[T]):
+    def __init__(self, executor: "Executor", unit: ComputeUnit) -> None:
+        super().__init__()
+        self.unit, self._executor = unit, executor
+        self._begun: bool | None = None  # False if it was cancelled first
+
+    def cancel(self) -> bool:
+        """Refused once the call is known to have started. `unit.cancel()` ends a running one."""
+        self._executor._cancel([self])
+        return self.cancelled()
+
+    def on_start(self) -> None:
+        if self._begun is None:
+            self._begun = self.set_running_or_notify_cancel()
+
+    def on_end(self, obstacle: BaseException | None) -> None:
+        cancelled = self.unit.state is State.CANCELED and self.unit._record.cause is None
+        if cancelled:
+            super().cancel()
+        self.on_start()
+        if self._begun:
+            try:
+                if obstacle is not None or cancelled:
+                    raise obstacle or CancelledError(self.unit.reason)
+                value = self.unit.result()
+            except BaseException as error:
+                self.set_exception(error)
+            else:
+                self.set_result(value)
+        self._executor._pending.pop(self, None)
+
+
+class Executor(concurrent.futures.Executor):
+    """Runs calls on a UnitManager, or on a pilot of its own with these description fields, or where tasks go.
+
+    `options` are fields of ComputeUnitDescription for every call.
+    """
+
+    def __init__(
+        self,
+        manager: UnitManager | int | None = None,
+        *,
+        max_workers: int | None = None,
+        options: dict[str, Any] | None = None,
+        **pilot_fields: Any,
+    ) -> None:
+        if isinstance(manager, int):  # where other executors take max_workers
+            manager, max_workers = None, manager
+        if max_workers is not None:
+            pilot_fields.setdefault("cores", max_workers)
+        if manager is not None and (pilot_fields or not isinstance(manager, UnitManager)):
+            raise BadParameter("An Executor takes either a UnitManager, or the fields of a pilot such as cores=8.")
+        self._options = checked_options(options or {})
+        self._template = Template({"function": True} | self._options)
+        self._session: Session | None = None
+        if pilot_fields:
+            manager = self._own_manager(pilot_fields)
+        self._connection, self._manager = default_target() if manager is None else (manager._open(), manager.uid)
+        self._pending: dict[UnitFuture[Any], None] = {}
+        self._lock, self._shut = threading.RLock(), False
+
+    @property
+    def _max_workers(self) -> int:
+        """How many calls Dask keeps under way."""
+        pilots = [
+            each for each in self._connection.mirror.pilot_records() if each.live and self._manager in each.serves
+        ]
+        cores = sum(sum(node.cores for node in each.nodes) or each.spec.cores or 0 for each in pilots)
+        return 2 * (cores or os.cpu_count() or 1)  # so that no core waits for the store
+
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> UnitFuture[T]:
+        return self._submit(fn, [args], kwargs)[0]
+
+    def map(
+        self, fn: Callable[..., T], *iterables: Iterable[Any], timeout: float | None = None, chunksize: int = 1
+    ) -> Iterator[T]:
+        """`chunksize` changes nothing: calls travel in batches anyway."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        waiting = deque(self._submit(fn, list(zip(*iterables, strict=False)), {}))
+
+        def results() -> Iterator[T]:
+            try:
+                while waiting:
+                    value = waiting[0].result(None if deadline is None else deadline - time.monotonic())
+                    waiting.popleft()
+                    yield value
+            finally:
+                self._cancel(waiting)
+
+        return results()
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        with self._lock:
+            self._shut = True
+        if cancel_futures:
+            self._cancel(list(self._pending))
+        if wait:
+            self._wind_up()
+        elif self._session is not None:
+            threading.Thread(target=self._wind_up, name="pilot-shutdown").start()
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, trace: Any) -> None:
+        if not isinstance(error, KeyboardInterrupt):
+            self.shutdown()
+        elif self._session is not None:
+            self._shut = True
+            self._session.__exit__(kind, error, trace)
+
+    def _own_manager(self, pilot_fields: dict[str, Any]) -> UnitManager:
+        outer, session = innermost_session(), Session.__new__(Session)
+        private_sessions.add(session)
+        session._open(Address.resolve(None, None) if outer is None else outer._connection.address, None, None, False)
+        try:
+            manager = UnitManager(session)
+            manager.add_pilots(PilotManager(session).submit_pilots(pilot_fields))
+        except BaseException:
+            session.close(cleanup=True)
+            raise
+        self._session = session
+        atexit.register(end_as_block, session)
+        return manager
+
+    def _submit(self, fn: Any, calls: list[tuple[Any, ...]], kwargs: dict[str, Any]) -> list[UnitFuture[Any]]:
+        if self._shut:
+            raise ShutDown("This Executor has been shut down, and takes no new calls.")
+        if (template := self._template).folder != os.getcwd():
+            template = self._template = Template(template.chosen)
+        if isinstance(fn, Task) and fn.options:
+            template = Template(template.chosen | fn.options)
+        drafts, drafter = Drafts(), Drafter(self._connection, self._manager, template, fn)
+        for args in calls:
+            drafter.add(drafts, args, kwargs)
+        futures: list[UnitFuture[Any]] = [UnitFuture(self, unit) for unit in self._connection.submit_later(drafts)]
+        for future in futures:
+            self._pending[future] = None
+            follow(future.unit, future)
+        return futures
+
+    def _cancel(self, futures: Iterable[UnitFuture[Any]]) -> None:
+        fresh = [each for each in futures if not each.done() and not each.unit._record.tries]
+        if (uids := [each.unit.uid for each in fresh if Future.cancel(each)]) and not self._connection.closed:
+            self._connection.request(CancelUnits(self._manager, uids))
+
+    def _wind_up(self) -> None:
+        concurrent.futures.wait(list(self._pending))
+        with self._lock:
+            if self._session is not None:
+                self._session.close()

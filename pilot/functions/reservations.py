@@ -1,0 +1,63 @@
+"""`reserve`: holds some of a pilot's resources back from scheduling."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from pilot import running
+from pilot.client import calls
+from pilot.client.arguments import uids_of
+from pilot.client.drafts import Drafts, Template
+from pilot.client.handles import ComputePilot, ComputeUnit
+from pilot.model import messages
+from pilot.model.errors import BadParameter, IncorrectState
+from pilot.model.records import Manager
+from pilot.model.states import FINAL, SCHED_DEFAULT, State
+from pilot.model.work import Work
+
+from .context import default_target
+from .tasks import checked_options
+
+_FIRST = 10**9
+
+
+@contextlib.contextmanager
+def reserve(
+    pilot: Any = None,
+    *,
+    cores: float = 0,
+    memory: Any = None,
+    gpus: float | None = None,
+    gpu_slots: int | None = None,
+    gpu_memory: Any = None,
+) -> Iterator[ComputeUnit]:
+    """Wait until these resources are free on the pilot, and hold them until the block or this process ends.
+
+    Inside a unit, the pilot defaults to the unit's own. The block gets a unit whose `execution_locations` say
+    which cores and GPUs are held.
+    """
+    asked = {"cores": cores, "memory": memory, "gpus": gpus, "gpu_slots": gpu_slots, "gpu_memory": gpu_memory}
+    if not any(asked.values()):
+        raise BadParameter(f"reserve() needs something to hold: one of {', '.join(asked)}.")
+    if pilot is None and running.ticket_path is not None:
+        connection, uid = calls.own_session()._connection, os.environ["PILOT_ID"]
+    else:
+        uid = uids_of([pilot], "pilot")[0]
+        connection = pilot._connection if isinstance(pilot, ComputePilot) else default_target()[0]
+    chosen = checked_options(asked) | {"pilot": uid, "priority": _FIRST, "restartable": False, "name": "reservation"}
+    template = Template(chosen | {"executable": "true", "held_by": connection.uid})
+    manager = f"reservations.{uid}"
+    if manager not in connection.mirror.managers:
+        connection.request(messages.PutManager(Manager(manager, SCHED_DEFAULT, hidden=True)))
+    connection.request(messages.AddPilots(manager, [uid]))
+    drafts = Drafts()
+    drafts.units.append(template.unit(connection.new_unit_uid(), manager, Work(template.settings), drafts.blobs))
+    (unit,) = connection.submit(drafts)
+    try:
+        if unit.wait(State.EXECUTING) in FINAL:
+            raise IncorrectState(f"Nothing could be reserved on {uid}: {unit.reason}.")
+        yield unit
+    finally:
+        if not connection.closed and unit.state not in FINAL:
+            unit.cancel()

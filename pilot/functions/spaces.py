@@ -1,0 +1,173 @@
+"""Names for units that can be used before the units exist."""
+
+import itertools
+import operator
+import time
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
+
+from pilot import pickling, running
+from pilot.client import waiting
+from pilot.client.connection import Connection
+from pilot.client.handles import ComputeUnit
+from pilot.client.quantities import timeout_seconds
+from pilot.model.errors import BadParameter
+from pilot.store.bells import new_uid
+
+from .context import default_target
+
+Index = tuple[int | str, ...]
+_MOST_NAME_LENGTH = 100
+_LOOK_EVERY = 0.02
+
+
+class TaskSpace:
+    """`T[i]` and `T[i, j]` name units, and `T[0:n]` several. Two spaces never share a unit, whatever they are called.
+
+    A slice without an end, and the space itself, stand for the matching names that this process has spawned so far.
+    """
+
+    def __init__(self, name: str = "T", _token: str | None = None) -> None:
+        if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= _MOST_NAME_LENGTH):
+            raise BadParameter(
+                f"A TaskSpace's name must be 1 to {_MOST_NAME_LENGTH} printable characters, not {name!r}."
+            )
+        self.name, self._token = name, _token or new_uid()
+        self._spawned: dict[Index, ComputeUnit] = {}
+
+    def __repr__(self) -> str:
+        return f"<TaskSpace {self.name}: {len(self._spawned)} spawned>"
+
+    def __getitem__(self, index: Any) -> Any:
+        parts = [_part(each) for each in (index if isinstance(index, tuple) else (index,))]
+        if not any(isinstance(part, range | slice) for part in parts):
+            return TaskName(self, tuple(parts))
+        if any(isinstance(part, slice) for part in parts):
+            found = (
+                each for each in list(self._spawned) if len(each) == len(parts) and all(map(_matches, parts, each))
+            )
+            return TaskNames(TaskName(self, each) for each in found)
+        axes = [part if isinstance(part, range) else (part,) for part in parts]
+        return TaskNames(TaskName(self, each) for each in itertools.product(*axes))
+
+    def __iter__(self) -> Iterator["TaskName"]:
+        return (TaskName(self, index) for index in list(self._spawned))
+
+    def __len__(self) -> int:
+        return len(self._spawned)
+
+    def __await__(self) -> Generator[Any, None, list[Any]]:
+        return TaskNames(self).__await__()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TaskSpace, (self.name, self._token)
+
+    def _for_cache(self, key_of: Callable[[str], str]) -> object:
+        return self.name
+
+
+def _part(given: Any) -> Any:
+    try:
+        if not isinstance(given, slice):
+            return given if isinstance(given, str) else operator.index(given)
+        start, step = operator.index(given.start or 0), operator.index(1 if given.step is None else given.step)
+        span = range(start, 0 if given.stop is None else given.stop, step)
+    except (TypeError, ValueError):
+        raise BadParameter(f"A TaskSpace's index is made of whole numbers, slices and text, not {given!r}.") from None
+    return span if given.stop is not None else given
+
+
+def _matches(part: Any, value: int | str) -> bool:
+    if isinstance(part, slice):
+        if part.start is None and part.step is None:
+            return True
+        steps, rest = divmod(value - (part.start or 0), part.step or 1) if isinstance(value, int) else (-1, 0)
+        return steps >= 0 and not rest
+    return value in part if isinstance(part, range) else bool(part == value)
+
+
+class TaskName:
+    """It serves wherever its unit would: as a dependency, as an argument, and to wait on."""
+
+    __slots__ = ("index", "name", "space", "uid")
+
+    def __init__(self, space: TaskSpace, index: Index) -> None:
+        self.space, self.index = space, index
+        self.name = f"{space.name}[{','.join(map(repr, index))}]"
+        self.uid = f"{self.name}.{space._token}"
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, TaskName) and other.uid == self.uid
+
+    def __hash__(self) -> int:
+        return hash(self.uid)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickling.reduce_input(self) or (TaskName, (self.space, self.index))
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        return self._awaited().__await__()
+
+    def unit(self, timeout: Any = None) -> ComputeUnit:
+        """Its unit, as soon as this or another process has spawned it."""
+        if (unit := self.space._spawned.get(self.index)) is not None:
+            return unit
+        connection = default_target()[0]
+        if (unit := connection.units([self.uid]).get(self.uid)) is not None:
+            return unit
+        with running.lending():
+            return self._await_spawn(connection, timeout_seconds(timeout))
+
+    def result(self, timeout: Any = None) -> Any:
+        seconds, began = timeout_seconds(timeout), time.monotonic()
+        unit = self.unit(seconds)
+        return unit.result(None if seconds is None else max(0.0, seconds - (time.monotonic() - began)))
+
+    def _await_spawn(self, connection: Connection, seconds: float | None) -> ComputeUnit:
+        mirror, deadline = connection.mirror, None if seconds is None else time.monotonic() + seconds
+
+        def stall() -> str | None:
+            managers = [each for each in list(mirror.managers.values()) if not each.hidden]
+            if any(each.unfinished - each.waiting > each.lending for each in managers):
+                return None  # a unit that is at work may yet spawn it
+            mirror.fold()
+            queued = list(connection.store.records.units(state=["Scheduling", "Unscheduled"]))
+            hopeless = not queued or waiting.stalled_units(connection, queued)
+            return f"{self.name} was never spawned" if hopeless else None
+
+        while True:
+            seen = mirror.position
+            if (unit := connection.units([self.uid]).get(self.uid)) is not None:
+                return unit
+            left = None if deadline is None else max(0.0, deadline - time.monotonic())
+            if left == 0 or not waiting.wait_until(connection, lambda: mirror.position > seen, left, stall):  # noqa: B023
+                raise TimeoutError(f"{self.name} has not been spawned after {seconds} s.")
+            time.sleep(_LOOK_EVERY)
+
+    async def _awaited(self) -> Any:
+        import asyncio
+
+        return await (self.space._spawned.get(self.index) or await asyncio.to_thread(self.unit))
+
+    def _for_cache(self, key_of: Callable[[str], str]) -> object:
+        return key_of(self.uid)
+
+
+class TaskNames(list[TaskName]):
+    """A slice of a TaskSpace."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TaskNames if pickling.scope.inputs is None else list, (list(self),)
+
+    def __await__(self) -> Generator[Any, None, list[Any]]:
+        return self._awaited().__await__()
+
+    def result(self) -> list[Any]:
+        with running.lending():
+            return [name.result() for name in self]
+
+    async def _awaited(self) -> list[Any]:
+        return [await name for name in self]

@@ -1,0 +1,68 @@
+"""`@spawn`: a function body that becomes a unit where it stands."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from types import FunctionType
+from typing import Any
+
+from pilot.client.arguments import uids_of
+from pilot.client.code import check_function, name_of
+from pilot.client.drafts import Drafts, Template
+from pilot.client.handles import ComputeUnit
+from pilot.client.submission import Drafter
+from pilot.model.errors import BadParameter
+
+from .context import default_target, send
+from .spaces import TaskName
+from .tasks import check_signature, checked_options
+
+
+def spawn(task_name: Any = None, dependencies: Any = (), **options: Any) -> Any:
+    """Submit the decorated function at once, with a copy of what it refers to. Its name becomes the unit.
+
+    `task_name` is from a TaskSpace. `dependencies` must be Done first: units, names, slices or lists of them.
+    So must those among the defaults of its parameters, which arrive as their results.
+    """
+    if callable(task_name):
+        return spawn(None, dependencies, **options)(task_name)
+    if task_name is not None and not isinstance(task_name, TaskName):
+        raise BadParameter(f"spawn() takes one name from a TaskSpace, such as T[i], or None; not {task_name!r:.80}.")
+    chosen = checked_options(options)
+    if parents := uids_of(list(_flat(dependencies)), "unit, a name from a TaskSpace,"):
+        chosen["depends_on"] = [*chosen.get("depends_on", ()), *parents]
+
+    def decorate(body: Callable[..., Any]) -> ComputeUnit:
+        check_function(body)
+        check_signature(body, (), {})
+        earlier = task_name and task_name.space._spawned.get(task_name.index)
+        if earlier and (earlier._record.entry or earlier.uid in earlier._connection.mirror.units):
+            raise BadParameter(f"{task_name} has been spawned already. Each name stands for one unit.")
+        function, args, kwargs = _without_defaults(body)
+        template = Template({"function": True, "name": task_name.name if task_name else name_of(body)} | chosen)
+        connection, manager = default_target()
+        drafts = Drafts()
+        Drafter(connection, manager, template, function).add(drafts, args, kwargs, task_name and task_name.uid)
+        (unit,) = send(connection, drafts)
+        if task_name is not None:
+            task_name.space._spawned[task_name.index] = unit
+        return unit
+
+    return decorate
+
+
+def _flat(given: Any) -> Iterator[Any]:
+    if isinstance(given, Iterable) and not isinstance(given, str | bytes):
+        for each in given:
+            yield from _flat(each)
+    elif given is not None:
+        yield given
+
+
+def _without_defaults(body: Callable[..., Any]) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
+    """The function, and its defaults as arguments."""
+    if not isinstance(body, FunctionType) or not (body.__defaults__ or body.__kwdefaults__):
+        return body, (), {}
+    call = inspect.signature(body, follow_wrapped=False).bind()
+    call.apply_defaults()
+    bare = FunctionType(body.__code__, body.__globals__, body.__name__, None, body.__closure__)
+    return bare, call.args, call.kwargs
