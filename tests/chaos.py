@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from pilot import ACTIVE, DONE, FAILED, FINAL, Session, UnitManager
+from pilot import ACTIVE, DONE, FAILED, FINAL, DatabaseError, Session, UnitManager
 from tests.faults.victims import roles
 from tests.servers import kill_all
 from tests.servers.mongo import Mongod
@@ -41,7 +41,10 @@ def parents_of(number, seed):
 def script(options):
     """The user's script, which is simply run again whenever it has been killed."""
     folder = Path(options.script)
-    session = Session(name=NAME, resume=True)
+    session = None
+    while session is None:
+        with contextlib.suppress(DatabaseError):  # only an open Session waits for an absent store
+            session = Session(name=NAME, resume=True)
     manager = UnitManager(session)
     if not manager.scheduler_details["autoscale"]:
         manager.autoscale({"cores": CORES}, PILOTS, PILOTS)

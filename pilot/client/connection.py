@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 from pilot.home import home, private_folder
 from pilot.model import errors
@@ -27,7 +28,9 @@ from .drafts import Drafts
 from .handles import ComputePilot, ComputeUnit
 from .mirror import Mirror
 from .outbox import Outbox
+from .patience import patient
 
+T = TypeVar("T")
 log = logging.getLogger("pilot")
 _SERVICE_START = 3.0  # before another start is tried
 _REMOTE_SERVICE_PATIENCE = 10.0
@@ -37,13 +40,16 @@ _PATIENCE = 90.0  # with a store that is away, or a journal that does not move
 
 class Connection:
     def __init__(self, address: Address, store: SessionStore) -> None:
-        self.address, self.store, self.uid = address, store, new_uid()
+        self.address, self.uid = address, new_uid()
+        self._direct = store  # for what must not wait
+        self.store = SessionStore(patient(store.backend, self.persist), store.uid)
+        self._follower = threading.Thread(target=self._follow, name="pilot-journal", daemon=True)
         self.closed, self._patience = False, _PATIENCE
         self.error: DatabaseError | DoesNotExist | None = None  # the last attempt to follow the journal met this
         self._pid, self._serial = os.getpid(), itertools.count()
         self._bell = Bell(self.uid)
         self.mirror = Mirror(
-            store, self.uid, lambda unit: ComputeUnit(self, unit), lambda each: ComputePilot(self, each)
+            self.store, self.uid, lambda unit: ComputeUnit(self, unit), lambda each: ComputePilot(self, each)
         )
         session = self.mirror.session
         self._service = service_bell(session.uid, session.created)
@@ -54,7 +60,6 @@ class Connection:
         self._beats, self._started_at = 0, -_SERVICE_START
         self._service_beats: set[tuple[str, int]] = set()
         self._service_seen = time.monotonic()
-        self._follower = threading.Thread(target=self._follow, name="pilot-journal", daemon=True)
         self._follower.start()
         atexit.register(self._at_exit)
 
@@ -116,7 +121,7 @@ class Connection:
         """Settle, and read what others have done meanwhile."""
         if not self.closed:
             self.settle()
-            self.persist(self.mirror.catch_up)
+            self.mirror.catch_up()
 
     def await_answer(self, number: int, raising: bool = True) -> None:
         mirror, position, since = self.mirror, -1, 0.0
@@ -163,9 +168,11 @@ class Connection:
         """From now on keep a service running, and local pilots with it."""
         with self._attaching:
             if not self._attached and not self.closed:
-                self.persist(self._beat)
                 self._attached = True
-                self._ensure_service()
+                # The follower tries again and tells. Meanwhile a store on a full disk can still be read.
+                with contextlib.suppress(DatabaseError):
+                    self._beat()
+                    self._ensure_service()
 
     def close(self) -> None:
         """Stop following. What is held is sent first."""
@@ -183,7 +190,7 @@ class Connection:
             self.mirror.notify()
             with contextlib.suppress(DatabaseError):
                 if self._attached and self.error is None:
-                    self.store.records.drop_beats([self.uid])
+                    self._direct.records.drop_beats([self.uid])
             self._bell.close()
             with contextlib.closing(Bell()) as bell:
                 bell.ring(self._service)
@@ -203,14 +210,15 @@ class Connection:
             self.settle()
             self.close()
 
-    def persist(self, action: Callable[[], object], note: str = "") -> None:
+    def persist(self, action: Callable[[], T], note: str = "") -> T:
         """Ride out a short outage, such as a restart or an election."""
         deadline = time.monotonic() + self._patience
         while True:
             try:
-                action()
-                return
+                return action()
             except DatabaseError as error:
+                if threading.current_thread() is self._follower:  # it tells of the outage, and has its own loop
+                    raise
                 if time.monotonic() > deadline or error.lasting:
                     raise DatabaseError(f"{note}{error}") from None
                 time.sleep(0.25)
@@ -223,7 +231,7 @@ class Connection:
     def _beat(self) -> None:
         self._beats += 1
         role = Role.UNIT if self.inside_unit else Role.SCRIPT
-        self.store.records.beat(
+        self._direct.records.beat(
             Beat(self.uid, role, self._beats, socket.gethostname(), os.getpid(), self.mirror.position)
         )
 
@@ -232,12 +240,14 @@ class Connection:
             now = time.monotonic()
             self._remote = not listens(self._service)  # or still starting, and cannot ring yet
             if not self._remote:
+                self._started_at = -_SERVICE_START
                 return
             # A service that a unit started would end with that unit, and be far from the user's files and keys.
             if self.inside_unit or now - self._started_at < _SERVICE_START or self.closed:
                 return
             here = socket.gethostname()
-            beats = {(each.uid, each.counter) for each in self.store.records.beats(role="SERVICE") if each.host != here}
+            services = self._direct.records.beats(role="SERVICE")
+            beats = {(each.uid, each.counter) for each in services if each.host != here}
             if beats - self._service_beats:
                 self._service_seen = now
             self._service_beats = beats

@@ -47,6 +47,8 @@ class LocalLauncher(Launcher):
         if left := self._tagged():  # the keeper, which ends what its agent leaves, was itself killed
             linux.send_signal(linux.with_descendants(left, linux.processes()), signal.SIGKILL)
             return JobStatus(JobState.RUNNING)
+        if code and code > 128:  # the keeper passes on its agent's signal as a shell would
+            code = 128 - code
         return JobStatus(JobState.GONE, f"its agent {linux.describe_exit(code)}" if code else None)
 
     def cancel(self, job: str) -> None:

@@ -3,16 +3,20 @@
 import os
 from collections.abc import Iterable
 
-from pilot.model.messages import Beat
+from pilot.model.messages import Beat, Role
 
 LEASE = float(os.environ.get("PILOT_LEASE") or 20)
 BEAT = min(2.0, LEASE / 8)
+_REMOTE_LEASES = 6  # a network may fail for a while, and a batch job is dear. Its launcher tells of a real death.
 
 
 class Liveness:
-    def __init__(self, lease: float = LEASE, witness: str | None = None) -> None:
-        """`witness` is the service's own beat. While that stands still, the store takes nobody's."""
-        self._lease, self._witness = lease, witness
+    def __init__(self, lease: float = LEASE, witness: str | None = None, host: str | None = None) -> None:
+        """`witness` is the service's own beat. While that stands still, the store takes nobody's.
+
+        Agents elsewhere than on `host` get several leases.
+        """
+        self._lease, self._witness, self._host = lease, witness, host
         self.beats: dict[str, Beat] = {}
         self._changed: dict[str, tuple[int, float]] = {}  # the counter, and when it was first seen
         self._observed: float | None = None
@@ -33,7 +37,12 @@ class Liveness:
             if own is None or now - own[1] > self._lease / 2:
                 self._changed = {self._witness: own} if own else {}
                 return set()
-        return {uid for uid, (_, since) in self._changed.items() if now - since > self._lease}
+        return {uid for uid, (_, since) in self._changed.items() if now - since > self._lease_of(uid)}
+
+    def _lease_of(self, uid: str) -> float:
+        beat = self.beats.get(uid)
+        remote = beat is not None and beat.role is Role.AGENT and self._host not in (None, beat.host)
+        return self._lease * (_REMOTE_LEASES if remote else 1)
 
     def start_afresh(self) -> None:
         self._changed = {}

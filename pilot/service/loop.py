@@ -49,7 +49,7 @@ class Service:
         self._bell = bell
         self._presence = Bell(self._uid)  # tells its beat from that of a killed predecessor
         self._store = SessionStore(self._persist(lambda: connect(address)), session)
-        liveness = Liveness(witness=self._uid)
+        liveness = Liveness(witness=self._uid, host=self._host)
         self._engine = Engine(self._store, self._uid, self._make_scheduler, _guarded, liveness, self._is_present)
         self._epoch = time.time() - steady_time()  # the rules' clock must not jump
         self._events: deque[Event] = deque()

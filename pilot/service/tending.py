@@ -78,6 +78,10 @@ class Tender(threading.Thread):
                     launcher.cancel(job)
                 status = launcher.status(job)
                 if status.state is JobState.GONE:
+                    if self._launch.spec.cleanup:
+                        from .transfers import clear_delivered
+
+                        clear_delivered(self._launch)
                     self._emit(JobGone(uid, status.reason or "its agent ended unasked", launcher.log()))
                     return
                 if status.state is not JobState.UNKNOWN and status != seen:
