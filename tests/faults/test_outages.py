@@ -1,0 +1,170 @@
+"""The store dies, freezes, loses replies, fills its disk or is opened from a second host."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import textwrap
+import time
+
+import psutil
+import pytest
+
+from pilot import ACTIVE, DONE, EXECUTING, FAILED, DatabaseError, Session
+from pilot.store.mongo import MongoBackend
+from pilot.store.sqlite import SqliteBackend
+from tests.faults.tools import LEASE, Gate, finals, require_namespaces, write_lock
+from tests.servers.mongo import Mongod, ReplicaSet
+from tests.support import eventually, is_running, manager_with
+
+
+def ride_out(manager, folder, outage):
+    """A unit ends during `outage`, which outlasts the lease. Its child and a bystander must not notice."""
+    folder.mkdir()
+    ending, staying = Gate(folder, "ending"), Gate(folder, "staying")
+    units = manager.submit_units([ending.unit(), staying.unit()])
+    child = manager.submit_units({"command": f"echo ran >>{folder}/child", "depends_on": units[0]})
+    manager.wait_units(units, EXECUTING)
+    with outage:
+        ending.open()
+        eventually(lambda: not is_running(ending.await_try()))
+        time.sleep(1.25 * LEASE)  # the length of the outage
+    assert child.wait() == DONE
+    staying.open()
+    manager.wait_units()
+    assert [(finals(unit), len(unit.attempts)) for unit in (*units, child)] == [([DONE], 1)] * 3
+    assert (len(ending.tries), len(staying.tries), (folder / "child").read_text()) == (1, 1, "ran\n")
+    assert [pilot.state for pilot in manager.get_pilots()] == [ACTIVE]
+
+
+@contextlib.contextmanager
+def between(begin, end):
+    begin()
+    try:
+        yield
+    finally:
+        end()
+
+
+def test_sqlite_takes_no_writes_for_longer_than_the_lease(tmp_path, short_lease, open_session):
+    url = f"sqlite:///{tmp_path}/store.db"
+    ride_out(manager_with(open_session(url)), tmp_path / "locked", write_lock(url))
+
+
+def test_mongod_is_killed_and_later_frozen_for_longer_than_the_lease(tmp_path, short_lease):
+    with Mongod(tmp_path / "mongod") as server, Session(f"{server.url}/outage") as session:
+        manager = manager_with(session)
+        ride_out(manager, tmp_path / "killed", between(server.kill, server.start))
+        process = psutil.Process(server.pid)
+        ride_out(manager, tmp_path / "frozen", between(process.suspend, process.resume))
+
+
+def test_a_replica_set_loses_its_primary_in_mid_run(tmp_path):
+    log = tmp_path / "log"
+    with ReplicaSet(tmp_path) as servers, Session(servers.url, "failover") as session:
+        manager = manager_with(session)
+
+        def wave(numbers, **fields):
+            return manager.submit_units([{"command": f"sleep 0.02; echo {n} >>{log}", **fields} for n in numbers])
+
+        units = wave(range(60))
+        units[10].wait()
+        old = servers.primary()
+        old.kill()
+        assert manager.get_units(state=DONE)  # reads wait for the election too
+        units += wave(range(60, 80), depends_on=units[-1])
+        assert manager.wait_units() == [DONE] * 80
+        assert servers.primary() is not old
+        assert sorted(map(int, log.read_text().split())) == list(range(80))
+        assert all(finals(unit) == [DONE] and len(unit.attempts) == 1 for unit in units)
+        assert [pilot.state for pilot in manager.get_pilots()] == [ACTIVE]
+
+
+def test_the_reply_to_every_committed_write_is_lost_once(url, tmp_path, tamper, monkeypatch, open_session):
+    backend = SqliteBackend if url.startswith("sqlite") else MongoBackend
+    source = f"""
+        from {backend.__module__} import {backend.__name__} as Backend
+        from pilot.model.errors import DatabaseError
+
+        def losing(write):
+            seen = set()
+            def first_reply_lost(self, *arguments):
+                reply = write(self, *arguments)
+                if repr(arguments) in seen:
+                    return reply
+                seen.add(repr(arguments))
+                with open({str(tmp_path / "lost")!r}, "a") as file:
+                    print(write.__name__, file=file)
+                raise DatabaseError("The reply was lost.")
+            return first_reply_lost
+
+        Backend.send, Backend.append = losing(Backend.send), losing(Backend.append)
+    """
+    tamper(source, "pilot.service", "pilot.agent")
+    for method in ("send", "append"):
+        monkeypatch.setattr(backend, method, getattr(backend, method))  # so that it is put back
+    exec(textwrap.dedent(source), {})
+
+    manager, log = manager_with(open_session()), tmp_path / "log"
+    units = manager.submit_units([{"command": f"echo {n} >>{log}"} for n in range(4)])
+    units.append(manager.submit_units({"command": f"echo 4 >>{log}", "depends_on": units}))
+    assert manager.wait_units() == [DONE] * 5
+    assert sorted(log.read_text().split()) == list("01234")
+    assert [(finals(unit), len(unit.attempts)) for unit in units] == [([DONE], 1)] * 5
+    assert [pilot.state for pilot in manager.get_pilots()] == [ACTIVE]
+    assert set((tmp_path / "lost").read_text().split()) == {"send", "append"}
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    require_namespaces()
+    folder = tmp_path / "disk"
+    folder.mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "small", folder], check=True)
+    yield folder
+    subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+def fill(folder):
+    with pytest.raises(OSError, match="No space"), open(folder / "filler", "wb", buffering=0) as file:
+        while True:
+            file.write(bytes(4096))
+
+
+def test_the_disk_fills_under_the_store(small_disk, tmp_path, name, short_lease, open_session):
+    url, gate = f"sqlite:///{small_disk}/store.db", Gate(tmp_path)
+    session = open_session(url, name=name)
+    manager = manager_with(session)
+    done, running = manager.submit_units([{"command": "echo kept"}, gate.unit()])
+    assert (done.wait(), running.wait(EXECUTING)) == (DONE, EXECUTING)
+    fill(small_disk)
+    gate.open()
+    with pytest.raises(DatabaseError, match="Free some disk space"):
+        manager.submit_units({"command": "true"})
+    reader = Session(url, uid=name)
+    assert reader.status()["units"] == {DONE: 1, EXECUTING: 1}
+
+    (small_disk / "filler").unlink()
+    assert reader.get_unit_managers()[0].get_units(done.uid).stdout == "kept\n"
+    assert manager.submit_units({"command": "true"}).wait() == DONE
+    assert (running.wait(), len(gate.tries)) == (DONE, 1)
+    assert [pilot.state for pilot in manager.get_pilots()] == [ACTIVE]
+
+
+def test_the_disk_fills_under_a_sandbox(url, small_disk, session):
+    manager = manager_with(session, {"cores": 1, "sandbox": small_disk})
+    unit = manager.submit_units({"command": "head -c 20M /dev/zero"})
+    assert unit.wait() == FAILED
+    assert "the disk is full" in unit.reason
+    os.unlink(unit.output_path())
+    assert manager.submit_units({"command": "echo room"}).result() == "room\n"
+
+
+def test_sqlite_refuses_a_second_host_while_in_use(session, manager):
+    require_namespaces()
+    source = "import socket, sys, pilot; socket.sethostname('elsewhere'); pilot.Session(uid=sys.argv[1])"
+    command = ["unshare", "--uts", sys.executable, "-c", source, session.uid]
+    refusal = subprocess.run(command, capture_output=True, text=True, timeout=60).stderr.splitlines()[-1]
+    assert "DatabaseError" in refusal
+    assert "MongoDB" in refusal
+    assert manager.submit_units({"executable": "true"}).wait() == DONE
