@@ -28,10 +28,10 @@ def stage_in(settings: Settings, sandbox: str, root: str, sources: Mapping[str, 
 
 
 def stage_out(settings: Settings, sandbox: str, root: str) -> str | None:
-    mover = Mover(durable=True)
+    folder, mover = settings.folder if os.path.isdir(settings.folder) else sandbox, Mover(durable=True)
     try:
         for directive in _own(settings.output_staging):
-            target = locate(directive.target, settings.folder, root)
+            target = locate(directive.target, folder, root)
             mover.apply(directive.action, unit_item(directive.source, target, sandbox, root, settings.cwd))
     except StagingError as error:
         return f"output staging failed: {error}"

@@ -54,10 +54,12 @@ def unit_file(unit: "ComputeUnit", name: str | os.PathLike[str]) -> UnitFile:
     return UnitFile(unit.uid, text)
 
 
-def read_output(unit: "ComputeUnit") -> bytes:
-    """All of a unit's stdout."""
+def read_output(unit: "ComputeUnit", stream: str = "stdout") -> bytes:
+    """All of a unit's stdout or stderr."""
     pilot = unit._connection.mirror.pilots.get(unit.pilot_id or "")
     try:
-        return (HERE if pilot is None else Side.of(pilot._launch())).read(unit.output_path() or "")
+        return (HERE if pilot is None else Side.of(pilot._launch())).read(unit.output_path(stream) or "")
     except (OSError, StagingError) as error:
-        raise DoesNotExist(f"The whole output of {unit.uid} cannot be read ({error}). `stdout` has its end.") from None
+        raise DoesNotExist(
+            f"The whole output of {unit.uid} cannot be read ({error}). `{stream}` has its end."
+        ) from None

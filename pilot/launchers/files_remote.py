@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shlex
 import subprocess
 import tempfile
@@ -20,6 +21,7 @@ from .files import Item, Mover, StagingError, remove
 # Scripts arrive on stdin, so that the user's login shell, whatever it is, never sees a file name.
 _READ_SCRIPT = ["bash", "-c", 'IFS= read -r -d "" script && eval "$script"']
 _MARK = "pilot-data-follows"  # start-up files may print to stdout first
+_MEMBER = "pilot-item-"  # and a number: the name under which an item travels
 _UNREACHABLE = 255  # ssh's own failure
 _PAUSES = (1, 2, 4, 8, 16, 32)
 
@@ -44,14 +46,21 @@ find -L * '(' -type f -o -type d ')' -print0 | tar -chf - --hard-dereference --m
 """
 _UNPACK = """
 while IFS= read -r line || exit 1; [[ $line != *{mark} ]]; do :; done
-mkdir -p -- {folder} || mkdir -p -- {folder}
-work=$(mktemp -d -p {folder} .pilot-XXXXXXXX.part); clear_on_exit; cd "$work"
+folder={folder}; mkdir -p -- "$folder" || mkdir -p -- "$folder"  # an agent may remove a parent that it finds empty
+[[ ! -d {first} ]] || folder={first}  # the folder around it may be closed to us
+work=$(mktemp -d -p "$folder" .pilot-XXXXXXXX.part); clear_on_exit; cd "$work"
 tar -xipf - --no-same-owner --warning=no-timestamp
 [[ -e whole ]] || fail "the data was cut short"
 {sync}
+rename() {{
+    if [[ ${{2%/*}} == "$folder" ]]; then mv -fT -- "$1" "$2"; return; fi
+    local near=${{2%/*}}/${{work##*/}}~  # this may be another file system, to which mv copies
+    mv -T -- "$1" "$near" || {{ rm -rf -- "$near"; exit 1; }}
+    mv -fT -- "$near" "$2" || {{ mv -T -- "$near" "$1"; return 1; }}
+}}
 publish() {{
     if [[ ! -d $1 || ! -d $2 ]]; then
-        mv -fT -- "$1" "$2" && return
+        rename "$1" "$2" && return
         [[ -d $1 && -d $2 ]]  # another unit has just made it
     fi
     local each; for each in "$1"/*; do publish "$each" "$2/${{each##*/}}"; done
@@ -61,7 +70,8 @@ land() {{ if [[ ! -d $1 && -d $2 ]]; then publish "$1" "$2/$3"; else publish "$1
 """
 _LINK = """
 [[ -e {source} ]] || fail {missing}
-[[ {source} -ef {target} ]] || {{ mkdir -p -- "$(dirname -- {target})"; ln -sfn -- {source} {target}; }}
+[[ ! {source} -ef {target} && ! {source} -ef {inside} ]] || exit 0
+target={target}; mkdir -p -- "${{target%/*}}/"; ln -sfn -- {source} "$target"
 """
 
 
@@ -106,7 +116,7 @@ class Side:
     def run(self, script: str) -> bytes:
         with _Script(self, script, subprocess.PIPE) as running:
             output = running.process.communicate()[0]
-            _check(f"a command on {self.host} failed", running)
+            _check(f"a command on {self.host} failed", [running])
         return output
 
 
@@ -135,37 +145,39 @@ def carry(items: Iterable[Item], origin: Side, destination: Side, mover: Mover) 
 def apply_on(side: Side, action: Action, item: Item) -> None:
     """COPY, LINK or MOVE on a pilot's side, without its agent."""
     source, target = _quoted(item.source), _quoted(item.destination)
+    inside = _quoted(f"{item.destination}/{item.name}")
     if side == HERE:
         Mover().apply(action, item)
     elif action is Action.LINK:
         missing = shlex.quote(f"{side.show(item.source)} does not exist")
-        side.run(_LINK.format(source=source, target=target, missing=missing))
+        side.run(_LINK.format(source=source, target=target, inside=inside, missing=missing))
     else:
         carry([item], side, side, Mover())
         if action is Action.MOVE:
-            inside = _quoted(f"{item.destination}/{item.name}")
             side.run(f"[[ {source} -ef {target} || {source} -ef {inside} ]] || rm -rf -- {source}")
 
 
 def _stream(items: list[Item], folder: str, origin: Side, destination: Side) -> None:
     offers, landings = [], []
     for number, item in enumerate(items):
-        offers.append(f"offer {number} {_quoted(item.source)} {shlex.quote(origin.show(item.source))} {item.optional}")
-        landings.append(f"land {number} {_quoted(item.destination)} {shlex.quote(item.name)}")
+        member, shown = f"{_MEMBER}{number}", shlex.quote(origin.show(item.source))
+        offers.append(f"offer {member} {_quoted(item.source)} {shown} {item.optional}")
+        landings.append(f"land {member} {_quoted(item.destination)} {shlex.quote(item.name)}")
     pack = _PACK.format(lines="\n".join(offers), mark=_MARK)
     sync = "find . -type f -exec sync {} +" if destination == HERE else ""  # the original may be removed next
-    unpack = _UNPACK.format(lines="\n".join(landings), mark=_MARK, folder=_quoted(folder), sync=sync)
+    first = _quoted(items[0].destination)
+    unpack = _UNPACK.format(lines="\n".join(landings), mark=_MARK, folder=_quoted(folder), first=first, sync=sync)
     more = f" and {len(items) - 1} more" if len(items) > 1 else ""
     what = f"cannot transfer {origin.show(items[0].source)}{more} to {destination.show(folder)}"
     if origin == destination:  # the data need not travel
         with _Script(origin, f"({pack}) | ({unpack})", subprocess.DEVNULL) as both:
-            _check(what, both)
+            _check(what, [both], items)
         return
     with (
         _Script(destination, unpack, subprocess.DEVNULL) as receiver,
         _Script(origin, pack, receiver.process.stdin) as sender,
     ):
-        _check(what, sender, receiver)
+        _check(what, [sender, receiver], items)
 
 
 class _Script:
@@ -202,11 +214,13 @@ class _Script:
         return self._errors.read().decode(errors="replace").splitlines()
 
 
-def _check(what: str, *scripts: _Script) -> None:
+def _check(what: str, scripts: list[_Script], items: Sequence[Item] = ()) -> None:
     if not (failed := [script for script in scripts if script.wait()]):
         return
     lines = [script.complaints() for script in failed]
     said = "; ".join(line.replace(_MARK, "").strip() for each in lines for line in each[-2:] if line.strip())
+    sources = {f"{_MEMBER}{number}": item.source for number, item in enumerate(items)}
+    said = re.sub(rf"{_MEMBER}\d+", lambda member: sources.get(member[0], member[0]), said)
     if any(script.side.shell and script.wait() == _UNREACHABLE for script in failed):
         raise _Unreachable(f"{what}: {said or 'the connection broke'}")
     if missing := [line for line in lines[0] if _MARK in line and line.endswith("does not exist")]:

@@ -89,7 +89,8 @@ class _Job:
 
     def _deliver(self) -> None:
         settings, root, side = self._settings, self._root, Side.of(self._own)
-        items, moved = defaultdict(list), {}
+        items = defaultdict(list)
+        moved: dict[str, str] = {}
         for directive in sorted(settings.output_staging, key=lambda each: each.action is Action.TRANSFER):
             target = locate(directive.target, settings.folder, root)
             item = unit_item(directive.source, target, self._transfer.sandbox, root, settings.cwd)
