@@ -1,6 +1,7 @@
 """Ranges, lists and text files, as people type and save them."""
 
 import codecs
+import os
 import re
 import sys
 from pathlib import Path
@@ -72,6 +73,15 @@ def _unmarked_encoding(data: bytes) -> str:
     if abs(even - odd) > len(data[:1000]) / 4 and (b"\n\0" in data or b"\0\n" in data or b"\r\0" in data):
         return "utf-16-be" if even > odd else "utf-16-le"
     return "utf-8"
+
+
+def for_programs(text: str) -> str:
+    """Text that the locale cannot spell goes to programs as UTF-8."""
+    try:
+        os.fsencode(text)
+    except UnicodeEncodeError:
+        return os.fsdecode(text.encode(errors="surrogateescape"))
+    return text
 
 
 def read_lines(source: Source, encoding: str | None = None) -> list[Row]:

@@ -25,7 +25,7 @@ def logs(
     unit: Annotated[
         str | None,
         Argument(
-            metavar="[UNIT]", help="A unit's name or uid, or a pilot's uid. Default: all units.", show_default=False
+            metavar="UNIT", help="A unit's name or uid, or a pilot's uid. Default: all units.", show_default=False
         ),
     ] = None,
     follow: Annotated[bool, Option("--follow", "-f", help="Go on printing until the end.")] = False,

@@ -49,7 +49,7 @@ def sessions(store: Store, as_json: Json = False) -> None:
 
 def status(
     store: Store,
-    name: Annotated[str | None, session_argument("Default: the newest.", "[SESSION]")] = None,
+    name: Annotated[str | None, session_argument("Default: the newest.")] = None,
     as_json: Json = False,
 ) -> None:
     """Show how far a Session is, what failed, and why units wait."""
@@ -67,7 +67,7 @@ def status(
     created = local_time(_dated(whole)["created"])
     print_fields({"Session": name, "State": phase, "Units": tally(counts), "Created": created})
     live = [pilot for pilot in whole["pilots"] if pilot["state"] not in FINAL]
-    if pilots := live[:_PILOTS] or whole["pilots"][-1:]:
+    if pilots := live[:_PILOTS] or (whole["pilots"][-1:] if phase == "stopped" else []):
         _heading("Pilots" if live else "Last pilot", len(pilots), len(live))
         print_table(None, map(_pilot_cells, pilots), indent="  ")
     if running:

@@ -48,7 +48,7 @@ def cancel(
     store: Store,
     which: Annotated[
         list[str] | None,
-        Argument(metavar="[UNIT]...", help="Units' names or uids, or pilots' uids. Default: all.", show_default=False),
+        Argument(metavar="UNIT", help="Units' names or uids, or pilots' uids. Default: all.", show_default=False),
     ] = None,
 ) -> None:
     """Cancel some units or pilots, or all of a Session. Its records stay."""
@@ -74,7 +74,7 @@ def cancel(
 
 
 def rm(
-    names: Annotated[list[str], session_argument("Their names.", "SESSION...")],
+    names: Annotated[list[str], session_argument("Their names.")],
     store: Store,
     force: Annotated[bool, Option("--force", "-f", help="Cancel unfinished units first.")] = False,
 ) -> None:
@@ -92,7 +92,7 @@ def rm(
 
 def serve(
     store: Store,
-    names: Annotated[list[str] | None, session_argument("Default: all with work.", "[SESSION]...")] = None,
+    names: Annotated[list[str] | None, session_argument("Default: all with work.")] = None,
     as_json: Json = False,
 ) -> None:
     """Set Sessions going again after their host was down."""

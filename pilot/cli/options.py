@@ -21,8 +21,8 @@ def _session_names(incomplete: str) -> list[str]:
         return []
 
 
-def session_argument(text: str = "The Session's name.", metavar: str = "SESSION") -> Any:
-    return Argument(help=text, metavar=metavar, autocompletion=_session_names, show_default=False)
+def session_argument(text: str = "The Session's name.") -> Any:
+    return Argument(help=text, metavar="SESSION", autocompletion=_session_names, show_default=False)
 
 
 def option(panel: str | None, metavar: str | None, text: str, *flags: str, **more: Any) -> Any:
@@ -30,10 +30,10 @@ def option(panel: str | None, metavar: str | None, text: str, *flags: str, **mor
 
 
 SessionName = Annotated[str, session_argument()]
-UnitNames = Annotated[list[str] | None, Argument(metavar="[UNIT]...", help="Names or uids.", show_default=False)]
+UnitNames = Annotated[list[str] | None, Argument(metavar="UNIT", help="Names or uids.", show_default=False)]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Detach = Annotated[bool, Option("--detach", "-d", help="Return at once. The work goes on without this terminal.")]
-Quiet = Annotated[bool, Option("--quiet", "-q", help="Print neither progress nor the units' output.")]
+Quiet = Annotated[bool, Option("--quiet", "-q", help="Show no progress, and a summary only if units fail.")]
 States = Annotated[
     list[str] | None,
     option(None, "STATE", "Only these: done, failed, canceled, running, waiting or an exact state.", "--state", "-s"),
@@ -54,14 +54,14 @@ class UnitOptions:
     timeout: Annotated[str | None, _unit("TIME", "A limit for each try, such as 90s or 2h.")] = None
     estimate: Annotated[str | None, _unit("TIME", "Start it only on a pilot with this long left.")] = None
 
-    def fields(self) -> dict[str, Any]:
+    def fields(self, defaults_too: bool = False) -> dict[str, Any]:
         from pilot import ComputeUnitDescription
 
         fields = _given(self)
         if self.ranks is not None:
             fields = {"mpi": True, "cores": self.ranks} | fields
         checked = ComputeUnitDescription(**fields)
-        return {name: checked[name] for name in fields}
+        return {name: checked[name] for name in ([*vars(self), "mpi"] if defaults_too else fields)}
 
 
 @dataclass

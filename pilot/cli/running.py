@@ -29,7 +29,7 @@ def run(
     store: Store,
     command: Annotated[
         list[str] | None,
-        Argument(metavar="-- COMMAND...", help="A program and its arguments. No shell reads them.", show_default=False),
+        Argument(metavar="COMMAND", help="A program and its arguments. No shell reads them.", show_default=False),
     ] = None,
     name: Annotated[str | None, option(None, "NAME", "Name the Session, to find it later.", "--name", "-n")] = None,
     resume: Annotated[bool, Option("--resume", help="Skip what the Session --name has done already.")] = False,
@@ -41,7 +41,6 @@ def run(
 ) -> None:
     """Run a command for each number, line or table row.
 
-    \b
     pilot run --range 1-1000 -- ./simulate --seed {}
     ls *.log | pilot run --lines - -- gzip {}
     pilot run --lines files.txt -- bash -c 'sort {} > {.}.sorted'
@@ -75,7 +74,7 @@ def run(
         with stopping_on_interrupt(store, session):
             try:
                 manager = UnitManager(session)
-                units, done = _submit(session, manager, descriptions, needs.fields(), place)
+                units, done = _submit(session, manager, descriptions, needs.fields(defaults_too=True), place)
             except BadParameter:
                 if is_new:  # leave no pilot in a queue, and the name free for the corrected command
                     session.close(cleanup=True)
@@ -87,7 +86,7 @@ def run(
             if not (quiet or as_json):
                 say(f"{session.uid}: {counted(len(units), 'unit')}{skipped}")
             watch = Watch(store, session, [Batch(manager, units)], quiet or as_json)
-            watch.print_output(keep_order, done)
+            watch.follow(not as_json, keep_order, done)
             status = watch.conclude(as_json)
             if _is_finished(session):
                 session.close()
@@ -118,6 +117,8 @@ def retry(
         was_closed = session.closed
         named = store.find_units(session, units) if units else None
     with store.open(name, reopen=was_closed) as session, stopping_on_interrupt(store, session):
+        # First, since the units may no longer fit the pilots that there are.
+        started = _provide_pilot(session, session.get_unit_managers(), place, {}) if place.are_given else None
         batches = []
         for manager in session.get_unit_managers():
             if named is None:
@@ -127,10 +128,9 @@ def retry(
                 left = manager.retry_units([unit.uid for unit in named.get(manager.uid, ())], **changes)
             if left:
                 batches.append(Batch(manager, left))
-        try:
-            started = _provide_pilot(session, [batch.manager for batch in batches], place)
-        except BadParameter as error:
-            raise BadParameter(f"{error} The units wait: {store.hint('add', name)} starts a pilot.") from None
+        if not place.are_given:
+            last = next((pilot.description.chosen() for pilot in reversed(pilots_of(session))), {})
+            started = _provide_pilot(session, [batch.manager for batch in batches], place, last)
         count = counted(sum(len(batch.units or ()) for batch in batches), "unit")
         if detach and batches:
             _leave(store, session, f"{count} queued", as_json)
@@ -140,7 +140,7 @@ def retry(
             if not (quiet or as_json):
                 say(f"{name}: {count} to run")
             watch = Watch(store, session, batches, quiet or as_json)
-            watch.print_output()
+            watch.follow(not as_json)
             status = watch.conclude(as_json)
         else:
             say(f"{name}: no unit has failed or is unfinished. To run others again, name them.")
@@ -190,7 +190,7 @@ def _submit(
         if dropped or stale:
             manager.cancel_units(dropped + stale)
             manager.wait_units(dropped + stale)
-    _provide_pilot(session, [manager], place)
+    _provide_pilot(session, [manager], place, {})
     new = iter(manager.submit_units([each for each, unit in zip(descriptions, paired, strict=True) if unit is None]))
     if again := [unit for unit in paired if unit and unit.state in (State.FAILED, State.CANCELED)]:
         manager.retry_units(again, **changes)
@@ -222,10 +222,11 @@ def _print_plan(descriptions: list[dict[str, Any]], as_json: bool) -> None:
         sys.stdout.writelines(show(command_text(each)) + "\n" for each in descriptions)
 
 
-def _provide_pilot(session: "Session", managers: list["UnitManager"], place: PilotOptions) -> "ComputePilot | None":
-    """Start a pilot unless such a one is running. Without options, that is one like the Session's last."""
-    earlier = pilots_of(session)
-    wanted = place.fields() if place.are_given or not earlier else earlier[-1].description.chosen()
+def _provide_pilot(
+    session: "Session", managers: list["UnitManager"], place: PilotOptions, default: dict[str, Any]
+) -> "ComputePilot | None":
+    """Start a pilot unless such a one is running. Without options, any running pilot will do."""
+    wanted = place.fields() if place.are_given else default
 
     def is_served(manager: "UnitManager") -> bool:
         live = [pilot for pilot in manager.get_pilots() if pilot.state not in FINAL]

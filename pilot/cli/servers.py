@@ -4,16 +4,13 @@ import dataclasses
 import sys
 from typing import Annotated
 
-from typer import Option, Typer
+from typer import Option
 
 from .options import Json, option
 from .store import Store
 from .terminal import Exit, print_fields, print_json, say
 
-db = Typer(help="Run the private MongoDB that --db managed uses.", no_args_is_help=True)
 
-
-@db.command()
 def start(expose: Annotated[bool, Option("--expose", help="Let other hosts connect.")] = False) -> None:
     """Start it, or find it running."""
     from pilot.store import managed
@@ -23,7 +20,6 @@ def start(expose: Annotated[bool, Option("--expose", help="Let other hosts conne
     say("To use it, add --db managed to a command, or: export PILOT_DB_URL=managed")
 
 
-@db.command()
 def stop() -> None:
     """Stop it. The data, password and port are kept."""
     from pilot.store import managed
@@ -31,7 +27,6 @@ def stop() -> None:
     say("The managed database is stopped." if managed.stop() else "The managed database was not running.")
 
 
-@db.command()
 def status(as_json: Json = False) -> None:
     """Show whether it runs, and where."""
     from pilot.store import managed
@@ -47,7 +42,6 @@ def status(as_json: Json = False) -> None:
         sys.exit(Exit.STUCK)
 
 
-@db.command()
 def url(as_json: Json = False) -> None:
     """Print its URL, with the password."""
     from pilot.store import managed

@@ -37,7 +37,10 @@ class Sweep:
         environment, columns = self._environment(), None
         if self.commands is not None:
             lines = [row.values[""] for row in inputs.read_commands(inputs.Source.read(self.commands), self.encoding)]
-            return [{"command": line, "environment": environment, "name": line[:_NAME_LENGTH]} for line in lines]
+            return [
+                {"command": inputs.for_programs(line), "environment": environment, "name": line[:_NAME_LENGTH]}
+                for line in lines
+            ]
         if self.table is not None:
             wanted = names_in([*words, *environment.values()])
             columns, rows = read_table(inputs.Source.read(self.table), wanted, self.encoding)

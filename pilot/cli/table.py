@@ -115,7 +115,7 @@ def _read_json(source: Source, lines: list[str], wanted: Collection[str]) -> Tab
         else:
             objects = []
             for number, line in enumerate(lines, 1):
-                if line.strip():
+                if line.strip() and not line.lstrip().startswith(("#", "//")):
                     objects.append((number, msgspec.json.decode(line.strip(), type=_Object)))
         for number, found in objects:
             for key in found:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from pilot.model.errors import BadParameter
 
-from .inputs import Row
+from .inputs import Row, for_programs
 from .table import column_key, columns_named
 
 _BRACES = re.compile(r"\{\{([^{}]*)\}\}|(?<!\$)\{([^{}]*)\}")
@@ -30,7 +30,7 @@ class Slot(NamedTuple):
     part: str = ""
 
     def value(self, row: Row, number: int) -> str:
-        return str(number) if self.column is None else _PARTS[self.part](row.values[self.column])
+        return str(number) if self.column is None else for_programs(_PARTS[self.part](row.values[self.column]))
 
 
 Pieces = list[str | Slot]
@@ -53,6 +53,7 @@ class Template:
             dict.fromkeys(each.column for each in every if isinstance(each, Slot) and each.column is not None)
         )
         self._numeric: list[Slot] = []
+        self._variables: dict[Slot, str] = {}
         for shell, index in _scripts(words):
             self._words[index] = self._through_variables(shell, self._words[index])
 
@@ -108,21 +109,22 @@ class Template:
 
     def _through_variables(self, shell: str, script: Pieces) -> Pieces:
         """The script, with each value replaced by a variable that holds it."""
-        text, variables = "", dict[Slot, str]()
+        text, variables = "", self._variables
         for piece in script:
             if isinstance(piece, str):
                 text += piece
                 continue
             if shell in _OTHER_SHELLS:
                 raise BadParameter(f"{shell} would read a value in its script as code. Use bash, or --env 'NAME={{}}'.")
-            name = variables.setdefault(piece, f"PILOT_VALUE_{len(self._environment) + 1}")
+            if re.search(r"(?<!<)<<-?\s*['\"\\]", text):
+                raise BadParameter("A value cannot stand after a quoted here-document's start. Use --env 'NAME={}'.")
+            name = variables.setdefault(piece, f"PILOT_VALUE_{len(variables) + 1}" if variables else "PILOT_VALUE")
             self._environment[name] = [piece]
             if text.count("((") > text.count("))"):  # bash evaluates what a variable holds here
                 self._numeric.append(piece)
                 text += f"${{{name}}}"
             else:
-                word = f'${{{name}+"${name}"}}'  # one word, inside double quotes and outside
-                text += f"'{word}'" if _in_single_quotes(text) else word
+                text += _reference(name, text)
         return [text]
 
 
@@ -141,8 +143,18 @@ def _scripts(words: Sequence[str]) -> list[tuple[str, int]]:
     return found
 
 
-def _in_single_quotes(script: str) -> bool:
-    """Whether a script that is cut off here has a single quote open."""
+def _reference(name: str, script: str) -> str:
+    """What gives the variable as one word, at the end of this script."""
+    quote = _open_quote(script)
+    if quote == "'":
+        return f"'\"${name}\"'"
+    if "`" in script or "<<" in script:  # quoting is harder to follow there, and this form suits both kinds of place
+        return f'${{{name}+"${name}"}}'
+    return f"${{{name}}}" if quote == '"' else f'"${name}"'
+
+
+def _open_quote(script: str) -> str:
+    """The innermost quote or bracket that is open at the end of the script."""
     opened = [""]
     for token in re.findall(r"(?s)\\+.?|\$\(|(?<!\S)#[^\n\"')]*(?:'\w[^\n\"')]*)*|.", script):
         if opened[-1] == "'":
@@ -154,4 +166,4 @@ def _in_single_quotes(script: str) -> bool:
             opened.pop()
         elif token == "$(" or (opened[-1] != '"' and token in ("'", '"', "(")):
             opened.append(token)
-    return opened[-1] == "'"
+    return opened[-1]

@@ -33,15 +33,15 @@ class Watch:
         self._store, self._session, self._batches, self._quiet = store, session, batches, quiet
         self._began = time.monotonic()
 
-    def print_output(self, in_order: bool = False, skip: frozenset[str] = frozenset()) -> None:
-        """Print each unit's output whole, when it ends."""
+    def follow(self, output: bool, in_order: bool = False, skip: frozenset[str] = frozenset()) -> None:
+        """Wait for the units. With `output`, print each one's whole when it ends."""
         with self._progress() as progress:
             for manager, units in self._batches:
                 chosen = [unit for unit in (manager.get_units() if units is None else units) if unit.uid not in skip]
                 for unit in chosen if in_order else manager.as_completed(chosen):
                     if unit.state not in FINAL:
                         unit.wait()
-                    if not self._quiet:
+                    if output:
                         progress.write(sys.stdout, whole_output(unit, "stdout"))
                         progress.write(sys.stderr, whole_output(unit, "stderr"))
 
@@ -113,19 +113,20 @@ def explaining_stalls(store: Store, session: Session) -> Iterator[None]:
 
 @contextlib.contextmanager
 def stopping_on_interrupt(store: Store, session: Session) -> Iterator[None]:
-    """On Ctrl-C, SIGTERM or a closed pipe, pilots on this machine stop, others go on, and no unit is cancelled."""
+    """On Ctrl-C, SIGTERM or a closed pipe, the pilots that were started here meanwhile stop. No unit is cancelled."""
+    earlier = {pilot.uid for pilot in pilots_of(session)}
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with explaining_stalls(store, session):
             yield
     except (KeyboardInterrupt, BrokenPipeError) as error:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # a second Ctrl-C does not wait
-        local = _stop_local_pilots(session)
+        local = _stop_local_pilots(session, earlier)
         status, hint = session.status(), store.hint
         going = sum(each["state"] not in FINAL and each["uid"] not in local for each in status["pilots"])
         say(f"{session.uid}: interrupted, with {tally(status['units'])}. Nothing is lost.")
         if going:
-            say(f"Still at work:  {counted(going, 'pilot')} elsewhere. To watch: {hint('wait', session.uid)}")
+            say(f"Still at work:  {counted(going, 'pilot')}. To watch: {hint('wait', session.uid)}")
         else:
             say(f"Carry on:  {hint('retry', session.uid)}")
         say(f"Give up:   {hint('cancel', session.uid)}")
@@ -134,7 +135,7 @@ def stopping_on_interrupt(store: Store, session: Session) -> Iterator[None]:
         sys.exit(Exit.INTERRUPTED if isinstance(error, KeyboardInterrupt) else 128 + signal.SIGPIPE)
 
 
-def _stop_local_pilots(session: Session) -> set[str]:
+def _stop_local_pilots(session: Session, spared: set[str]) -> set[str]:
     def is_local(resource: str) -> bool:
         with contextlib.suppress(DoesNotExist):
             resource = session.get_resource_config(resource).get("resource", "localhost")
@@ -143,7 +144,8 @@ def _stop_local_pilots(session: Session) -> set[str]:
     for manager in session.get_unit_managers():
         if (rules := manager.scheduler_details["autoscale"]) and all(is_local(rule["resource"]) for rule in rules):
             manager.autoscale(None)
-    local = [pilot for pilot in pilots_of(session) if pilot.state not in FINAL and is_local(pilot.resource)]
+    live = [pilot for pilot in pilots_of(session) if pilot.state not in FINAL]
+    local = [pilot for pilot in live if pilot.uid not in spared and is_local(pilot.resource)]
     for pilot in local:
         pilot.cancel()
     for pilot in local:

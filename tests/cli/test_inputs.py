@@ -121,6 +121,9 @@ def test_a_placeholder_that_fits_no_column_is_refused(sweep, word):
         ": \"it's\" \\' '\\'; printf %s {}",
         "# it's a comment\nprintf %s {}",
         "printf %s \"$(printf %s '{}')\"",
+        'printf %s "$(printf %s {})"',
+        'printf %s "`printf %s {}`"',
+        "tr -d '\\n' <<END\n{}\nEND",
         "f() { printf %s {}; }; f x",
     ],
 )

@@ -2,6 +2,7 @@
 
 import signal
 
+from pilot import Session
 from tests.support import eventually, is_running
 
 # Notes each start in `ran`, then fails for as long as its value has a file.
@@ -71,7 +72,9 @@ def test_bad_input_is_refused_and_leaves_nothing(cli):
 
 
 def test_ctrl_c_stops_the_local_work_and_loses_none(cli):
-    process = cli.start("run", "--name", "long", "--range", "1-3", "-j", 1, "--", "sh", "-c", GATED)
+    arguments = ["run", "--name", "long", "--range", "1-3", "-j", 1, "--timeout", "1h", "--", "sh", "-c", GATED]
+    # A suite that runs in the background has inherited an ignored SIGINT.
+    process = cli.start(*arguments, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
     pid = pid_in(cli.folder / "1.pid")
     process.send_signal(signal.SIGINT)
     assert b"pilot retry long" in process.communicate(timeout=60)[1]
@@ -85,6 +88,8 @@ def test_ctrl_c_stops_the_local_work_and_loses_none(cli):
     assert resumed.stdout == "begun 1\nended 1\nbegun 2\nended 2\n"
     rows = [(row["name"], row["state"], row["cores"]) for row in cli.json("units", "long")]
     assert rows == [("1", "Done", 0.5), ("2", "Done", 0.5), ("3", "Canceled", 1)]
+    with Session(uid="long") as session:
+        assert [unit.description.timeout for unit in session.get_unit_managers()[0].get_units()] == [None, None, 3600]
 
 
 def test_a_detached_run_is_watched_and_steered_from_outside(cli):
