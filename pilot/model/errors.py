@@ -38,6 +38,6 @@ class UnitFailed(PilotException):
 
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that names the nearest right spelling, or else the choices."""
-    known = sorted(choices)
+    known = {choice.lower(): choice for choice in sorted(choices)}
     nearest = difflib.get_close_matches(word.lower(), known, n=1)
-    return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(known)}."
+    return f"Did you mean {known[nearest[0]]!r}?" if nearest else f"Choose from: {', '.join(known.values())}."

@@ -95,7 +95,10 @@ class Engine:
     def _decide(self, rules: Rules, now: float, tick: bool) -> Step | None:
         # All reading comes first, so that a failure leaves the rules as they were. Events were gathered before
         # the inbox is read, so an agent's last reports count before the news that it is gone.
-        beats = self._store.records.beats() if tick else None
+        beats = None
+        if tick:
+            self._ensure_alone()  # one that has been overtaken may have nothing to write, and so never clash
+            beats = self._store.records.beats()
         batches = self._store.inbox.read(self._answered.copy())
         rules.lifecycle.forget(self.mark)
         rules.recall(self._store.records.units_named(rules.unknown(batches)))
@@ -103,6 +106,7 @@ class Engine:
         for batch in batches:
             if not self._apply(rules, batch):
                 return None
+        rules.ledger.heard_until = now
         for event in self.events:
             rules.hear(event)
         self.events = []

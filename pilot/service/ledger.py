@@ -34,6 +34,7 @@ class Ledger:
         writers: Iterable[Writer] = (),
     ) -> None:
         self.now = now
+        self.heard_until = 0.0  # when the inbox was last read: what is new in it was sent since
         self.session = session
         self.managers = {manager.uid: manager for manager in managers}
         self.pilots = {pilot.uid: pilot for pilot in pilots}

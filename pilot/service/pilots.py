@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from pilot.model.errors import BadParameter, IncorrectState
+from pilot.model.history import first_time
 from pilot.model.messages import AddPilots, Grant, Hello, Leaving, RemovePilots, Stop
 from pilot.model.records import Ending, Pilot
 from pilot.model.states import FINAL, State
@@ -94,7 +95,8 @@ class Pilots:
             self._ledger.send(agent, Stop("this node is not, or no longer, wanted"))
             return
         # The agent's own calendar gives exact times, so it is used unless it is clearly wrong.
-        if abs(node.epoch + report.time - self._ledger.now) > _CLOCK_TOLERANCE:
+        earliest = max(self._ledger.heard_until, first_time(pilot.history) or 0.0)
+        if not earliest - _CLOCK_TOLERANCE <= node.epoch + report.time <= self._ledger.now + _CLOCK_TOLERANCE:
             node.epoch = self._ledger.now - report.time
         node.agent = agent
         pilot.nodes = tuple(sorted((*pilot.nodes, node), key=lambda each: each.index))

@@ -30,10 +30,12 @@ def test_a_node_is_granted_to_one_agent_only(desk):
     assert isinstance(order, m.Stop) and [node.agent for node in desk["p"].nodes] == ["p/0"]
 
 
-def test_a_wrong_calendar_is_not_believed(desk):
+@pytest.mark.parametrize(("sent", "believed"), [(1600, 1000), (400, 1000), (950, 950)])
+def test_an_agents_calendar_is_believed_if_it_fits_the_time_since_the_inbox_was_read(desk, sent, believed):
     desk.add_pilot("p", active=False)
-    desk.report(m.Hello("p", Node(0, "host", 2, 1, 0, epoch=600), 1, 7, None))
-    assert desk["p"].nodes[0].epoch == -7
+    desk.ledger.heard_until, desk.ledger.now = 940, 1000
+    desk.report(m.Hello("p", Node(0, "host", 2, 1, 0, epoch=sent), 1, 0, None))
+    assert desk["p"].nodes[0].epoch == believed
 
 
 @pytest.mark.parametrize("confirmed", [True, False])

@@ -33,10 +33,10 @@ class MemoryBackend:
         names = ("session", "uid", "version", "body", *TABLES[table])
         for row in rows:
             stored = self.tables[table].get((session, row[0]))
-            if stored is None or self.replaces(row[1], stored["version"]):
+            if stored is None or self.replaces(table, row[1], stored["version"]):
                 self.tables[table][session, row[0]] = dict(zip(names, (session, *row), strict=True))
 
-    def replaces(self, new, old):
+    def replaces(self, table, new, old):
         return new > old
 
     def _select(self, table, where):

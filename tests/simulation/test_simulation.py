@@ -63,7 +63,7 @@ def violations():
         pytest.param(Reports, "_is_current", lambda *_: True, "freed while it runs", id="attempt"),
         pytest.param(MemoryBackend, "is_free", lambda *_: True, "not the journal's", id="journal"),
         pytest.param(Journal, "confirm", lambda *_: None, "not the journal's", id="journal's floor"),
-        pytest.param(MemoryBackend, "replaces", lambda *_: True, "older than the mark", id="record"),
+        pytest.param(MemoryBackend, "replaces", lambda _, table, new, old: table == "units" or new > old, "older than the mark", id="record"),
     ],
 )
 def test_it_fails_without_a_fence(monkeypatch, owner, fence, removed, complaint):
