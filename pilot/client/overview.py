@@ -3,6 +3,7 @@
 import contextlib
 import json
 import shlex
+import socket
 import time
 from collections import Counter
 from typing import Any, Self
@@ -10,12 +11,13 @@ from typing import Any, Self
 from pilot.model import history
 from pilot.model.errors import BadParameter, DoesNotExist
 from pilot.model.reasons import why_waiting
-from pilot.model.records import Manager, Pilot, Session, Unit
+from pilot.model.records import Blob, Manager, Pilot, Session, Unit, Value
 from pilot.model.states import FINAL, UNIT_STATES
-from pilot.model.work import Work, decode_work, settings_of
+from pilot.model.work import decode_work, settings_of
 from pilot.store import connect
 from pilot.store.address import Address
 from pilot.store.backend import Contains
+from pilot.store.bells import listens
 from pilot.store.records import all_sessions
 from pilot.store.session_store import SessionStore
 
@@ -24,6 +26,7 @@ from .connection import Connection
 from .waiting import parse_states
 
 Row = dict[str, Any]
+_LONGEST_COMMAND = 256 << 10  # larger work is not fetched: it is all but surely a function's arguments
 
 
 class Overview:
@@ -49,8 +52,8 @@ class Overview:
         self._backend.close()
 
     def sessions(self, limit: int | None = None) -> list[Row]:
-        """The Sessions, newest first, each with `uid`, `created`, `closed`, `units` (by state) and `pilots`."""
-        _check_count("limit", limit)
+        """The Sessions, newest first, with `uid`, `created`, `closed`, `served`, `units` (by state) and `pilots`."""
+        _check_count("limit", 0 if limit is None else limit)
         found = []
         for session in all_sessions(self._backend)[::-1][:limit]:
             with contextlib.suppress(DoesNotExist):  # deleted meanwhile
@@ -63,10 +66,12 @@ class Overview:
         counts: Counter[str] = Counter()
         for manager in store.records.managers():
             counts.update({} if manager.hidden else manager.counts)
+        here = socket.gethostname()
         return {
             "uid": record.uid,
             "created": record.created,
             "closed": record.closed,
+            "served": any(beat.host != here or listens(beat.uid) for beat in store.records.beats(role="SERVICE")),
             "units": {str(state): counts[state] for state in UNIT_STATES if counts[state]},
             "pilots": [_pilot_row(pilot) for pilot in store.records.pilots()],
         }
@@ -81,11 +86,11 @@ class Overview:
         newest_first: bool = False,
     ) -> list[Row]:
         """A page of the units that are in `state` (one or several) and have `search` in their name or uid."""
-        _check_count("limit", limit)
+        _check_count("limit", 0 if limit is None else limit)
         _check_count("skip", skip)
         store = self._open(session)[0]
         managers = store.records.managers()
-        paging = {"order": "serial", "descending": newest_first, "limit": limit, "skip": skip or 0}
+        paging = {"order": "serial", "descending": newest_first, "limit": limit, "skip": skip}
         units = store.records.unit_page(_where(managers, state, search), **paging) if limit != 0 else []
         return _unit_rows(store, units)
 
@@ -95,7 +100,7 @@ class Overview:
         return records.count_units(**_where(records.managers(), state, search))
 
     def unit(self, session: str, uid: str) -> Row:
-        """A unit's row, with its `history`, `tries`, `metadata`, `sandbox` and the ends of its `stdout` and `stderr`."""
+        """A unit's row, with `history`, `tries`, `metadata`, `sandbox` and the ends of `stdout` and `stderr`."""
         self._open(session)
         # A connection gives handles, which know where output is. It attaches only to make a request.
         with contextlib.closing(Connection(self._address, SessionStore(connect(self._address), session))) as connection:
@@ -135,7 +140,7 @@ class Overview:
 
 
 def _check_count(name: str, value: object, least: int = 0) -> None:
-    if value is not None and not (isinstance(value, int) and least <= value < 1 << 62):
+    if not (isinstance(value, int) and least <= value < 1 << 62):
         raise BadParameter(f"{name} must be a whole number of at least {least}, not {value!r}.")
 
 
@@ -186,7 +191,7 @@ def _unit_rows(store: SessionStore, units: list[Unit]) -> list[Row]:
             "name": unit.name,
             "state": str(unit.state),
             "reason": unit.reason if ended else why_waiting(unit, managers[unit.manager], pilots, parents.get, now),
-            "command": _command(decode_work(store.blobs.read(unit.work))),
+            "command": _command(store, unit.work),
             "manager_id": unit.manager,
             "pilot_id": unit.pilot,
             "exit_code": outcome and outcome.exit_code,
@@ -205,9 +210,11 @@ def _unit_rows(store: SessionStore, units: list[Unit]) -> list[Row]:
     return [row(unit) for unit in units]
 
 
-def _command(work: Work) -> str | None:
+def _command(store: SessionStore, stored: Value) -> str | None:
     """What the unit runs, as a shell line; None for a function."""
-    if work.function is not None:
+    if isinstance(stored, Blob) and stored.size > _LONGEST_COMMAND:
+        return None
+    if (work := decode_work(store.blobs.read(stored))).function is not None:
         return None
     settings = settings_of(work.settings)
     return settings.command or shlex.join([*filter(None, [settings.executable]), *settings.arguments])

@@ -2,7 +2,8 @@
 
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from starlette.responses import FileResponse, Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
-from pilot import FAILED, BadParameter, DatabaseError, DoesNotExist, Overview, PilotException, Session
+from pilot import FAILED, BadParameter, DatabaseError, DoesNotExist, Overview, PilotException, Session, UnitManager
 
 from .guard import Guard
 from .timeline import lay_out
@@ -52,7 +53,7 @@ class Api:
         return self._overview.session(query.session)
 
     def activity(self, query: Query) -> Any:
-        return self._overview.activity(query.session, query.since, query.until, points=80)
+        return self._overview.activity(query.session, query.since, query.until, points=60)
 
     def timeline(self, query: Query) -> Any:
         tries = self._overview.tries(query.session, _TIMELINE_UNITS)
@@ -70,9 +71,12 @@ class Api:
 
     def units(self, query: Query) -> Any:
         chosen = (query.session, query.state.split(",") if query.state else None, query.search.strip())
-        total = self._overview.count_units(*chosen)
-        page = max(0, min(query.page, (total - 1) // _PAGE))
-        rows = self._overview.units(*chosen, _PAGE, page * _PAGE, query.newest_first) if total else []
+        page = query.page
+        rows = self._overview.units(*chosen, _PAGE, page * _PAGE, query.newest_first)
+        if page and not rows:  # units have left the chosen state
+            return self.units(msgspec.structs.replace(query, page=0))
+        # A short page is the last, which saves a second search through every unit.
+        total = page * _PAGE + len(rows) if len(rows) < _PAGE else self._overview.count_units(*chosen)
         for row in rows:
             row.update({name: row[name] and row[name][:_CELL_LENGTH] for name in ("command", "reason")})
         return {"rows": rows, "total": total, "page": page, "size": _PAGE}
@@ -83,15 +87,21 @@ class Api:
         return unit | {"metadata": unit["metadata"] and json.dumps(unit["metadata"], ensure_ascii=False)}
 
     def cancel(self, query: Query) -> Any:
-        self._ask(query, lambda manager: manager.cancel_units(query.unit))
+        with self._manager(query) as manager:
+            manager.cancel_units(query.unit)
 
     def retry(self, query: Query) -> Any:
-        self._ask(query, lambda manager: manager.retry_units(query.unit))
+        with self._manager(query, reopen=self._overview.session(query.session)["closed"]) as manager:
+            manager.retry_units(query.unit)
 
-    def _ask(self, query: Query, request: Callable[[Any], object]) -> None:
-        manager = self._overview.unit(query.session, query.unit)["manager_id"]
-        with Session(*self._store, uid=query.session) as session:
-            request(session.get_unit_managers(manager))
+    @contextmanager
+    def _manager(self, query: Query, reopen: bool = False) -> Iterator[UnitManager]:
+        uid = self._overview.unit(query.session, query.unit)["manager_id"]
+        session = Session(*self._store, uid=query.session, resume=reopen)
+        try:
+            yield session.get_unit_managers(uid)
+        finally:
+            session.detach()
 
 
 def create_app(overview: Overview, database_url: str | None, database_name: str | None, token: str) -> Starlette:

@@ -8,6 +8,10 @@ import {
 } from "./dom.js";
 import { openUnit } from "./unit.js";
 
+const ADVICE = {
+  "No pilot": "Units are waiting, and there is no pilot to run them. Add one with `pilot add`, or resume the Session.",
+  "No service": "This Session's service is not running, so this is its last recorded state. `pilot serve` starts it.",
+};
 let [chosen, session, range, page] = [undefined, null, {}, 0];
 
 const sum = (values) => values.reduce((total, value) => total + value, 0);
@@ -23,6 +27,7 @@ function condition(each) {
     return inGroup(each, "canceled") ? [`${number(inGroup(each, "canceled"))} canceled`, "canceled"] : ["Done", "done"];
   }
   if (!livePilots(each).length) return ["No pilot", "waiting"];
+  if (!each.served) return ["No service", "waiting"];
   return inGroup(each, "running") ? ["Running", "running"] : ["Waiting", "waiting"];
 }
 
@@ -53,12 +58,11 @@ function showSession(answer) {
     element("h1", {}, session.uid, " ", conditionBadge(session)),
     span("muted", `${number(all - left)} of ${counted(all, "unit")} finished · created ${clock(session.created)}`,
       session.closed && " · closed")), progress(session));
-  say("stuck", left > 0 && !livePilots(session).length &&
-    `No pilot is left for ${counted(left, "unfinished unit")}. Add one with \`pilot add\`, or resume the Session.`);
+  say("stuck", ADVICE[condition(session)[0]]);
   showCounts();
   fill("pilots", table(["Pilot", "State", "Resource", "Cores", "GPUs", "Time left"],
     session.pilots.toSorted((one, other) => isFinal(one.state) - isFinal(other.state)).map((pilot) => [
-      [clipped(pilot.name || pilot.uid), clipped(pilot.reason, "muted")],
+      [clipped(pilot.name || pilot.uid), pilot.reason && element("small", { className: "wrap" }, pilot.reason)],
       badge(pilot.state),
       clipped(pilot.resource + (pilot.job && pilot.resource !== "localhost" ? `, job ${pilot.job}` : "")),
       pilot.cores,
@@ -83,7 +87,7 @@ function showCounts() {
 }
 
 function showFailures({ causes, read }) {
-  byId("failures").parentElement.hidden = !causes.length;
+  byId("failures-card").hidden = !causes.length;
   fill("failures-note", "by cause", read < inGroup(session, "failed") && `; the newest ${number(read)}`);
   fill("failures", table(["Units", "Cause", "Example"],
     causes.slice(0, 50).map((each) => [number(each.count), clipped(each.cause), unitLink(each)]), ""));
@@ -146,7 +150,8 @@ const details = [refreshUnits, refreshActivity, refreshTimeline, follow("failure
 function navigate() {
   if (place().session !== chosen || !chosen) {
     [chosen, session, page] = [place().session, null, 0];
-    byId("session").hidden = true;
+    for (const id of ["session", "charts", "timeline-card", "failures-card"]) byId(id).hidden = true;
+    fill("units");
     byId("search").value = byId("state").value = "";
     zoom({});
     [refreshSessions, refreshSession, ...details].forEach((refresh) => refresh());

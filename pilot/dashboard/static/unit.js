@@ -2,7 +2,7 @@
 
 import { ask, follow } from "./api.js";
 import {
-  address, badge, byId, bytes, clipped, clock, duration, element, fill, isFinal, number, place, say, span, table,
+  address, badge, byId, bytes, clipped, clock, counted, duration, element, fill, isFinal, place, say, span, table,
 } from "./dom.js";
 
 const dialog = byId("unit");
@@ -17,8 +17,8 @@ function show(unit) {
     State: [badge(unit.state), unit.cached && span("muted", " from the cache")],
     Runs: unit.command === null ? "a Python function" : element("code", {}, unit.command),
     "Exit code": unit.exit_code,
-    Needs: `${number(unit.cores)} × core${unit.gpus ? `, ${number(unit.gpus)} × GPU` : ""}`,
-    Used: unit.peak_memory ? `${duration(unit.cpu_time)} of CPU, ${bytes(unit.peak_memory)} at most` : null,
+    Needs: [counted(unit.cores, "core"), unit.gpus > 0 && `, ${counted(unit.gpus, "GPU")}`],
+    Used: unit.peak_memory ? `${duration(unit.cpu_time)} of CPU, ${bytes(unit.peak_memory)} of memory` : null,
     Uid: unit.uid,
     Sandbox: unit.sandbox,
     Metadata: unit.metadata && element("code", {}, unit.metadata),
