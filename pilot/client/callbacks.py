@@ -17,6 +17,8 @@ class Callback:
     def __init__(self, function: Callable[..., Any], data: Any = NO_DATA) -> None:
         if not callable(function):
             raise BadParameter(f"callback_function must be callable, not {function!r}.")
+        if inspect.iscoroutinefunction(function):
+            raise BadParameter(f"The callback {function!r} is async, and callbacks run on a thread. Use a plain def.")
         self.function, self.active = function, True
         self.extra: tuple[Any, ...] = () if data is NO_DATA or data is ... else (data,)
         if not _accepts(function, 2 + len(self.extra)):

@@ -32,7 +32,7 @@ def terminate(connection: Connection, cleanup: bool) -> None:
         if cleanup:
             _erase(connection)
         else:
-            connection.persist(connection.mirror.fold)  # so that the records are complete for queries and the cache
+            connection.mirror.fold()  # so that the records are complete for queries and the cache
     except KeyboardInterrupt:
         _say(connection, f"closing goes on in the background. To check: {_command(connection, 'status')}")
         raise
@@ -51,10 +51,11 @@ def interrupt(connection: Connection) -> None:
         units = sum(manager.unfinished for manager in mirror.manager_records())
         pilots = sum(pilot.live for pilot in mirror.pilot_records())
         url = connection.address.unless_default()
+        going_on = f"{pilots} pilots go on" if pilots != 1 else "1 pilot goes on"
         _say(
             connection,
-            f"{units} unfinished units are kept; {'local pilots are stopped, and ' if stopped else ''}"
-            f"{pilots} pilots go on. "
+            f"{units} unfinished {'unit is' if units == 1 else 'units are'} kept"
+            f"{'; local pilots are stopped' if stopped else ''}{f'; {going_on}' if pilots else ''}. "
             f"To resume: Session({f'{url!r}, ' if url else ''}name={connection.store.uid!r}, resume=True). "
             f"To cancel: {_command(connection, 'cancel')}",
         )

@@ -49,7 +49,7 @@ class BaseManager:
         connection = session._connection
         connection.request(PutManager(record), blobs)
         # At once, not a moment later: another process may be given this uid, and finds the Session by this record.
-        connection.persist(connection.mirror.fold)
+        connection.mirror.fold()
         self._join(session, record.uid)
 
     @staticmethod

@@ -86,7 +86,7 @@ class PilotManager(BaseManager):
 
     def close(self, terminate: bool = True) -> None:
         """End this handle, and with `terminate` its pilots."""
-        if terminate and not self._closed and not self._connection.closed:
+        if (terminate is None or terminate) and not self._closed and not self._connection.closed:
             self.cancel_pilots()
             self.wait_pilots()
         self._close()

@@ -25,6 +25,13 @@ class Resumption:
                     return manager.uid
         return None
 
+    def take_manager(self, uid: str) -> bool:
+        """Take up this very manager, and say whether it was still to be had."""
+        with self._lock:
+            before = len(self._managers)
+            self._managers = [manager for manager in self._managers if manager.uid != uid]
+            return len(self._managers) < before
+
     def pilot(self, manager: str, spec: PilotSpec) -> str | None:
         """The uid of a live pilot that this manager made from an equal description."""
         with self._lock:

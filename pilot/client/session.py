@@ -216,7 +216,6 @@ class Session:
                 while self._unfinished() or not self._connection.outbox.empty:
                     for manager in self.get_unit_managers():
                         manager._wait_for_all(None)
-                waiting.await_callbacks(self._connection, None)
                 endings.sum_up_failures(self._connection)
             except BaseException:
                 self._interrupt()
@@ -243,9 +242,14 @@ class Session:
         return self._connection.mirror.unit_counts()
 
     def _unfinished(self) -> int:
-        waiting.await_callbacks(self._connection, None)  # they may submit more
-        self._connection.refresh()
-        return sum(manager.unfinished for manager in self._manager_records())
+        """0 only if no callback is left that could submit more."""
+        while True:
+            seen = self._manager_records()
+            waiting.await_callbacks(self._connection, None)
+            self._connection.refresh()
+            managers = self._manager_records()
+            if (count := sum(manager.unfinished for manager in managers)) or managers == seen:
+                return count
 
     def _manager_records(self) -> list[records.Manager]:
         return self._connection.mirror.manager_records()

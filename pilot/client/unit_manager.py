@@ -133,7 +133,7 @@ class UnitManager(BaseManager):
     def remove_pilots(self, pilot_ids: Any, drain: bool = True) -> None:
         """Units not yet started go to other pilots. Running ones finish, or without `drain` are cancelled."""
         uids = [pilot.uid for pilot in as_list(self.get_pilots(pilot_ids))]
-        self._open().request(messages.RemovePilots(self.uid, uids, bool(drain)))
+        self._open().request(messages.RemovePilots(self.uid, uids, drain is None or bool(drain)))
 
     remove_pilot = remove_pilots
 
@@ -258,7 +258,7 @@ class UnitManager(BaseManager):
     def _fields(self, name: str) -> Iterator[tuple[Any, ...]]:
         connection = self._open()
         connection.settle()
-        connection.persist(connection.mirror.fold)
+        connection.mirror.fold()
         return connection.store.records.unit_fields([name], **self._where())
 
     def _wait_for_all(self, seconds: float | None, progress: bool = False) -> None:

@@ -13,7 +13,7 @@ from .handles import ComputeUnit
 
 def wait_for_all(connection: Connection, manager: str, deadline: waiting.Deadline, progress: bool) -> None:
     """Until no unit is unfinished. It goes by the manager's counts, so that no unit has to be loaded."""
-    mirror, callbacks = connection.mirror, connection.mirror.callbacks
+    mirror = connection.mirror
 
     def done() -> bool:
         return not mirror.managers[manager].unfinished
@@ -23,7 +23,7 @@ def wait_for_all(connection: Connection, manager: str, deadline: waiting.Deadlin
             return None
         mirror.fold()
         left = connection.store.records.units(manager=manager, state=[str(state) for state in UNFINISHED])
-        return waiting.stalled_units(connection, left)
+        return waiting.stalled_records(connection, left)
 
     def count() -> tuple[int, int]:
         total = sum((record := mirror.managers[manager]).counts.values())
@@ -32,13 +32,11 @@ def wait_for_all(connection: Connection, manager: str, deadline: waiting.Deadlin
     connection.refresh()
     with waiting.progress_bar(progress, count) as redraw:
         while waiting.wait_until(connection, done, deadline.left, stall, redraw):
-            with mirror.changed:
-                finished, posted = done(), callbacks.posted
+            seen = mirror.managers[manager]
             waiting.await_callbacks(connection, deadline.left)
-            connection.settle()  # callbacks may have submitted more
-            with mirror.changed:
-                if (finished and done() and posted == callbacks.posted) or deadline.left == 0:
-                    return
+            connection.settle()  # callbacks may have submitted more, which may even have ended, with callbacks to come
+            if (not seen.unfinished and seen is mirror.managers[manager]) or deadline.left == 0:
+                return
 
 
 def wait_for_these(

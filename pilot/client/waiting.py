@@ -132,7 +132,9 @@ def wait_for_handles(
 def await_callbacks(connection: "Connection", timeout: float | None) -> None:
     """Wait for the callbacks posted so far, unless this is one of them."""
     callbacks = connection.mirror.callbacks
-    if (target := callbacks.posted) > callbacks.finished and not callbacks.is_current and not connection.closed:
+    with connection.mirror.changed:  # an entry's changes may be visible before its callbacks are posted
+        target = callbacks.posted
+    if target > callbacks.finished and not callbacks.is_current and not connection.closed:
         callbacks.awaited.add(target)
         try:
             wait_until(connection, lambda: callbacks.finished >= target, timeout)
@@ -142,11 +144,16 @@ def await_callbacks(connection: "Connection", timeout: float | None) -> None:
     _raise_exit(connection)
 
 
-def stalled_units(connection: "Connection", units: Iterable[Unit]) -> str | None:
-    mirror, units = connection.mirror, list(units)
+def stalled_units(connection: "Connection", units: Sequence[Unit]) -> str | None:
     # This is asked only once the outbox has been answered, so a unit that is in no entry was never sent.
     if held := next((unit for unit in units if not unit.entry and unit.state not in FINAL), None):
         return f"{label(held)} is in a batch() that is still open, and is submitted only as that block ends"
+    return stalled_records(connection, units)
+
+
+def stalled_records(connection: "Connection", units: Iterable[Unit]) -> str | None:
+    """For stored units, of which it reads no more than it must."""
+    mirror = connection.mirror
     pilots = {pilot.uid: pilot for pilot in mirror.pilot_records()}
     return why_stalled(units, mirror.managers, pilots, connection.lookup, time.time())
 
@@ -205,14 +212,14 @@ def progress_bar(enabled: bool, count: Callable[[], tuple[int, int]]) -> Iterato
 
     columns = ("units", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "left", TimeRemainingColumn())
     with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
-        task, drawn = bar.add_task("units"), 0.0
+        task, due = bar.add_task("units"), 0.0
 
         def redraw(always: bool = False) -> None:
-            nonlocal drawn
-            if always or time.monotonic() - drawn > 0.1:
+            nonlocal due
+            if (now := time.monotonic()) >= due or always:
                 finished, total = count()
                 bar.update(task, completed=finished, total=total)
-                drawn = time.monotonic()
+                due = now + max(0.1, 20 * (time.monotonic() - now))  # counting a million handles is slow
 
         redraw(True)
         yield redraw

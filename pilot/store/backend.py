@@ -69,7 +69,8 @@ class Backend(Protocol):
         skip: int = 0,
     ) -> list[Row]: ...
 
-    def count(self, table: str, where: Where) -> int: ...
+    def count(self, table: str, where: Where) -> int:
+        """Here and in `delete`, `table` may be one of LOGS too, with only `session` in `where`."""
 
     def histogram(self, table: str, where: Where, field: str, bins: Bins, weights: Sequence[str]) -> list[Row]:
         """For each bin of `field` and each state: bin, state, count, then each weight's sum and moment.
@@ -77,8 +78,7 @@ class Backend(Protocol):
         A weight's moment is the sum of `weight * (field - origin)`.
         """
 
-    def delete(self, table: str, where: Where) -> None:
-        """`table` may be one of LOGS too, with only `session` in `where`."""
+    def delete(self, table: str, where: Where) -> None: ...
 
     def send(self, session: str, writer: str, number: int, body: bytes) -> None:
         """Put a batch into the inbox, unless it is there."""

@@ -21,6 +21,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 Document = dict[str, Any]
 _DUPLICATE_KEY = 11000
+_NOT_ALLOWED = (13, 18)  # Unauthorized, AuthenticationFailed
+_DETAILS = re.compile(r", Timeout:| \(configured timeouts|, full error:")
 _INDEXES: list[tuple[str, list[str], dict[str, Any]]] = [
     *((table, ["session"], {}) for table in (*TABLES, "inbox") if table != "units"),
     ("units", ["session", "state", "serial"], {}),
@@ -36,13 +38,15 @@ def _translated(method: Callable[Concatenate["MongoBackend", P], T]) -> Callable
         try:
             return method(self, *args, **kwargs)
         except PyMongoError as error:
-            found = self.address.conceal(str(error).split(", Timeout:")[0].split(" (configured timeouts")[0])[:500]
+            found = self.address.conceal(_DETAILS.split(str(error))[0])[:500]
             advice = (
                 "Check that the server runs and can be reached from here."
                 if isinstance(error, ConnectionFailure)
                 else "Check the URL, the user's rights and the server's free disk space."
             )
-            raise DatabaseError(f"The store {self.address} cannot be used: {found}. {advice}") from None
+            failure = DatabaseError(f"The store {self.address} cannot be used: {found.rstrip('.')}. {advice}")
+            failure.lasting = getattr(error, "code", None) in _NOT_ALLOWED
+            raise failure from None
 
     return call
 
