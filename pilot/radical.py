@@ -63,7 +63,12 @@ class ComputeUnitDescription(api.ComputeUnitDescription):  # type: ignore[no-red
 
 
 class ComputePilotDescription(api.ComputePilotDescription):  # type: ignore[no-redef]
-    """A small bare number for `memory` is in megabytes."""
+    """A small bare number for `memory` is in megabytes, and empty text means the default."""
+
+    @field_validator("queue", "project", "sandbox", "access_schema", mode="before")
+    @classmethod
+    def _blank(cls, value: object) -> object:
+        return None if value == "" else value
 
     @field_validator("memory", mode="before")
     @classmethod

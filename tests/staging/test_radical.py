@@ -38,6 +38,7 @@ SET_UP = """
     pdesc.memory = 512
     pdesc.cleanup = True
     pdesc.queue = None
+    pdesc.project = ""
     pilot = pmgr.submit_pilots(pdesc)
     umgr = rp.UnitManager(session, rp.SCHED_DIRECT_SUBMISSION, output_transfer_workers=4)
     umgr.register_callback(on_unit, rp.UNIT_STATE)

@@ -1,8 +1,10 @@
 """Staging to a real ssh host whose sandboxes the client cannot see."""
 
 import os
+import sys
 
-from pilot import DONE, FAILED, LINK, Context, Session
+from pilot import DONE, FAILED, LINK, PENDING_ACTIVE, PENDING_EXECUTION, Context, Session
+from tests.servers import require, slurm, sshd
 from tests.support import manager_with
 
 from .trees import ODD_NAMES, make, tree
@@ -56,3 +58,23 @@ def test_a_pipeline_crosses_between_a_local_and_an_ssh_pilot(here, far_host, mon
         assert f"'{missing.sandbox}/unwritten' on testhost does not exist" in missing.reason
         left = far_host.run(f"find '{far_host.hidden}' -name '*.part' -o -name t -o -name sorted")
         assert left == f"{second.sandbox}/sorted\n"
+
+
+def test_files_reach_a_slurm_pilot_that_is_still_queued(here, tmp_path, monkeypatch):
+    require(slurm.missing() or sshd.missing())
+    make(here, {"shared": "1", "own": "2"})
+    with slurm.Slurm() as cluster, sshd.Sshd(tmp_path / "sshd", cluster=cluster) as login:
+        monkeypatch.setenv("PATH", f"{login.bin}{os.pathsep}{os.environ['PATH']}")
+        with Session("managed") as session:
+            held = {"resource": "slurm+ssh://testhost", "cores": 1, "python": sys.executable, "batch_options": "--hold"}
+            manager = manager_with(session, held, scheduler="round_robin")
+            [queued] = manager.get_pilots()
+            queued.stage_in("shared")
+            inputs = ["own", {"source": "staging:///shared", "action": LINK}]
+            unit = manager.submit_units(
+                {"command": "cat shared own >both", "input_staging": inputs, "output_staging": "both"}
+            )
+            assert (unit.wait(PENDING_EXECUTION, timeout=60), queued.state) == (PENDING_EXECUTION, PENDING_ACTIVE)
+            cluster.run("login", "scontrol", "release", *cluster.jobs())
+            assert unit.wait(timeout=90) == DONE, unit.reason
+    assert (here / "both").read_text() == "12"
