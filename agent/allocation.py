@@ -15,7 +15,9 @@ from .gpus import MASKS
 NODES = "PILOT_SLURM_NODES"  # this and the next two are set by the launcher's script
 _END = "PILOT_SLURM_END"
 _MPI = "PILOT_SLURM_MPI"
-_OF_THE_JOB = re.compile(r"SLURM_(JOB|CONF|CLUSTER|SUBMIT|JWT|MEM_PER_|NODELIST|GPUS_ON_NODE|CPUS_ON_NODE|TOPOLOGY)")
+_OF_THE_STEP = re.compile(
+    "SLURM_(?!JOB|CONF|CLUSTER|SUBMIT|JWT|MEM_PER_|NODELIST|[CG]PUS_ON_NODE|TOPOLOGY)|PMI_(FD|RANK|SIZE)|PMIX_(?!MCA_)"
+)
 
 
 class Allocation(NamedTuple):
@@ -31,6 +33,7 @@ def find_allocation(spec: PilotSpec, now: float) -> Allocation:
     """Under Slurm this also readies the agent's environment for units."""
     ends = now + spec.seconds if spec.seconds else None
     if _END not in os.environ:
+        os.environ.pop(NODES, None)  # of a pilot in whose unit this one was started
         return Allocation(0, 1, spec.cores, spec.memory, spec.gpus, ends)
     allocation = _in_slurm(spec, os.environ)
     if (end := os.environ.pop(_END)).isdigit():
@@ -69,9 +72,8 @@ def per_node(text: str) -> list[int]:
 
 def _leave_step(environment: MutableMapping[str, str]) -> None:
     """Units belong to the job, not to the agents' step: srun would copy its shape, and MPI take them for its ranks."""
-    for name in [name for name in environment if name.startswith(("SLURM_", "PMI_", "PMIX_"))]:
-        if not _OF_THE_JOB.match(name):
-            del environment[name]
+    for name in [name for name in environment if _OF_THE_STEP.match(name)]:
+        del environment[name]
     environment["SLURM_OVERLAP"] = "1"
     environment["SLURM_TASKS_PER_NODE"] = environment["SLURM_JOB_CPUS_PER_NODE"]  # mpirun counts its slots by it
     if kind := environment.pop(_MPI, None):

@@ -8,9 +8,12 @@ import shutil
 from msgspec.structs import replace
 
 from pilot import linux
+from pilot.model.books import ranks_of
 from pilot.model.records import Outcome
 from pilot.store.blobs import outline
 
+from . import mpi
+from .allocation import NODES
 from .command_line import command_line, keeps_shell, own_environment
 from .job import Job, encoded
 from .processes import Tree
@@ -25,15 +28,19 @@ _ADVICE = {
 
 class CommandJob(Job):
     def start(self) -> None:
+        self._is_mpi = self.profile.mpi
         if self.profile.kernel is not None:
             kernel, own = self.host.ticket.spec.kernels[self.profile.kernel], self.settings
+            self._is_mpi |= kernel.mpi
             self.settings = replace(
                 own,
                 executable=kernel.executable,
                 environment=kernel.environment | own.environment,
                 pre_exec=kernel.pre_exec + own.pre_exec,
             )
-        self._sandbox = Sandbox(self.sandbox_path)
+        self._sandbox = Sandbox(
+            self.sandbox_path, None if self.settings.stdout or self.settings.stderr else self.host.spares
+        )
         self._folder = self.settings.cwd or self._sandbox.path
         try:
             self._sandbox.make()
@@ -51,11 +58,16 @@ class CommandJob(Job):
 
     def _spawn(self) -> None:
         host, settings, place = self.host, self.settings, self.booking.place
-        variables = host.slot_variables(self.profile.cores, place.devices)
+        threads = self.profile.cores / ranks_of(self.profile) if self._is_mpi else self.profile.cores
+        variables, launcher = host.slot_variables(threads, place.devices), []
+        if self._is_mpi:
+            variables |= {name: value for name, value in mpi.DEFAULTS.items() if name not in host.environment}
+            line = host.ticket.spec.mpi_launch
+            launcher = mpi.launcher(self._shares(), max(1, int(threads)), host.machine.gpus.variable, line)
         variables |= {"PILOT_UNIT_ID": self.order.uid, "PILOT_ATTEMPT": str(self.order.number), "PWD": self._folder}
         whole = host.environment | variables if settings.expand else variables
         own = own_environment(settings, whole)
-        argv = command_line(settings, whole | own, shield=self.profile.checkpoint_signal)
+        argv = command_line(settings, whole | own, launcher, shield=self.profile.checkpoint_signal)
         try:
             if "PATH" in own and "/" not in argv[0]:  # posix_spawnp would search the agent's
                 argv[0] = shutil.which(argv[0], path=own["PATH"]) or argv[0]
@@ -68,6 +80,17 @@ class CommandJob(Job):
             message = os.fsencode(failure + "\n")
             code = 127 if error.errno == errno.ENOENT else 126  # as from a shell
             self._conclude(Outcome(code, stderr=message, stderr_size=len(message)), failure)
+
+    def _shares(self) -> list[mpi.Share]:
+        host, order, place = self.host, self.order, self.booking.place
+        # Slurm's names for its nodes need not be their host names.
+        names = host.environment[NODES].split(",") if NODES in host.environment else host.hosts
+        if order.places:
+            places = zip(order.places, order.devices, strict=True)
+            return [mpi.Share(names[each.node], each.ranks, each.cores, gpus) for each, gpus in places]
+        name = names[place.node] if names else host.machine.node.host
+        gpus = [host.machine.gpus.ids[device] for device in place.devices]
+        return [mpi.Share(name, ranks_of(self.profile), place.cores, gpus)]
 
     def _ended(self, tree: Tree) -> None:
         assert tree.code is not None and tree.usage is not None

@@ -110,6 +110,7 @@ class Launcher(ABC):
             f"eval {shlex.quote(line)} || {{ echo {shlex.quote(f'pre_bootstrap failed: {line}')} >&2; exit 1; }}"
             for line in self.request.spec.pre_bootstrap
         ]
+        lines.append("unset SSH_CLIENT SSH2_CLIENT")  # or each `bash -c` of a unit would read ~/.bashrc
         return "\n".join([*lines, f"export PILOT_ID={shlex.quote(self.request.pilot)}"])
 
     def bootstrap(self, ticket: str, prologue: str = "", prefix: str = "", python: str | None = None) -> str:

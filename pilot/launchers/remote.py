@@ -18,7 +18,7 @@ from pilot.model.work import file_name
 from pilot.store.address import Address
 
 from . import routes
-from .base import LOG_BYTES, AgentTicket, Launch, Launcher
+from .base import LOG_BYTES, AgentTicket, JobState, JobStatus, Launch, Launcher
 from .shells import Shell, ssh_prefix
 from .tunnel import Tunnel
 
@@ -77,10 +77,15 @@ class ShellLauncher(Launcher):
         return str(Path(self._far.home, self._from_home(sandbox), file_name(self.request.session)))
 
     def log(self) -> str:
-        """Asked for once the job is gone, when the ticket, with its password, is of no more use."""
         with contextlib.suppress(PilotException):
-            return self.run(f"rm -f {self.file('ticket')}; tail -c {LOG_BYTES} {self.file('agent.log')}")
+            return self._shell.run(f"tail -c {LOG_BYTES} {self.file('agent.log')}")
         return ""
+
+    def gone(self, reason: str | None = None) -> JobStatus:
+        """The status of a job that is no more. Its ticket, which may hold a password, goes with it."""
+        with contextlib.suppress(PilotException):
+            self._shell.run(f"rm -f {self.file('ticket')}")
+        return JobStatus(JobState.GONE, reason)
 
     def prepare(self, prefix: str = "", prologue: str = "", neighbours: bool = False) -> None:
         """Put the ticket and the script `start` into `folder`. `neighbours`: the agents run on other hosts there."""

@@ -32,7 +32,7 @@ AGENT_STEP = (
 )
 
 _OF_A_JOB = ("SLURM_", "SLURMD_", "SRUN_", "PMI_", "PMIX_")
-_OF_THE_CLUSTER = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
+_OF_THE_CLUSTER = ("SLURM_CONF", "SLURM_JWT", "PMIX_MCA_")
 _ENDED = {
     "BOOT_FAIL",
     "CANCELLED",
@@ -81,7 +81,9 @@ def outside_any_job(environment: Mapping[str, str]) -> dict[str, str]:
     if "SLURM_JOB_ID" not in environment:
         return dict(environment)
     return {
-        name: value for name, value in environment.items() if not name.startswith(_OF_A_JOB) or name in _OF_THE_CLUSTER
+        name: value
+        for name, value in environment.items()
+        if not name.startswith(_OF_A_JOB) or name.startswith(_OF_THE_CLUSTER)
     }
 
 
@@ -106,7 +108,7 @@ class SlurmLauncher(ShellLauncher):
         except (NoAnswer, Refused) as error:
             if isinstance(error, NoAnswer) or _LOST_REPLY.search(str(error)):
                 return self._await_listing(error)
-            self.log()
+            self.gone()
             raise
         return _job_in(answer) or self._await_listing(Refused(f"sbatch named no job: {answer}"))
 
@@ -124,13 +126,16 @@ class SlurmLauncher(ShellLauncher):
             answer = ""
         if "|" not in answer:
             self._unlisted_since = self._unlisted_since or time.monotonic()
-            certain = time.monotonic() - self._unlisted_since >= self.doubt
-            return JobStatus(JobState.GONE if certain else JobState.UNKNOWN, f"Slurm no longer knows its job {job}")
+            if time.monotonic() - self._unlisted_since < self.doubt:
+                return JobStatus(JobState.UNKNOWN)
+            return self.gone(f"Slurm no longer knows its job {job}")
         self._unlisted_since = None
         state, _, reason = answer.splitlines()[-1].partition("|")
         if state in _ENDED:
             detail = "" if reason == "None" else f" ({reason})"
-            return JobStatus(JobState.GONE, f"its Slurm job {job} ended as {state}{detail}")
+            if reason == "JobLaunchFailure" or reason.startswith("RaisedSignal:53"):  # it could not open its log
+                detail += f". The nodes must be able to write {self.folder}: put PILOT_HOME on a shared file system"
+            return self.gone(f"its Slurm job {job} ended as {state}{detail}")
         if state in _RUNNING:
             return JobStatus(JobState.RUNNING)
         return JobStatus(JobState.PENDING, state.capitalize() if reason == "None" else reason)

@@ -41,9 +41,10 @@ class SshLauncher(ShellLauncher):
         script = f"""left=$(grep -lsxzF {tag} /proc/[0-9]*/environ | cut -d/ -f3)
             [ -z "$left" ] && echo gone || {{ kill -KILL $left; echo running; }}"""
         try:
-            return JobStatus(JobState(self._with_keeper(job, "echo running", script)))
+            state = JobState(self._with_keeper(job, "echo running", script))
         except NoAnswer as error:
             return JobStatus(JobState.UNKNOWN, str(error))
+        return self.gone() if state is JobState.GONE else JobStatus(state)
 
     def cancel(self, job: str) -> None:
         self._with_keeper(job, "kill -TERM $pid; kill -CONT $pid; true", ":")

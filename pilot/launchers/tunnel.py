@@ -33,6 +33,10 @@ class Plan(msgspec.Struct):
     port: int  # on the far host's loopback
     relayed: bool  # the next port is open to the far host's neighbours
 
+    @property
+    def forward(self) -> str:
+        return f"127.0.0.1:{self.port}:{self.server}"
+
 
 class Tunnel:
     def __init__(self, ssh: list[str], environment: Mapping[str, str], plan_file: Path) -> None:
@@ -67,6 +71,11 @@ class Tunnel:
     def close(self) -> None:
         self._closed.set()
         self._disconnect()
+        if self._holder is not None:  # a user's shared connection would go on forwarding
+            *options, host = self._ssh
+            with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+                command = [*options, "-O", "cancel", "-R", self._plan().forward, host]
+                subprocess.run(command, env=self._environment, capture_output=True, timeout=_PATIENCE, check=False)
 
     def _plan(self) -> Plan:
         return msgspec.json.decode(self._plan_file.read_bytes(), type=Plan)
@@ -88,7 +97,7 @@ class Tunnel:
     def _connect(self, plan: Plan) -> str | None:
         """None once the tunnel stands; otherwise what ssh said."""
         *options, host = self._ssh
-        forward = ["-oExitOnForwardFailure=yes", "-R", f"127.0.0.1:{plan.port}:{plan.server}"]
+        forward = ["-oExitOnForwardFailure=yes", "-R", plan.forward]
         self._process = process = subprocess.Popen(
             ["bash", "--norc", "-c", _END_WITH_STDIN, "tunnel", *options, *forward, host, _far_command(plan)],
             bufsize=0,

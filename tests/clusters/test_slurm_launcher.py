@@ -1,0 +1,101 @@
+"""What the Slurm launcher asks for, and what it makes of a controller that answers badly."""
+
+import shlex
+import shutil
+
+import pytest
+
+from pilot.agent.allocation import find_allocation
+from pilot.launchers import JobState, Launch, launcher_for
+from pilot.launchers.slurm import sbatch_options
+from pilot.model.errors import PilotException
+from pilot.model.records import PilotSpec
+from pilot.store.address import Address
+from tests.support import eventually
+
+G = 1 << 30
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({}, ""),
+        ({"nodes": 2}, "--nodes=2 --exclusive"),
+        ({"nodes": 2, "batch_options": ("-c 4",)}, "--nodes=2 -c 4"),
+        (
+            {"nodes": 2, "cores": 7, "gpus": 4, "memory": 4 * G},
+            "--nodes=2 --ntasks-per-node=4 --gpus-per-node=2 --mem=2048",
+        ),
+        ({"cores": 8, "gpus": 1, "memory": 4 * G}, "--ntasks=8 --gpus=1 --mem-per-cpu=512"),
+        ({"seconds": 61, "queue": "a b", "project": "$x"}, "--time=2 '--partition=a b' '--account=$x'"),
+        ({"batch_options": ("--comment=a b", "--qos high", "-C", "x y")}, "'--comment=a b' --qos high -C 'x y'"),
+    ],
+)
+def test_sbatch_options(fields, expected):
+    assert shlex.join(sbatch_options(PilotSpec(**fields))) == expected
+
+
+def test_a_node_takes_its_part_from_the_allocation(monkeypatch):
+    environment = {
+        "PILOT_SLURM_NODES": "a,b,c",
+        "PILOT_SLURM_END": "5000",
+        "SLURM_NODEID": "2",
+        "SLURM_JOB_CPUS_PER_NODE": "16(x2),3",
+        "SLURM_MEM_PER_CPU": "1024",
+    }
+    monkeypatch.setattr("os.environ", environment)
+    monkeypatch.setattr("time.time", lambda: 4000)
+    assert find_allocation(PilotSpec("slurm", cores=35, seconds=3600), now=7) == (2, 3, 3, 3 * G, 0, 1007)
+    assert "SLURM_NODEID" not in environment
+
+
+@pytest.fixture
+def front(cluster, tmp_path, monkeypatch):
+    """`front(name, line)` makes a Slurm command run `line`, in which `real` is the true command."""
+
+    def put(name, line="real"):
+        real = shlex.join([*cluster.on("login"), paths[name]])
+        (tmp_path / name).write_text(f'#!/bin/bash\nwords=("$@"); real() {{ {real} "${{words[@]}}"; }}\n{line}\n')
+        (tmp_path / name).chmod(0o755)
+
+    paths = {name: shutil.which(name) for name in ("sbatch", "squeue", "scancel")}
+    for name in paths:
+        put(name)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    return put
+
+
+@pytest.fixture
+def new_launcher(front, tmp_path, name):
+    def make():
+        spec = PilotSpec("slurm", batch_options=("--hold",), local=False)
+        launcher = launcher_for(Launch("s", name, spec, Address("mongodb://login", "db"), tmp_path / "pilots" / name))
+        launcher.command_timeout, launcher.doubt = 3, 2
+        return launcher
+
+    return make
+
+
+def test_unknown_is_not_gone(front, new_launcher):
+    launcher = new_launcher()
+    assert launcher.find() is None
+    job = launcher.launch()
+    for fault in ("exec sleep 60", "echo 'Unable to contact slurm controller' >&2; exit 1", "true"):
+        front("squeue", fault)
+        assert launcher.status(job).state is JobState.UNKNOWN
+    front("squeue", "exit 1")
+    with pytest.raises(PilotException):
+        launcher.find()
+    front("squeue")
+    assert launcher.status(job) == (JobState.PENDING, "JobHeldUser")
+    assert launcher.status("99999").state is JobState.UNKNOWN
+    eventually(lambda: launcher.status("99999").state is JobState.GONE)
+    launcher.cancel(job)
+    assert eventually(lambda: (status := launcher.status(job)).state is JobState.GONE and status.reason)
+
+
+@pytest.mark.parametrize("then", ["sleep 60", "echo 'Socket timed out on send/recv operation' >&2; exit 1"])
+def test_a_job_whose_sbatch_gave_no_answer_is_found_and_not_doubled(cluster, front, new_launcher, then):
+    front("sbatch", f"real >/dev/null; {then}")
+    job = new_launcher().launch()
+    assert list(cluster.jobs()) == [job] == [new_launcher().find()]
