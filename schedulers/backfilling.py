@@ -1,6 +1,6 @@
 from collections.abc import Iterator, Sequence
 
-from pilot.model.scheduler import Hold, PilotView, Scheduler, UnitView, WaitingUnits
+from pilot.model.scheduler import Hold, PilotView, Scheduler, UnitView, WaitingUnits, looked_enough
 from pilot.model.states import State
 
 # How many units of one kind are tried, in one call, for an estimate short enough to pass.
@@ -21,8 +21,9 @@ class Backfilling(Scheduler):
         # Room only shrinks during a call, so a pilot that is full for a kind of unit is not asked again.
         roomy: dict[bytes, list[PilotView]] = {}
         quick: dict[bytes, list[PilotView]] = {}
+        blocked: set[bytes] = set()
         holding = False
-        for unit in units:
+        for unit in units if active else ():
             kind = unit.kind
             if kind not in roomy:
                 roomy[kind], quick[kind] = active, active.copy()
@@ -35,9 +36,14 @@ class Backfilling(Scheduler):
             if pilot := _next_quick(unit, quick[kind]):
                 yield unit, pilot
                 continue
-            if not holding and (fitting := [pilot for pilot in active if pilot.fits(unit)]):
+            if not holding and (fitting := [pilot for pilot in active if pilot.can_hold(unit)]):
                 holding = True
                 yield Hold(unit, min(fitting, key=lambda pilot: pilot.free_in(unit)))
+            # Units that fit nowhere do not count: they would keep those behind them waiting for ever.
+            if kind not in blocked and any(pilot.fits(unit) for pilot in active):
+                blocked.add(kind)
+                if looked_enough(len(blocked), lambda: any(pilot.free_cores for pilot in active)):
+                    return
             units.skip_like(unit, after=_LOOK_AHEAD if roomy[kind] else 0)
 
 

@@ -1,10 +1,15 @@
 """What a scheduler plug-in is given and what it gives back."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from .states import State
+
+
+def looked_enough(blocked: int, has_free_cores: Callable[[], bool]) -> bool:
+    """Whether to stop after so many kinds of blocked unit. Without a limit, units that all differ cost a walk each."""
+    return blocked >= 512 or (blocked % 16 == 0 and not has_free_cores())
 
 
 class UnitView(Protocol):
@@ -82,6 +87,9 @@ class PilotView(Protocol):
 
     def can_queue(self, unit: UnitView) -> bool:
         """Such units end so quickly there that this one would start within moments."""
+
+    def can_hold(self, unit: UnitView) -> bool:
+        """It fits, and running units will leave room for it while there is still time."""
 
     def free_in(self, unit: UnitView) -> float:
         """Seconds until running units leave room for it, by their estimates; infinite if unknown."""

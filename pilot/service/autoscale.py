@@ -80,11 +80,13 @@ class Autoscaler:
                 self._ledger.touch(manager)
 
     def _demand(self, manager: Manager, rule: ScalingRule) -> int:
-        """How many such pilots the waiting units would fill."""
+        """How many such pilots the waiting units would fill, as far as it matters."""
         pilots = 0.0
         for count, sample in self._dispatch.ready[manager.uid].kinds(_SAMPLE):
             if unit := next((unit for unit in sample if rule_misfit(unit, rule) is None), None):
                 pilots += count * _share(unit, rule)
+                if pilots >= rule.max_pilots:
+                    break
         return math.ceil(round(pilots, 9))
 
 

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from pilot.model.messages import Cancel, Order, Printed, Run
 from pilot.model.records import Assignment, Need, Pilot, Place, Unit, Value
+from pilot.model.scheduler import looked_enough
 from pilot.model.states import FINAL, State
 
 from .events import Transfer
@@ -104,22 +105,24 @@ class Dispatch:
         for site in self.sites.values():
             for room in site.rooms:
                 room.held = None
-            holding = False
+            holding, blocked = False, set()
             for unit in site.queue.walk() if site.rooms and site.queue else ():
                 if not site.fits(unit, now):
                     self.unbind(unit)
                 elif self._try_order(unit, site):
                     site.queue.remove(unit)
                 else:
-                    if not holding:
-                        holding = True
-                        self.hold(unit, site)
-                    passable = unit.estimate and any(room.books.cores > 0 for room in site.rooms)
-                    site.queue.skip_like(unit, _LOOK_AHEAD if passable else 0)
+                    holding = holding or self.hold(unit, site)
+                    blocked.add(unit.profile)
+                    if looked_enough(len(blocked), site.has_free_cores):
+                        break
+                    site.queue.skip_like(unit, _LOOK_AHEAD if unit.estimate and site.has_free_cores() else 0)
 
-    def hold(self, unit: Unit, site: Site) -> None:
-        for room, demand in site.soonest(unit) if site.rooms else ():
-            room.hold(demand)
+    def hold(self, unit: Unit, site: Site) -> bool:
+        if possible := site.can_hold(unit, self._ledger.now):
+            for room, demand in site.soonest(unit):
+                room.hold(demand)
+        return possible
 
     def _try_order(self, unit: Unit, site: Site) -> bool:
         now = self._ledger.now

@@ -1,7 +1,7 @@
 """Waiting units by priority and age, kept by kind so that a scheduler can pass over a whole kind at once."""
 
 from collections.abc import Iterable, Iterator
-from heapq import heapify, heappop, heappush, heapreplace
+from heapq import heappop, heappush, heapreplace
 from itertools import islice
 
 from pilot.model.records import Unit
@@ -20,9 +20,11 @@ def queue_key(unit: Unit) -> int:
 
 
 class _Kind:
-    __slots__ = ("heap", "passed", "skips", "units")
+    __slots__ = ("head", "heap", "passed", "profile", "skips", "units")
 
-    def __init__(self) -> None:
+    def __init__(self, profile: bytes) -> None:
+        self.profile = profile
+        self.head: int | None = None  # its key among the queue's heads: no later than its first unit's
         self.units: dict[int, Unit] = {}
         self.heap: list[int] = []  # may hold keys that have left `units`, and keys twice
         self.passed: list[int] = []  # taken off the heap by the present walk
@@ -38,6 +40,7 @@ class _Kind:
 class UnitQueue:
     def __init__(self) -> None:
         self._kinds: dict[bytes, _Kind] = {}
+        self._heads: list[tuple[int, bytes]] = []  # a heap of the kinds, with entries that are out of date
         self._walked: list[_Kind] = []
         self._size = 0
 
@@ -48,10 +51,11 @@ class UnitQueue:
         return unit.profile in self._kinds and self._kinds[unit.profile].units.get(queue_key(unit)) is unit
 
     def add(self, unit: Unit) -> None:
-        kind = self._kinds.get(unit.profile) or self._kinds.setdefault(unit.profile, _Kind())
+        kind = self._kinds.get(unit.profile) or self._kinds.setdefault(unit.profile, _Kind(unit.profile))
         key = queue_key(unit)
         kind.units[key] = unit
         heappush(kind.heap, key)
+        self._announce(kind, key)
         self._size += 1
 
     def remove(self, unit: Unit) -> bool:
@@ -66,24 +70,17 @@ class UnitQueue:
 
     def first_key(self) -> int:
         self._rewind()
-        return min(key for kind in self._kinds.values() if (key := kind.first()) is not None)
+        self._next_kind()
+        return self._heads[0][0]
 
     def walk(self) -> Iterator[Unit]:
-        """The units in order, at a cost in proportion to the kinds and to the units visited. One walk at a time."""
+        """The units in order, at a cost in proportion to those visited. One walk at a time."""
         self._rewind()
-        heads = [(key, kind) for kind in self._kinds.values() if (key := kind.first()) is not None]
-        heapify(heads)
-        while heads:
-            key, kind = heads[0]
-            if kind.skips >= 0 and kind.first() == key:
-                if not kind.passed:
-                    self._walked.append(kind)
-                kind.passed.append(heappop(kind.heap))
-                yield kind.units[key]
-            if kind.skips < 0 or (following := kind.first()) is None:
-                heappop(heads)
-            else:
-                heapreplace(heads, (following, kind))
+        while (kind := self._next_kind()) is not None:
+            if not kind.passed:
+                self._walked.append(kind)
+            kind.passed.append(key := heappop(kind.heap))
+            yield kind.units[key]
 
     def skip_like(self, unit: Unit, after: int = 0) -> None:
         if (kind := self._kinds.get(unit.profile)) is not None and kind.passed and kind.skips >= 0:
@@ -94,10 +91,35 @@ class UnitQueue:
         for kind in self._kinds.values():
             yield len(kind.units), islice(reversed(kind.units.values()), sample)
 
+    def _announce(self, kind: _Kind, key: int) -> None:
+        if kind.head is None or key < kind.head:
+            kind.head = key
+            heappush(self._heads, (key, kind.profile))
+
+    def _next_kind(self) -> _Kind | None:
+        heads = self._heads
+        while heads:
+            key, profile = heads[0]
+            if (kind := self._kinds.get(profile)) is None or kind.head != key:
+                heappop(heads)
+                continue
+            kind.head = first = kind.first() if kind.skips >= 0 else None
+            if first is None:
+                heappop(heads)
+                continue
+            heapreplace(heads, (first, profile))
+            if heads[0][0] == first:
+                return kind
+        return None
+
     def _rewind(self) -> None:
         for kind in self._walked:
-            for key in kind.passed:
+            passed, kind.passed, kind.skips = kind.passed, [], 0
+            for key in passed:
                 if key in kind.units:
                     heappush(kind.heap, key)
-            kind.passed, kind.skips = [], 0
+            if (first := kind.first()) is not None:
+                self._announce(kind, first)
         self._walked = []
+        if len(self._heads) > 2 * len(self._kinds) + 64:
+            self._heads = sorted((kind.head, kind.profile) for kind in self._kinds.values() if kind.head is not None)

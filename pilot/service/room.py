@@ -14,6 +14,7 @@ class Tenant(NamedTuple):
     demand: Demand
     devices: tuple[int, ...]
     ends: float  # by its estimate; infinite without one
+    stays: bool  # it may be waiting for the very units that a held place would keep out
 
 
 class Room:
@@ -53,10 +54,10 @@ class Room:
             for tenant in sorted(self.tenants.values(), key=lambda tenant: tenant.ends):
                 if tenant.ends > when and books.find(demand) is not None:
                     break
-                if tenant.ends < math.inf or _relieves(tenant.demand, books, demand):
+                if not tenant.stays and (tenant.ends < math.inf or _relieves(tenant.demand, books, demand)):
                     books.give(tenant.demand, tenant.devices)
                     when = tenant.ends
-            self._forecasts[demand] = when, books
+            self._forecasts[demand] = math.inf if books.find(demand) is None else when, books
         return self._forecasts[demand]
 
     def hold(self, demand: Demand) -> None:

@@ -102,8 +102,8 @@ class Scheduling:
                 self._publish(manager, {}, f"the scheduler {manager.scheduler} failed: {_describe(error)}")
                 return None
             if isinstance(proposal, Hold):
-                self._dispatch.hold(unit, site)
-                holds[unit.uid] = site.pilot.uid
+                if self._dispatch.hold(unit, site):
+                    holds[unit.uid] = site.pilot.uid
             else:
                 self._dispatch.ready[manager.uid].remove(unit)
                 self._dispatch.bind(unit, site)

@@ -48,6 +48,9 @@ class Site:
             return self.pilot.ends_at - now
         return working_time(self.pilot.spec.seconds) if self.pilot.spec.seconds else None
 
+    def has_free_cores(self) -> bool:
+        return any(room.books.cores > 0 for room in self.rooms)
+
     def free_places(self, unit: Unit, now: float) -> tuple[Place, ...] | None:
         """Where a unit that fits could start now."""
         ends = now + unit.estimate if unit.estimate else math.inf
@@ -80,6 +83,16 @@ class Site:
                 return (Place(room.node.index),)
         return None
 
+    def can_hold(self, unit: Unit, now: float) -> bool:
+        """Whether a place that is kept for the unit will come free while it can still use it."""
+        if not self.rooms or not self.fits(unit, now):
+            return False
+        for room, demand in self.soonest(unit):
+            when, books = room.forecast(demand)
+            if books.find(demand) is None or (now < when < math.inf and not self.fits(unit, when)):
+                return False
+        return True
+
     def soonest(self, unit: Unit) -> list[tuple[Room, Demand]]:
         """The rooms in which a unit that fits will start soonest, with what it needs in each."""
         if demands := self._single(unit):
@@ -87,6 +100,7 @@ class Site:
             rooms = self.rooms
             if len(rooms) > 1:
                 rooms = [room for room in rooms if Books.empty(room.node).find(demand) is not None]
+                rooms = [room for room in rooms if room.forecast(demand)[1].find(demand) is not None] or rooms
             return [(min(rooms, key=lambda room: room.forecast(demand)[0]), demand)]
         shares = spread(unit.needs, self.pilot.spec.slots_per_gpu, [Books.empty(room.node) for room in self.rooms])
         return [(self.rooms[node], self._demand(unit, ranks)) for node, ranks in shares or ()]
@@ -103,7 +117,8 @@ class Site:
             if assignment.lending:
                 demand = demand._replace(cores=0)
             ends = (assignment.started or now) + unit.estimate if unit.estimate else math.inf
-            room.take(unit.uid, Tenant(demand, place.devices, ends))
+            stays = assignment.lending or unit.needs.held_by is not None
+            room.take(unit.uid, Tenant(demand, place.devices, ends, stays))
 
     def unbook(self, unit: Unit, assignment: Assignment) -> None:
         for place in assignment.places:

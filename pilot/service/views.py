@@ -118,6 +118,9 @@ class PilotView:
         site, record, now = self._site, unit._unit, self._ledger.now
         return not record.needs.stages_in and site.queue_place(record, now) is not None and site.fits(record, now)
 
+    def can_hold(self, unit: Any) -> bool:
+        return self._site.can_hold(unit._unit, self._ledger.now)
+
     def free_in(self, unit: Any) -> float:
         if not self._site.rooms or not self._site.suits(unit._unit):
             return math.inf

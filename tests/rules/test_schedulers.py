@@ -1,3 +1,4 @@
+import cProfile
 import sys
 from random import Random
 
@@ -59,6 +60,47 @@ def test_backfilling_lets_pass_only_what_cannot_delay_the_first_blocked_unit():
     assert ran(desk.submit("short", estimate=9)) == ["short"]
     desk.end("short")
     assert ran(desk.end("running")) == ["wide"]
+
+
+@pytest.mark.parametrize("scheduler", ["backfilling", "round_robin"])
+def test_no_place_is_held_behind_a_reservation_or_a_unit_that_waits_for_others(scheduler):
+    desk = Desk(scheduler)
+    desk.add_pilot("p", cores=2, gpus=1)
+    desk.submit("reserved", held_by="script")
+    desk.submit("outer", gpus=1)
+    desk.start("outer")
+    desk.report(m.Lending("outer", 1, True))
+    assert desk.submit("wide", cores=2) == desk.submit("rival", gpus=1) == []
+    assert ran(desk.submit("inner")) == ["inner"]
+
+
+def test_no_place_is_held_that_would_come_free_too_late():
+    desk = Desk()
+    desk.add_pilot("p", cores=2, seconds=60)
+    desk.submit("running", estimate=40)
+    desk.submit("wide", cores=2, estimate=30)
+    assert ran(desk.submit("narrow", estimate=50)) == ["narrow"]
+
+
+@pytest.mark.parametrize("scheduler", ["backfilling", "round_robin"])
+def test_a_step_costs_the_same_however_many_different_units_wait(scheduler):
+    def calls(kinds):
+        desk = Desk(scheduler)
+        desk.add_pilot("p")
+        desk.request(m.SubmitUnits([new_unit(f"u{at}", MANAGER, memory=at) for at in range(kinds)]))
+        desk.apply("p/0", [desk.ending("u0")])
+        with cProfile.Profile() as profile:
+            assert ran(desk.rules.decide().orders["p/0"]) == ["u1"]
+        return sum(each.callcount for each in profile.getstats())
+
+    assert calls(3000) < 1.1 * calls(100)
+
+
+def test_units_that_fit_nowhere_hold_up_no_others():
+    desk = Desk(raise_insufficient=False)
+    desk.add_pilot("p")
+    desk.request(m.SubmitUnits([new_unit(f"u{at}", MANAGER, cores=2 + at) for at in range(600)]))
+    assert ran(desk.submit("fine")) == ["fine"]
 
 
 def test_backfilling_sends_a_child_to_its_parents_pilot():
