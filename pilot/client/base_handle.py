@@ -93,7 +93,7 @@ class Handle(Generic[R]):
                 watchers.remove(watcher)
 
     def _watched(self) -> Hooks:
-        if isinstance(self._record, Unit) and self.state not in FINAL:
+        if self.state not in FINAL:
             self._connection.mirror.watched[self.uid] = self
         return self._own_hooks()
 

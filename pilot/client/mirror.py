@@ -42,7 +42,7 @@ class Mirror:
         self.managers: dict[str, Manager] = {manager.uid: manager for manager in store.records.managers()}
         self.pilots: dict[str, ComputePilot] = {pilot.uid: make_pilot(pilot) for pilot in store.records.pilots()}
         self.units: WeakValueDictionary[str, ComputeUnit] = WeakValueDictionary()
-        self.watched: dict[str, ComputeUnit] = {}  # kept alive for their callbacks
+        self.watched: dict[str, Handle[Any]] = {}  # kept alive for their callbacks
         self.state_callbacks: dict[str | None, list[Callback]] = {}  # by manager
         self.queue_callbacks: dict[str, list[tuple[Callback, Any]]] = {}  # each with its UnitManager
         self.catch_up()

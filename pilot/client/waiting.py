@@ -174,6 +174,8 @@ def stalled_pilots(connection: "Connection", pilots: Iterable[Pilot], since: flo
 
 
 def _look(connection: "Connection", stall: Callable[[], str | None]) -> str | None:
+    if failure := connection.service_failure:
+        return failure
     mirror = connection.mirror
     # Requests and callbacks that are under way may change everything.
     busy = mirror.callbacks.posted > mirror.callbacks.finished and not mirror.callbacks.is_current

@@ -28,10 +28,13 @@ class Bell:
 
     def ring(self, uid: str | None = None) -> bool:
         """Wake a listener (this one by default), and say whether it exists on this host."""
+        name = socket_name(uid or self._uid or "")
         try:
-            self._socket.sendto(b"!", socket_name(uid or self._uid or ""))
+            self._socket.sendto(b"!", name)
         except BlockingIOError:
-            pass  # it has been rung enough
+            # It has been rung enough, or a paused listener's unread rings fill this socket's own buffer.
+            with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as fresh:
+                fresh.sendto(b"!", socket.MSG_DONTWAIT, name)
         except OSError:
             return False
         return True

@@ -14,6 +14,7 @@ import pytest
 from pilot import BadParameter, DatabaseError, Session, list_sessions
 from pilot.model.records import FORMAT_VERSION
 from pilot.store.address import Address
+from pilot.store.bells import Bell, listens, new_uid
 from tests.support import manager_with
 
 
@@ -114,3 +115,13 @@ def test_how_a_url_is_resolved(tmp_path, pilot_home, monkeypatch):
     for wrong in [("sqlite:///:memory:",), ("",), (5,), (None, "a.b")]:
         with pytest.raises(BadParameter, match="database_"):
             Address.resolve(*wrong)
+
+
+def test_listeners_that_never_read_do_not_silence_a_bell():
+    uids = [new_uid() for _ in range(41)]
+    with contextlib.ExitStack() as stack:
+        ringer, *_, awake = (stack.enter_context(contextlib.closing(Bell(uid))) for uid in (None, *uids))
+        assert all(ringer.ring(uid) for uid in uids[:-1] * 20)
+        assert (listens(uids[-1]), awake.wait(0)) == (True, False)
+        assert (ringer.ring(uids[-1]), awake.wait(0), awake.wait(0)) == (True, True, False)
+        assert not ringer.ring(new_uid())
