@@ -1,5 +1,7 @@
 """A progress line that stays below the units' output."""
 
+import os
+import stat
 import sys
 import threading
 import time
@@ -37,6 +39,8 @@ class Progress:
             self._live = Live(console=console, **options)  # type: ignore[arg-type]
         self._samples: deque[tuple[float, int]] = deque(maxlen=_SAMPLES)
         self._held, self._lock = bytearray(), threading.RLock()
+        self._piped = stat.S_ISFIFO(os.fstat(sys.stdout.fileno()).st_mode)
+        self._drawn = self._written = 0.0
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._tick, daemon=True)
 
@@ -60,12 +64,21 @@ class Progress:
         if stream.isatty() and not data.endswith(b"\n"):
             data += b"\n"
         if self._live is None or not stream.isatty():
+            self._make_way()
             write_output(stream, data)
             return
         with self._lock:  # held until the next redraw: drawing for every unit would slow a quick sweep
             self._held += data
             if len(self._held) > _MOST_HELD:
                 self._flush()
+
+    def _make_way(self) -> None:
+        """Clear the line for a moment, since what reads the pipe may print to the same terminal, as tee does."""
+        if self._live is not None and self._piped:
+            with self._lock:
+                if self._drawn > self._written:
+                    self._live.update("", refresh=True)
+                self._written = time.monotonic()
 
     def _flush(self) -> None:
         with self._lock:
@@ -92,7 +105,9 @@ class Progress:
                 line.add_row(ProgressBar(total, finished), Text(text, no_wrap=True, overflow="ellipsis"))
                 with self._lock:
                     self._flush()
-                    self._live.update(line, refresh=True)
+                    if (now := time.monotonic()) - self._written > _REDRAW or now - self._drawn > 1:
+                        self._live.update(line, refresh=True)
+                        self._drawn = now
             elif time.monotonic() - logged > _LOG_EVERY:
                 logged = time.monotonic()
                 say(f"pilot: {text}")
