@@ -20,7 +20,7 @@ def as_list(given: Any) -> list[Any]:
 def uids_of(given: object, kind: str) -> list[str]:
     """An object serves wherever its uid does."""
     uids = [getattr(each, "uid", each) for each in as_list(given)]
-    if wrong := [uid for uid in uids if not isinstance(uid, str)]:
+    if wrong := [uid for uid in uids if not (isinstance(uid, str) and (uid.isascii() or uid.isprintable()))]:
         raise BadParameter(f"Expected a {kind} or its uid, not {wrong[0]!r:.80}.")
     return uids
 

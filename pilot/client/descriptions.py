@@ -63,6 +63,13 @@ class Description(BaseModel):
     def __repr_args__(self) -> list[tuple[str, Any]]:
         return list(self.chosen().items())
 
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        """Unlike Pydantic's own, it checks `update`."""
+        copied = super().model_copy(deep=deep)
+        for name, value in (update or {}).items():
+            copied[name] = value
+        return copied
+
     def keys(self) -> list[str]:
         return list(self._defaults)
 

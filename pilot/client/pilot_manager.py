@@ -28,7 +28,8 @@ class PilotManager(BaseManager):
         self._create(session, Manager(uid))
 
     def __repr__(self) -> str:
-        return f"<PilotManager {self.uid}: {len(self._own())} pilots>"
+        count = len(self._own())
+        return f"<PilotManager {self.uid}: {count} pilot{'s' * (count != 1)}>"
 
     def _repr_html_(self) -> str:
         from .notebook import pilot_manager_html

@@ -11,6 +11,7 @@ from datetime import UTC, datetime
 from types import TracebackType
 from typing import Any, Self
 
+from msgspec.msgpack import encode
 from msgspec.structs import replace
 
 from pilot.home import home
@@ -263,6 +264,10 @@ class Session:
 
     def _pilot_specs(self, descriptions: list[Any]) -> list[PilotSpec]:
         specs = [self._resources.spec(description, self._connection.address) for description in descriptions]
+        try:
+            encode(specs)
+        except UnicodeEncodeError as error:
+            raise BadParameter(f"A pilot's description must be valid UTF-8, and {error.object!r:.80} is not.") from None
         origin = Origin.here().save(self._connection.folder / "origins" / new_uid()) if specs else None
         return [replace(spec, origin=origin) for spec in specs]
 

@@ -1,5 +1,6 @@
 """The inbox, which anyone appends to, and the journal, which only the service writes."""
 
+import logging
 from collections.abc import Collection, Mapping, Sequence
 
 from msgspec import DecodeError
@@ -13,6 +14,7 @@ from .backend import Backend
 from .blobs import CHUNK, Blobs
 from .records import Records
 
+log = logging.getLogger("pilot")
 _messages = Decoder(list[Request | Report]).decode
 _entry = Decoder(Entry).decode
 _orders = Decoder(list[Order]).decode
@@ -50,7 +52,13 @@ class Inbox:
 
     def send(self, writer: str, number: int, messages: Sequence[Request | Report]) -> None:
         """A writer numbers its batches from 1 without gaps, and repeats this call unchanged until it returns."""
-        body = _spill(self._blobs, f"inbox.{writer}.{number}", encode(messages))
+        try:
+            encoded = encode(messages)
+        except (UnicodeError, OverflowError, TypeError):
+            # It would fail each time, and hold up all later batches. An unreadable one is refused, and makes way.
+            log.exception("Batch %s of %s cannot be encoded", number, writer)
+            encoded = b""
+        body = _spill(self._blobs, f"inbox.{writer}.{number}", encoded)
         self._backend.send(self._session, writer, number, body)
 
     def read(self, known: Collection[tuple[str, int]] = ()) -> list[Batch]:

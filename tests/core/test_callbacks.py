@@ -19,7 +19,7 @@ from pilot import (
     Session,
     UnitManager,
 )
-from tests.support import manager_with
+from tests.support import eventually, manager_with
 
 
 def test_callbacks_that_read_raise_sleep_cancel_submit_and_wait(url, manager, gate, caplog):
@@ -122,13 +122,15 @@ def test_the_end_of_with_follows_a_chain_of_callbacks():
 
     def go_on(unit, state):
         if state == DONE and len(units) < 6:
+            time.sleep(0.1)
             units.append(manager.submit_units({"executable": "true"}))
             units[-1].wait()  # so that nothing is unfinished as this callback returns
 
     with Session() as session:
         manager = manager_with(session)
         manager.register_callback(go_on)
-        manager.submit_units({"executable": "true"})
+        first = manager.submit_units({"executable": "true"})
+        eventually(lambda: first.state == DONE)
     assert [unit.state for unit in units] == [DONE] * 6
 
 

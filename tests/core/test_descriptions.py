@@ -45,6 +45,9 @@ def test_a_slip_is_named_with_the_right_spelling(kind):
             slip()
     with pytest.raises(BadParameter, match=r"cores cannot be 'many'"):
         description.cores = "many"
+    with pytest.raises(BadParameter, match="cores cannot be -1"):
+        description.model_copy(update={"cores": -1})
+    assert description.model_copy(update={"memory": "1G"}).chosen() == {"cores": 2, "memory": 1 << 30}
     with pytest.raises(BadParameter, match="keywords"):
         kind("echo")
     assert description.cores == 2

@@ -218,6 +218,8 @@ def test_bad_input_names_the_fault_and_submits_nothing(url, session):
         (lambda: pilots.wait_pilots(state=EXECUTING), "A pilot has no state"),
         (lambda: pilots.cancel_pilots("pilot.absent"), "pilot.absent"),
         (lambda: manager.add_pilots("pilot.absent"), "pilot.absent"),
+        (lambda: manager.add_pilots("\ud800"), "Expected a pilot"),
+        (lambda: pilots.submit_pilots({"sandbox": b"/caf\xe9"}), "UTF-8"),
         (lambda: manager.add_pilots(None), "Expected a pilot"),
         (lambda: manager.wait_units(state="Excuting"), "Did you mean 'Executing'"),
         (lambda: manager.wait_units(timeout="soon"), "timeout='soon'"),
