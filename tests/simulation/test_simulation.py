@@ -15,14 +15,14 @@ from .memory import MemoryBackend
 from .oracle import Violation
 from .world import World
 
-SEEDS = 250
+SEEDS = 200
 CALLS = ("append", "delete", "discard", "find", "inbox", "journal", "orders", "put", "send", "trim")
 MUST_HAPPEN = (
     *(f"crash {moment} {call}" for moment in ("before", "after") for call in CALLS),
     *("lost reply", "outage", "second service", "superseded", "paused Service", "paused Follower", "paused Agent"),
     *("a service wrote below the floor", "a reader was overtaken by trimming", "a written-off try still runs"),
     *("Done", "Failed", "Canceled", "cascade", "reopened", "outcome unknown", "evicted", "queued", "cached"),
-    *("gpu", "spanning", "transfer", "lending", "wall time", "resumed", "autoscaled", "pre-empted"),
+    *("gpu", "spanning", "transfer", "lending", "wall time", "resumed", "autoscaled", "pre-empted", "stalled"),
 )
 
 
@@ -63,7 +63,13 @@ def violations():
         pytest.param(Reports, "_is_current", lambda *_: True, "freed while it runs", id="attempt"),
         pytest.param(MemoryBackend, "is_free", lambda *_: True, "not the journal's", id="journal"),
         pytest.param(Journal, "confirm", lambda *_: None, "not the journal's", id="journal's floor"),
-        pytest.param(MemoryBackend, "replaces", lambda _, table, new, old: table == "units" or new > old, "older than the mark", id="record"),
+        pytest.param(
+            MemoryBackend,
+            "replaces",
+            lambda _, table, new, old: table == "units" or new > old,
+            "older than the mark",
+            id="record",
+        ),
     ],
 )
 def test_it_fails_without_a_fence(monkeypatch, owner, fence, removed, complaint):

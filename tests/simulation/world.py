@@ -9,12 +9,12 @@ from pilot.model.errors import DatabaseError
 from pilot.model.reasons import why_stalled
 from pilot.model.records import Session
 from pilot.model.states import FINAL
-from pilot.service.pilots import KILL_GRACE
+from pilot.service.pilots import KILL_GRACE, START_GRACE
 from pilot.store.session_store import SessionStore
 
 from .actors import LEASE, SESSION, Agent, Client, Crash, Follower, Service
 from .memory import MemoryBackend
-from .oracle import Oracle, require
+from .oracle import Oracle, Violation, require
 from .user import User
 
 # The chance of each fault at a store call. A call that writes is this much more likely to meet one.
@@ -55,8 +55,9 @@ class World:
         self._pass(self.random.uniform(0, 8))
         self.stormy = False
         self._until(self._answered, "requests are left unanswered")
+        self._check_stall()
         self.user.make_room()
-        self._until(lambda: self._answered() and self._all_final(self.oracle.units), "units hang")
+        self._until(lambda: self._answered() and not self._unfinished(), "units hang")
         self.user.agenda.append(m.Close())
         self._until(self._at_rest, "pilots or agents stay")
         self._check_store()
@@ -115,13 +116,11 @@ class World:
             self._round()
 
     def _until(self, condition, complaint):
-        deadline = self.now + 500
+        deadline = self.now + START_GRACE + 300
         while not condition():
-            if self.now > deadline:
-                oracle = self.oracle
-                left = [unit for unit in oracle.units.values() if unit.state not in FINAL]
-                why = why_stalled(left, oracle.managers, oracle.pilots, oracle.units.get, self.now)
-                require(False, complaint, why, left[:3], [pilot for pilot in oracle.pilots.values() if pilot.live])
+            if self.now > deadline or len(self.oracle.entries) > 1000:
+                live = [pilot for pilot in self.oracle.pilots.values() if pilot.live]
+                raise Violation(complaint, self._stall(), self._unfinished()[:3], live)
             self._round()
 
     def _round(self):
@@ -154,18 +153,31 @@ class World:
             agent.disturb()
             agent.paused_until = self.unreachable[agent.machine.pilot] = self.now + LEASE + KILL_GRACE + 5
 
+    def _unfinished(self):
+        return [unit for unit in self.oracle.units.values() if unit.state not in FINAL]
+
+    def _stall(self):
+        oracle = self.oracle
+        return why_stalled(self._unfinished(), oracle.managers, oracle.pilots, oracle.units.get, self.now)
+
+    def _check_stall(self):
+        """Without the user's help a wait must end or raise, and it may raise only if it really cannot end."""
+        managers = self.oracle.managers
+        self._until(lambda: not any(each.problem for each in managers.values()), "a scheduler is not tried again")
+        self._until(lambda: not self._unfinished() or self._stall(), "units hang in silence")
+        if stuck := self._unfinished():
+            self.note("stalled", why := self._stall())
+            self._pass(5)
+            require(self._unfinished() == stuck, "a wait was given up too soon", why)
+
     def _answered(self):
         alive = {actor.uid for actor in self.actors if actor.alive}
         waiting = [writer for writer, _ in self.oracle.requests if writer in alive]
         return not self.user.agenda and not waiting and not self.backend.inbox(SESSION, ())
 
-    @staticmethod
-    def _all_final(records):
-        return all(record.state in FINAL for record in records.values())
-
     def _at_rest(self):
         agents = [actor for actor in self.actors if isinstance(actor, Agent) and actor.alive]
-        return self._answered() and self._all_final(self.oracle.pilots) and not agents
+        return self._answered() and all(pilot.state in FINAL for pilot in self.oracle.pilots.values()) and not agents
 
     def _check_store(self):
         self._crash_at = None
