@@ -14,7 +14,7 @@ from typing import TypeVar
 
 from pilot.home import home, private_folder
 from pilot.model import errors
-from pilot.model.errors import DatabaseError, DoesNotExist, IncorrectState
+from pilot.model.errors import DatabaseError, DoesNotExist, IncorrectState, Stalled
 from pilot.model.messages import Beat, Request, Role
 from pilot.model.records import Blob, Unit
 from pilot.model.states import FINAL
@@ -46,6 +46,7 @@ class Connection:
         self._follower = threading.Thread(target=self._follow, name="pilot-journal", daemon=True)
         self.closed, self._patience = False, _PATIENCE
         self.error: DatabaseError | DoesNotExist | None = None  # the last attempt to follow the journal met this
+        self._opened = time.time()
         self._pid, self._serial = os.getpid(), itertools.count()
         self._bell = Bell(self.uid)
         self.mirror = Mirror(
@@ -71,6 +72,10 @@ class Connection:
             with contextlib.suppress(OSError):
                 return private_folder(Path(session.folder))
         return private_folder(home() / "sessions" / os.path.basename(session.folder))
+
+    @property
+    def service_failure(self) -> str | None:
+        return startup.failure(Path(self.mirror.session.folder), self._opened)
 
     def new_unit_uid(self) -> str:
         return f"unit.{self.uid}.{next(self._serial):06d}"
@@ -135,7 +140,8 @@ class Connection:
                 if time.monotonic() - since > min(self._patience, _FULL_DISK_PATIENCE if lasting else _PATIENCE):
                     why = self.error or f"Its service does not answer; see {self.folder / 'service.log'}."
                     raise DatabaseError(f"The request is stored, and will take effect when the Session goes on. {why}")
-                mirror.changed.wait(1)
+                if not mirror.changed.wait(1) and (failure := self.service_failure):
+                    raise Stalled(f"The request is stored, but {failure}.")
                 self.require_open()
             for refusal in mirror.writer.refusals if raising else ():
                 if refusal.batch == number:
@@ -240,7 +246,7 @@ class Connection:
             now = time.monotonic()
             self._remote = not listens(self._service)  # or still starting, and cannot ring yet
             if not self._remote:
-                self._started_at = -_SERVICE_START
+                self._started_at = now if self.service_failure else -_SERVICE_START
                 return
             # A service that a unit started would end with that unit, and be far from the user's files and keys.
             if self.inside_unit or now - self._started_at < _SERVICE_START or self.closed:

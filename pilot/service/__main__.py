@@ -13,12 +13,14 @@ import time
 import traceback
 
 _PAUSED_AFTER = float(os.environ.get("PILOT_LEASE") or 20)  # seconds in which the service has been seen stopped
-_QUICK_DEATHS = 10
+_SETTLED_AFTER = 5  # seconds
+_TELL_AFTER, _GIVE_UP_AFTER = 3, 10  # crashes in a row
+_FAILING = "service.failing"  # while this file is there, clients end their waits
 
 
 def supervise(folder: str) -> None:
-    quick_deaths = 0
-    while quick_deaths < _QUICK_DEATHS and os.path.isdir(folder):
+    crashes, failing = 0, os.path.join(folder, _FAILING)
+    while crashes < _GIVE_UP_AFTER and os.path.isdir(folder):
         began = time.monotonic()
         parent_gone, parent_alive = os.pipe()
         child_gone, child_alive = os.pipe()
@@ -28,21 +30,26 @@ def supervise(folder: str) -> None:
             _serve(folder, parent_gone)
         os.close(parent_gone)
         os.close(child_alive)
-        status = _wait(pid, child_gone)
+        status = _wait(pid, child_gone, failing)
         os.close(parent_alive)
         os.close(child_gone)
         if status == 0:
             return
+        crashes = crashes + 1 if status > 0 and time.monotonic() - began < 60 else 0
         with contextlib.suppress(OSError):  # the disk may be full
             os.write(2, f"{time.ctime()} The service ended with status {status}; restarting it\n".encode())
-        quick_deaths = quick_deaths + 1 if status > 0 and time.monotonic() - began < 5 else 0
-        time.sleep(0.3 * quick_deaths)
+            if crashes >= _TELL_AFTER:
+                os.close(os.open(failing, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600))
+        time.sleep(0.3 * crashes)
 
 
-def _wait(pid: int, gone: int) -> int:
+def _wait(pid: int, gone: int, failing: str) -> int:
     """The service's exit status. One that stays paused is killed, since a new one can take over."""
-    paused = 0
+    age = paused = 0
     while not select.select([gone], [], [], 1)[0]:
+        if (age := age + 1) == _SETTLED_AFTER:
+            with contextlib.suppress(OSError):
+                os.unlink(failing)
         stopped = os.waitid(os.P_PID, pid, os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT)
         paused = paused + 1 if stopped is not None else 0
         if paused >= _PAUSED_AFTER:

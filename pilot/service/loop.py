@@ -69,11 +69,22 @@ class Service:
             if self._engine.rules is not None and self._engine.rules.ledger.session.erase:
                 self._persist(self._store.erase)
         except (Superseded, DoesNotExist) as error:
-            log.warning("Leaving: %s", str(error) or "another service has taken over")
             self._stop_chores()
+            if isinstance(error, Superseded) and not self._persist(self._has_rival):
+                raise  # a dead service's last write landed late. The parent starts this one afresh.
+            log.warning("Leaving: %s", str(error) or "another service has taken over")
         with contextlib.suppress(DatabaseError):
             self._store.records.drop_beats([self._uid])
         self._store.backend.close()
+
+    def _has_rival(self) -> bool:
+        """Whether another service beats. This one has stopped."""
+        before, deadline = set(self._store.records.beats(role="SERVICE")), steady_time() + 2 * BEAT
+        while steady_time() < deadline:
+            time.sleep(BEAT / 10)
+            if set(self._store.records.beats(role="SERVICE")) - before:
+                return True
+        return False
 
     def _persist(self, action: Callable[[], T]) -> T:
         """Outlast an outage of the store, and log it once."""

@@ -42,6 +42,20 @@ def start(folder: Path, ticket: Ticket) -> None:
         )
 
 
+def failure(folder: Path, since: float) -> str | None:
+    """Why the service does no work, if its parent has seen it crash again and again since that time."""
+    try:
+        if (folder / "service.failing").stat().st_mtime < since:
+            return None
+        with open(log := folder / "service.log", "rb") as file:
+            file.seek(max(0, log.stat().st_size - 4096))
+            lines = file.read().decode(errors="replace").splitlines()
+    except OSError:
+        return None
+    said = next((line for line in reversed(lines) if not line.endswith("restarting it")), "")
+    return f"the Session's service keeps crashing ({said[:200]}). Nothing is lost; see {log}"
+
+
 def serve(folder: str) -> None:
     ticket = msgspec.msgpack.decode(Path(folder, "service.ticket").read_bytes(), type=Ticket)
     if (bell := _claim(ticket.bell)) is None:

@@ -3,8 +3,10 @@
 import time
 
 import psutil
+import pytest
 
-from pilot import ACTIVE, DONE, EXECUTING, FAILED, Session, UnitManager
+from pilot import ACTIVE, DONE, EXECUTING, FAILED, Session, Stalled, UnitManager
+from pilot.model.messages import Entry
 from tests.faults.tools import LEASE, NOTICED_WITHIN, Gate, agent_of, finals, pause, service_of
 from tests.faults.victims import roles
 from tests.support import eventually, is_running, manager_with, processes_of, start_script
@@ -44,7 +46,7 @@ def test_the_service_and_its_parent_mend_each_other_without_a_script(
     url, name, tmp_path, pilot_home, short_lease, open_session
 ):
     session = open_session(name=name)
-    manager, gates, units = manager_with(session, {"cores": 1}), [Gate(tmp_path, n) for n in range(5)], []
+    manager, gates, units = manager_with(session, {"cores": 1}), [Gate(tmp_path, n) for n in range(6)], []
     for gate in gates:
         units.append(manager.submit_units(gate.unit(depends_on=units[-1:])))
     session.detach()
@@ -72,10 +74,15 @@ def test_the_service_and_its_parent_mend_each_other_without_a_script(
     advance(3)
     assert not is_running(service.pid)
 
-    gates[4].open()
+    store = session._connection.store
+    eventually(lambda: store.records.units_named([units[4].uid])[0].state == EXECUTING)  # so the service is idle
+    store.journal.append(Entry(store.journal.fold() + 1, "a killed service, whose last write lands late"), {})
+    advance(4)
+
+    gates[5].open()
     manager = open_session(uid=name).get_unit_managers()[0]
-    assert manager.wait_units() == [DONE] * 5
-    assert [len(gate.tries) for gate in gates] == [1] * 5
+    assert manager.wait_units() == [DONE] * 6
+    assert [len(gate.tries) for gate in gates] == [1] * 6
     assert [pilot.state for pilot in manager.get_pilots()] == [ACTIVE]
 
 
@@ -94,6 +101,28 @@ def test_a_script_replaces_a_service_whose_parent_is_dead_or_paused(session, man
     eventually(lambda: not is_running(parent.pid), what="the spare parent's leaving")
     gate.open()
     assert (unit.wait(), len(unit.attempts)) == (DONE, 1)
+
+
+def test_a_service_that_keeps_crashing_ends_requests_and_waits_and_loses_nothing(tmp_path, tamper, open_session):
+    broken, gate = tmp_path / "broken", Gate(tmp_path)
+    source = f"""
+        import os
+        from pilot.service.rules import Rules
+        Rules.decide = lambda self, decide=Rules.decide: 1 / 0 if os.path.exists({str(broken)!r}) else decide(self)
+    """
+    tamper(source, "pilot.service")
+    session = open_session()
+    manager = manager_with(session)
+    manager.submit_units(gate.unit()).wait(EXECUTING)
+    broken.touch()
+    gate.open()
+    with pytest.raises(Stalled, match=r"keeps crashing \(ZeroDivisionError"):
+        manager.wait_units()
+    with pytest.raises(Stalled, match="The request is stored"):
+        manager.submit_units({"executable": "true"})
+    broken.unlink()
+    eventually(lambda: not session._connection.service_failure)
+    assert manager.wait_units() == [DONE, DONE]
 
 
 def test_a_killed_agent_or_keeper_takes_whole_process_trees_along_before_the_next_try(url, session, tmp_path):
