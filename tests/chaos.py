@@ -24,6 +24,7 @@ from tests.support import processes_of
 NAME = "chaos"
 PILOTS, CORES, WAVE, LEASE = 4, 4, 500, 6
 LONG_EVERY, LONG = 100, 15  # one unit in so many takes so many times as long, to be caught in the act
+PROVEN = 60  # lines in the log, by which the service knows that a pilot has run units
 STUCK_AFTER = 120  # seconds without a line in the log
 # A try's tag is its pilot, its number and its process. Appends are atomic, so the log is in the order of events.
 UNIT = (
@@ -88,7 +89,8 @@ class Chaos:
         try:
             while self.script.poll() in (None, -9):
                 time.sleep(self.options.every * self.rng.uniform(0.2, 1.8))
-                self.strike()
+                if size:
+                    self.strike()
                 if size != (size := (self.folder / "log").stat().st_size):
                     grew = time.monotonic()
                 elif time.monotonic() - grew > STUCK_AFTER:
@@ -100,9 +102,10 @@ class Chaos:
 
     def strike(self):
         found = roles(self.folder / "home")
-        # A pilot that has run nothing is spared: after three of those in a row the autoscaler rightly gives up.
-        found["agent"] = [each for each in found["agent"] if _has_children(each)]
-        found["keeper"] = [each for each in found["keeper"] if _has_children(each, 2)]
+        # A new pilot is spared: after three in a row that ran nothing the autoscaler rightly gives up.
+        log = (self.folder / "log").read_text()
+        for role in ("agent", "keeper"):
+            found[role] = [each for each in found[role] if log.count(f" {_pilot_of(each)}/") > PROVEN]
         found["script"] = [psutil.Process(self.script.pid)] if self.script.poll() is None else []
         found["mongod"] = [psutil.Process(self.mongod.pid)] if self.mongod and self.mongod.running else []
         self.mending = {victim: timer for victim, timer in self.mending.items() if timer.is_alive()}
@@ -110,7 +113,7 @@ class Chaos:
         if not found:
             return
         role, verb = self.rng.choice(list(found)), self.rng.choice(["kill", "pause"])
-        victim, seconds = self.rng.choice(found[role]), self.rng.uniform(0.5, 1.5 * LEASE)
+        victim, seconds = self.rng.choice(found[role]), self.rng.triangular(0.2, 1.5 * LEASE, 0.2)
         with contextlib.suppress(psutil.NoSuchProcess):
             if verb == "pause":
                 victim.suspend()
@@ -128,10 +131,10 @@ class Chaos:
         self.mending[victim].start()
 
 
-def _has_children(process, least=1):
+def _pilot_of(process):
     with contextlib.suppress(psutil.Error):
-        return len(process.children(recursive=True)) >= least
-    return False
+        return process.environ().get("PILOT_ID")
+    return None
 
 
 def _resume(process):
