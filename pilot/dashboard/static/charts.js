@@ -6,7 +6,8 @@ const colour = (name) => getComputedStyle(document.documentElement).getPropertyV
 const FONT = "11px system-ui, sans-serif";
 const TIME_LABELS = [
   [86400, "{MMM} {D}", null, null, null, null, null, null, 1],
-  [60, "{HH}:{mm}", null, null, "{MMM} {D}", null, null, null, 1],
+  [3600, "{HH}:{mm}", null, null, "{MMM} {D} {HH}:{mm}", null, null, null, 0],
+  [60, "{HH}:{mm}", null, null, null, null, null, null, 1],
   [1, "{HH}:{mm}:{ss}", null, null, null, null, null, null, 1],
   [0.001, ":{ss}.{fff}", null, null, null, null, null, null, 1],
 ];
@@ -29,8 +30,8 @@ function chart(id, height, onZoom, { hooks, yAxis, ...options }) {
   const settings = {
     width: 400,
     height,
-    padding: [8, 20, 0, 0],
-    axes: [axis({ size: 24, space: 80, values: TIME_LABELS, grid: { show: false } }), axis(yAxis)],
+    padding: [8, 26, 0, 0],
+    axes: [axis({ size: 24, space: 70, values: TIME_LABELS, grid: { show: false } }), axis(yAxis)],
     cursor: { y: false, points: { show: false }, drag: { setScale: false }, bind: { dblclick: () => () => onZoom({}) } },
     hooks: { setSelect: [setSelect], ...hooks },
     ...options,
@@ -56,7 +57,7 @@ export function seriesChart(id, lines, onZoom) {
   const plot = chart(id, 140, onZoom, {
     series: [{ label: " ", value: (_, value) => clock(value) }, ...series],
     scales: { y: { range: (_, low, high) => [0, 1.1 * high || 1] } },
-    yAxis: { size: 46, space: 28, values: (_, splits) => splits.map(number) },
+    yAxis: { size: 46, space: 22, values: (_, splits) => splits.map(number) },
   });
   return (activity) => plot.setData([activity.time, ...lines.map(([name]) => activity[name])]);
 }

@@ -48,7 +48,7 @@ function showSessions({ sessions, more }) {
 }
 
 function showSession(answer) {
-  const first = !session;
+  const earlier = session;
   session = answer;
   byId("session").hidden = false;
   const [all, left] = [total(session), unfinished(session)];
@@ -58,7 +58,8 @@ function showSession(answer) {
     element("h1", {}, session.uid, " ", conditionBadge(session)),
     span("muted", `${number(all - left)} of ${counted(all, "unit")} finished · created ${clock(session.created)}`,
       session.closed && " · closed")), progress(session));
-  say("stuck", ADVICE[condition(session)[0]]);
+  say("stuck", ADVICE[condition(session)[0]]?.split("`")
+    .map((part, index) => (index % 2 ? element("code", {}, part) : part)));
   showCounts();
   fill("pilots", table(["Pilot", "State", "Resource", "Cores", "GPUs", "Time left"],
     session.pilots.toSorted((one, other) => isFinal(one.state) - isFinal(other.state)).map((pilot) => [
@@ -69,7 +70,8 @@ function showSession(answer) {
       pilot.nodes.length > 0 && pilot.gpus,
       pilot.state === "Active" && pilot.time_left === null ? span("muted", "no limit") : duration(pilot.time_left),
     ]), "This Session has had no pilot."));
-  if (first) details.forEach((refresh) => refresh());
+  if (!earlier) details.forEach((refresh) => refresh());
+  else if (earlier.units.Failed !== session.units.Failed) refreshFailures();
 }
 
 function showCounts() {
@@ -145,7 +147,8 @@ const refreshTimeline = follow("timeline", 2, about, (timeline) => {
 const refreshUnits = follow("units", 2, () =>
   about({ state: byId("state").value, search: byId("search").value, newest_first: byId("order").value, page }),
 showUnits, version);
-const details = [refreshUnits, refreshActivity, refreshTimeline, follow("failures", 3, about, showFailures, version)];
+const refreshFailures = follow("failures", 10, about, showFailures, version);
+const details = [refreshUnits, refreshActivity, refreshTimeline, refreshFailures];
 
 function navigate() {
   if (place().session !== chosen || !chosen) {
