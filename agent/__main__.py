@@ -5,9 +5,9 @@ import os
 import signal
 import sys
 import time
-import traceback
 
 from pilot import linux
+from pilot.forks import live_out
 
 _STOP_GRACE = 8  # for an agent that was told to stop: enough to end its units and report
 
@@ -18,7 +18,7 @@ def keep(ticket: str) -> int:
     signal.pthread_sigmask(signal.SIG_BLOCK, linux.STOP_SIGNALS)  # until both sides have their handlers
     if (agent := os.fork()) == 0:
         os.close(keeper_alive)
-        _become_agent(ticket, keeper_gone)
+        live_out(lambda: _be_agent(ticket, keeper_gone))
     told = False
 
     def pass_on(number: int, _frame: object) -> None:
@@ -42,18 +42,10 @@ def keep(ticket: str) -> int:
     return code if code >= 0 else 128 - code
 
 
-def _become_agent(ticket: str, keeper_gone: int) -> None:
-    status = 1
-    try:
-        from .startup import run
+def _be_agent(ticket: str, keeper_gone: int) -> int:
+    from .startup import run
 
-        status = run(ticket, keeper_gone)
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        with contextlib.suppress(OSError):
-            sys.stderr.flush()
-        os._exit(status)
+    return run(ticket, keeper_gone)
 
 
 def _end_descendants() -> None:

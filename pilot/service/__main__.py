@@ -10,7 +10,9 @@ import signal
 import sys
 import threading
 import time
-import traceback
+from functools import partial
+
+from pilot.forks import live_out
 
 _PAUSED_AFTER = float(os.environ.get("PILOT_LEASE") or 20)  # seconds in which the service has been seen stopped
 _SETTLED_AFTER = 5  # seconds
@@ -27,7 +29,7 @@ def supervise(folder: str) -> None:
         if (pid := os.fork()) == 0:
             for descriptor in (parent_alive, child_gone):
                 os.close(descriptor)
-            _serve(folder, parent_gone)
+            live_out(partial(_serve, folder, parent_gone))
         os.close(parent_gone)
         os.close(child_alive)
         status = _wait(pid, child_gone, failing)
@@ -58,25 +60,17 @@ def _wait(pid: int, gone: int, failing: str) -> int:
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
-def _serve(folder: str, parent_gone: int) -> None:
+def _serve(folder: str, parent_gone: int) -> int:
     def replace_parent() -> None:
         os.read(parent_gone, 1)
         signal.setitimer(signal.ITIMER_REAL, 0)  # it would outlive the exec, and its handler would not
         os.execv(sys.executable, sys.orig_argv)
 
     threading.Thread(target=replace_parent, daemon=True).start()
-    status = 1
-    try:
-        from .startup import serve
+    from .startup import serve
 
-        serve(folder)
-        status = 0
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        with contextlib.suppress(OSError):
-            sys.stderr.flush()
-        os._exit(status)
+    serve(folder)
+    return 0
 
 
 if __name__ == "__main__":
