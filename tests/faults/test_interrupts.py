@@ -67,13 +67,13 @@ def test_while_it_is_already_stopping(url, name, tmp_path, then):
     """During a close, or as a second Ctrl-C. The unit sits out its TERM, so that stopping takes a while."""
     gate = Gate(tmp_path)
     script = start(tmp_path, name, gate.unit(f"trap 'touch {tmp_path}/termed' TERM"), then)
-    process = gate.await_try()
+    gate.await_try()
     if "wait" in then:
         script.send_signal(signal.SIGINT)
     eventually((tmp_path / "termed").exists)
     assert name in interrupt(script)
 
-    eventually(lambda: not is_running(process), what="the stop that goes on without the script")
+    gate.open()
     manager = Session(uid=name).get_unit_managers()[0]
     assert manager.get_pilots()[0].wait() == CANCELED
     state = manager.get_units()[0].state

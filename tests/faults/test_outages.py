@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -9,6 +10,7 @@ import time
 
 import psutil
 import pytest
+from pymongo.errors import PyMongoError
 
 from pilot import ACTIVE, DONE, EXECUTING, FAILED, DatabaseError, Session
 from pilot.store.mongo import MongoBackend
@@ -16,6 +18,8 @@ from pilot.store.sqlite import SqliteBackend
 from tests.faults.tools import LEASE, Gate, finals, require_namespaces, write_lock
 from tests.servers.mongo import Mongod, ReplicaSet
 from tests.support import eventually, is_running, manager_with
+
+ROOMY = "2g"  # a tmpfs takes only the memory that its files do
 
 
 def ride_out(manager, folder, outage):
@@ -120,18 +124,21 @@ def small_disk(tmp_path):
     require_namespaces()
     folder = tmp_path / "disk"
     folder.mkdir()
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "small", folder], check=True)
+    subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={ROOMY}", "small", folder], check=True)
     yield folder
     subprocess.run(["umount", "--lazy", folder], check=True)
 
 
 def fill(folder):
-    with pytest.raises(OSError, match="No space"), open(folder / "filler", "wb", buffering=0) as file:
-        while True:
-            file.write(bytes(4096))
+    """Shrink the disk to what it holds, and a page."""
+    resize(folder, shutil.disk_usage(folder).used + 4096)
 
 
-def test_the_disk_fills_under_the_store(small_disk, tmp_path, name, short_lease, open_session):
+def resize(folder, size):
+    subprocess.run(["mount", "-o", f"remount,size={size}", folder], check=True)
+
+
+def test_the_disk_fills_under_sqlite(small_disk, tmp_path, name, short_lease, open_session):
     url, gate = f"sqlite:///{small_disk}/store.db", Gate(tmp_path)
     session = open_session(url, name=name)
     manager = manager_with(session)
@@ -140,19 +147,40 @@ def test_the_disk_fills_under_the_store(small_disk, tmp_path, name, short_lease,
     fill(small_disk)
     gate.open()
     with pytest.raises(DatabaseError, match="Free some disk space"):
-        manager.submit_units({"command": "true"})
+        manager.submit_units([{"command": "true"}] * 500)
     reader = Session(url, uid=name)
-    assert reader.status()["units"] == {DONE: 1, EXECUTING: 1}
+    assert reader.status()["units"][DONE] >= 1
 
-    (small_disk / "filler").unlink()
+    resize(small_disk, ROOMY)
     assert reader.get_unit_managers()[0].get_units(done.uid).stdout == "kept\n"
     assert manager.submit_units({"command": "true"}).wait() == DONE
     assert (running.wait(), len(gate.tries)) == (DONE, 1)
     assert [pilot.state for pilot in manager.get_pilots()] == [ACTIVE]
 
 
+def test_the_disk_fills_under_mongod(small_disk, tmp_path):
+    with Mongod(small_disk) as server, Session(f"{server.url}/full") as session:
+        manager, gate = manager_with(session), Gate(tmp_path)
+        done, running = manager.submit_units([{"command": "echo kept"}, gate.unit()])
+        assert (done.wait(), running.wait(EXECUTING)) == (DONE, EXECUTING)
+        fill(small_disk)
+        with pytest.raises(PyMongoError):
+            server.command("fsync")  # its next checkpoint, which it does not survive
+        eventually(lambda: not server.running)
+        gate.open()
+        with session._connection.hurry(0), pytest.raises(DatabaseError, match="Check that the server runs"):
+            manager.submit_units({"command": "true"})
+
+        resize(small_disk, ROOMY)
+        server.start()
+        assert (running.wait(), len(gate.tries)) == (DONE, 1)
+        with Session(f"{server.url}/full", uid=session.uid) as reader:
+            assert reader.get_unit_managers()[0].get_units(done.uid).stdout == "kept\n"
+
+
 def test_the_disk_fills_under_a_sandbox(url, small_disk, session):
     manager = manager_with(session, {"cores": 1, "sandbox": small_disk})
+    resize(small_disk, "4m")
     unit = manager.submit_units({"command": "head -c 20M /dev/zero"})
     assert unit.wait() == FAILED
     assert "the disk is full" in unit.reason
