@@ -107,7 +107,7 @@ def retry(
 ) -> None:
     """Run failed units again, and carry on with unfinished ones.
 
-    Options for each unit replace the failed units' earlier values. If no pilot is running, one like the last is started.
+    New options apply to the failed ones. If no pilot is running, one like the last is started.
     """
     from .watching import Batch, Watch, stopping_on_interrupt
 
@@ -124,9 +124,7 @@ def retry(
             if named is None:
                 left = manager.get_units(state=[state for state in UNIT_STATES if state not in FINAL])
                 if left and changes:
-                    say(
-                        f"{name}: the new options are for failed units, and not for {counted(len(left), 'unfinished one')}"
-                    )
+                    say(f"{name}: the new options do not apply to {counted(len(left), 'unfinished unit')}")
                 left += manager.retry_units(**changes)
             else:
                 left = manager.retry_units([unit.uid for unit in named.get(manager.uid, ())], **changes)
