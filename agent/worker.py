@@ -14,7 +14,7 @@ from typing import Any
 
 from pilot import linux, pickling, running
 
-from .worker_protocol import DESCRIPTOR, HEADER, Call, Lend, Reclaim, Reply, Resume, decode_order, frame
+from .worker_protocol import DESCRIPTOR, HEADER, Call, Lend, Reclaim, Reply, decode_order, frame
 
 _MOST_CALLS = 200_000  # the C library never frees the text of a variable, and each call sets one
 _MOST_REASON = 500
@@ -40,8 +40,7 @@ class Channel:
         return self._waiters > 0
 
     def next_call(self) -> Call | None:
-        call = self._receive()
-        assert not isinstance(call, Resume)
+        call: Call | None = self._receive()
         self._calling = True
         return call
 

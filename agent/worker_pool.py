@@ -134,16 +134,16 @@ class WorkerProcess:
             self._unsent = memoryview(b"")
             self._host.reactor.watch(self._socket.fileno(), self._receive)
 
-    def _receive(self) -> bool:
+    def _receive(self) -> None:
         try:
             data = self._socket.recv(4 * _CHUNK if self._received else _CHUNK)
         except BlockingIOError:
-            return False
+            return
         except OSError:
             data = b""
         if not data:
             self.retire()
-            return False
+            return
         received = self._received
         received += data
         while len(received) >= HEADER.size and len(received) >= (end := HEADER.size + HEADER.unpack_from(received)[0]):
@@ -151,11 +151,12 @@ class WorkerProcess:
             del received[:end]
             if self.caller is not None:
                 self.caller.on_answer(answer)
-        return True
 
     def _ended(self, tree: Tree) -> None:
-        while self._socket.fileno() >= 0 and self._receive():  # its exit may be seen before its last answer
-            pass
+        # Its exit may be seen before its last answer. With all its processes gone, the socket runs dry.
+        for _ in range(64):
+            if self._socket.fileno() >= 0:
+                self._receive()
         self.pass_output(rounds=32)
         self._close()
         self._on_end(self)

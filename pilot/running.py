@@ -30,3 +30,14 @@ session: "Session | None" = None  # the unit's own, once it has been needed
 def lending() -> contextlib.AbstractContextManager[object]:
     """Let other units use the cores of the running one meanwhile."""
     return lender()
+
+
+def lineage_under(manager: str) -> Lineage:
+    """For the calls that this process submits to a manager."""
+    nesting = lineage.nesting + (ticket_path is not None)
+    if nesting > lineage.nesting_limit:
+        raise RecursionError(
+            f"Units are submitting units {nesting} levels deep, above the limit of {lineage.nesting_limit}. "
+            "If that is meant, call pilot.set_nesting_limit() in the script."
+        )
+    return Lineage(lineage.script, manager, nesting, lineage.nesting_limit)

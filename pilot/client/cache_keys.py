@@ -8,11 +8,12 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
+from pilot.launchers.files import SHARED_AREA, Item
 from pilot.model.states import Action
 from pilot.pickling import python_version
 
-from .code import name_of
-from .directives import SHARED_AREA, UnitFile
+from .code import body_of, name_of
+from .directives import UnitFile
 from .drafts import Template
 from .fingerprint import fingerprint, path_digest
 
@@ -34,9 +35,8 @@ class CacheKeys:
             program = chosen.get("executable") or chosen.get("kernel") or ""
             common: object = chosen["cache"], program if function is None else name_of(function)
         else:
-            plain = function._for_workers()[0] if hasattr(type(function), "_for_workers") else function
             common = (
-                (python_version(), plain) if function is not None else None,
+                (python_version(), body_of(function)[0]) if function is not None else None,
                 {name: chosen[name] for name in (*_COUNTED, *_FILES) if name in chosen},
                 self._path(chosen["cwd"]) if "cwd" in chosen else None,
                 [path_digest(path) for path in self._files_read()],
@@ -59,8 +59,8 @@ class CacheKeys:
         fetched = [
             each for each in self._template.chosen.get("output_staging", ()) if each["action"] == Action.TRANSFER
         ]
-        targets = [each["target"] for each in fetched if not each["target"].startswith(SHARED_AREA)]
-        return not all(os.path.exists(self._path(target)) for target in targets)
+        targets = [Item(each["source"], each["target"]).destination for each in fetched]
+        return not all(os.path.exists(self._path(target)) for target in targets if not target.startswith(SHARED_AREA))
 
     def _key_of(self, uid: str) -> str:
         """A unit without `cache` may do something else each time, so it equals only itself."""

@@ -24,18 +24,6 @@ waiting.around_blocking = running.lending
 _opening = threading.Lock()
 
 
-def lineage_under(manager: str) -> running.Lineage:
-    """For the calls that this process submits to a manager."""
-    own = running.lineage
-    nesting = own.nesting + (running.ticket_path is not None)
-    if nesting > own.nesting_limit:
-        raise RecursionError(
-            f"Units are submitting units {nesting} levels deep, above the limit of {own.nesting_limit}. "
-            "If that is meant, call pilot.set_nesting_limit() in the script."
-        )
-    return running.Lineage(own.script, manager, nesting, own.nesting_limit)
-
-
 def pickled_arguments(
     function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any], session: str
 ) -> tuple[bytes, list[str]]:
@@ -147,7 +135,6 @@ def raise_error(unit: "ComputeUnit", data: bytes) -> NoReturn:
     try:
         error = pickle.loads(data)
     except Exception as problem:
-        raise UnitFailed(
-            f"{label(record)} is Failed: {record.reason}. The exception cannot be loaded here ({problem}).\n{unit.stderr}"
-        ) from None
+        failure = f"{label(record)} is Failed: {record.reason}"
+        raise UnitFailed(f"{failure}. The exception cannot be loaded here ({problem}).\n{unit.stderr}") from None
     raise error

@@ -2,21 +2,25 @@
 
 import dis
 import inspect
+import os
 import sys
+import threading
+import time
 from collections.abc import Callable
 from functools import lru_cache
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import cloudpickle
+from msgspec.structs import replace
 
-from pilot import pickling
+from pilot import pickling, running
 from pilot.model.errors import BadParameter
 from pilot.model.records import Blob
-from pilot.running import Lineage
 from pilot.store.blobs import content_blob
 
 _MOST_KEPT, _MOST_KEPT_BYTES = 256, 1 << 20
+_KEPT_SECONDS = 0.5
 _UNSET = object()
 
 
@@ -100,6 +104,7 @@ class _Snapshot:
         if type(value) in (tuple, frozenset):
             return all(map(self._cover, value))
         if isinstance(value, ModuleType):
+            self._attributes.append((value, "__spec__", value.__spec__))  # a reload makes a new one
             return value.__name__ in sys.modules and not cloudpickle.list_registry_pickle_by_value()
         if isinstance(value, BuiltinFunctionType) and isinstance(value.__self__, ModuleType):
             return True
@@ -117,25 +122,59 @@ class _Snapshot:
         return all(self._cover(each[2]) for each in (*found, *owned))
 
 
+class _Reloads:
+    """Notices that one of the user's modules was reloaded, as in a notebook. Warm workers have its old code."""
+
+    def __init__(self) -> None:
+        self._seen: set[str] = set()
+        self._specs: dict[str, object] = {}
+
+    def happened(self) -> bool:
+        if len(sys.modules) != len(self._seen):
+            names = set(sys.modules)
+            for name in names - self._seen:
+                path = self._members(name).get("__file__")
+                if isinstance(path, str) and name.partition(".")[0] != "pilot" and not pickling.is_installed(path):
+                    self._specs[name] = self._members(name).get("__spec__")
+            self._seen = names
+        earlier, self._specs = self._specs, {name: self._members(name).get("__spec__") for name in list(self._specs)}
+        return any(spec is not earlier[name] for name, spec in self._specs.items())
+
+    @staticmethod
+    def _members(name: str) -> dict[str, Any]:
+        """Without waking a lazy module."""
+        module = sys.modules.get(name)
+        return object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
+
+
 class _Kept(NamedTuple):
     function: Any  # so that its id is not given to another
     snapshot: _Snapshot
-    path: list[str]
-    lineage: Lineage
+    setting: tuple[str, running.Lineage, list[str]]
+    until: float  # so that reloads are looked for now and then
     packed: tuple[Blob, bytes]
 
 
 _kept: dict[int, _Kept] = {}
+_reloads, _looking = _Reloads(), threading.Lock()
 
 
-def packed_function(function: Callable[..., Any], lineage: Lineage) -> tuple[Blob, bytes]:
+def body_of(function: Any) -> tuple[Any, object]:
+    """The function itself or a task's, and what to pickle for that: a module knows a task's only as the task."""
+    return function._for_workers() if hasattr(type(function), "_for_workers") else (function, function)
+
+
+def packed_function(function: Callable[..., Any], manager: str) -> tuple[Blob, bytes]:
     """Always a blob: however small a function is, a million units should not each hold a copy."""
-    kept = _kept.get(id(function))
-    if kept is not None and kept.lineage == lineage and kept.path == sys.path and kept.snapshot.holds():
+    kept, now = _kept.get(id(function)), time.monotonic()
+    if kept and now < kept.until and kept.setting == (manager, running.lineage, sys.path) and kept.snapshot.holds():
         return kept.packed
     check_function(function)
-    # A task's body is known to its module only as the task.
-    plain, sent = function._for_workers() if hasattr(type(function), "_for_workers") else (function, function)  # type: ignore[attr-defined]
+    with _looking:
+        if _reloads.happened():
+            running.lineage = replace(running.lineage, script=os.urandom(8).hex())
+    setting, lineage = (manager, running.lineage, sys.path.copy()), running.lineage_under(manager)
+    plain, sent = body_of(function)
     snapshot = _Snapshot(plain if sent is plain else None)
     try:
         data = pickling.wrap(pickling.dumps(sent), lineage)
@@ -148,5 +187,5 @@ def packed_function(function: Callable[..., Any], lineage: Lineage) -> tuple[Blo
     if snapshot.complete and len(data) <= _MOST_KEPT_BYTES:
         if len(_kept) >= _MOST_KEPT:
             _kept.clear()
-        _kept[id(function)] = _Kept(function, snapshot, sys.path.copy(), lineage, packed)
+        _kept[id(function)] = _Kept(function, snapshot, setting, now + _KEPT_SECONDS, packed)
     return packed

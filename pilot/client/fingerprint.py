@@ -1,4 +1,4 @@
-"""A digest of code and values that is the same in every process. A pickle is not: it shows hash seeds and identities."""
+"""A digest of code and values that is the same in every process, unlike a pickle, which shows hash seeds."""
 
 import copyreg
 import hashlib
@@ -124,9 +124,9 @@ class _Walk:
             return self._of("method", value.__func__, value.__self__)
         if isinstance(value, property):
             return self._of("property", value.fget, value.fset, value.fdel)
-        if callable(value) or isinstance(value, classmethod):
-            if isinstance(wrapped := getattr(value, "__wrapped__", None), FunctionType):
-                return self._of("wrapper", kind, wrapped)
+        wrapped = getattr(value, "__wrapped__", None) if callable(value) or kind is classmethod else None
+        if isinstance(wrapped, FunctionType):
+            return self._of("wrapper", kind, wrapped, vars(value) if _is_users(kind.__module__) else None)
         return self._reduced(value)
 
     def _definition(self, value: FunctionType | type) -> bytes:

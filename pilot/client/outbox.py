@@ -98,7 +98,8 @@ class Outbox:
             self._due.clear()
             try:
                 self.flush()
-                time.sleep(_GATHER)
+                if self._held:  # a caller that waits for each result has nothing to gather
+                    time.sleep(_GATHER)
             except DatabaseError as error:
                 log.warning("Units are waiting to be submitted. %s", error)
                 time.sleep(1)

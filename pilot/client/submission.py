@@ -8,7 +8,7 @@ from pilot.model.records import Need
 from pilot.model.work import Work, settings_of
 
 from .cache_keys import CacheKeys
-from .calls import lineage_under, pickled_arguments
+from .calls import pickled_arguments
 from .code import packed_function
 from .descriptions import ComputeUnitDescription
 from .drafts import Drafts, Template, chosen_fields
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .connection import Connection
     from .handles import ComputeUnit
 
+_PART = 5000
 _FIXED = ("function", "args", "kwargs", "cache")
 
 
@@ -29,8 +30,17 @@ class Drafter:
         self, connection: "Connection", manager: str, template: Template, function: Callable[..., Any] | None
     ) -> None:
         self._connection, self._manager, self._template, self._function = connection, manager, template, function
-        self._packed = None if function is None else packed_function(function, lineage_under(manager))
+        self._packed = None if function is None else packed_function(function, manager)
         self._keys = CacheKeys(connection, template, function) if template.chosen.get("cache") else None
+
+    def parts(self, calls: list[tuple[Any, ...]], kwargs: Mapping[str, Any]) -> list[Drafts]:
+        """All are drafted before any is sent, so that a bad argument submits nothing. Parts keep batches small."""
+        parts = []
+        for start in range(0, len(calls), _PART):
+            parts.append(drafts := Drafts())
+            for args in calls[start : start + _PART]:
+                self.add(drafts, args, kwargs)
+        return parts
 
     def add(self, drafts: Drafts, args: tuple[Any, ...], kwargs: Mapping[str, Any], uid: str | None = None) -> None:
         connection, template, keys, key = self._connection, self._template, self._keys, None

@@ -2,12 +2,14 @@
 
 import atexit
 import contextlib
+import os
 import sys
 import threading
+import weakref
 from collections.abc import Iterator
 from contextvars import ContextVar
 from types import TracebackType
-from weakref import WeakKeyDictionary, WeakSet
+from typing import cast
 
 from msgspec.structs import replace
 
@@ -23,8 +25,8 @@ from pilot.model.states import FINAL, State
 
 Target = tuple[Connection, str]  # with a manager's uid
 
-private_sessions: WeakSet[Session] = WeakSet()  # each belongs to an Executor
-_targets: WeakKeyDictionary[Session, Target] = WeakKeyDictionary()
+private_sessions: weakref.WeakSet[Session] = weakref.WeakSet()  # each belongs to an Executor
+_targets: weakref.WeakKeyDictionary[Session, Target] = weakref.WeakKeyDictionary()
 _choosing = threading.RLock()
 
 
@@ -50,27 +52,32 @@ def default_target() -> Target:
     with _choosing:
         if (session := innermost_session()) is None:
             session = Session()
-            atexit.register(end_as_block, session)
+            end_with_interpreter(session)
         if session not in _targets:
             _targets[session] = session._connection, _first_manager(session).uid
         return _targets[session]
 
 
-def end_as_block(session: Session) -> None:
-    """At the interpreter's exit. At a prompt, the last exception is not what ended it."""
-    error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-    session.__exit__(error and type(error), error, None)
+def end_with_interpreter(session: Session) -> None:
+    """As if the rest of the script were its `with` block."""
+    pid, reference = os.getpid(), weakref.ref(session)
+
+    @atexit.register
+    def end() -> None:
+        # At a prompt, the last exception is not what ended the interpreter.
+        error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+        if os.getpid() == pid and (still_open := reference()) is not None:
+            still_open.__exit__(None if error is None else type(error), error, None)
 
 
 def _first_manager(session: Session) -> UnitManager:
     if not (uids := session.list_unit_managers()):
         manager = session._unit_manager(session)
     else:
-        manager = session.get_unit_managers(uids[0])
+        manager = cast(UnitManager, session.get_unit_managers(uids[0]))
         # Unless it is an earlier run's, which this run has not asked for, its pilots are the script's affair.
-        if not any(each.uid == manager.uid for each in session._earlier._managers):
+        if not session._earlier.take_manager(manager.uid):
             return manager
-        session._earlier.manager(of_units=True)
         if manager._record.rules or any(pilot._record.live for pilot in manager.get_pilots()):
             return manager
     manager.add_pilots(session._pilot_manager(session).submit_pilots({}))

@@ -1,6 +1,5 @@
 """A `concurrent.futures.Executor` whose calls are units."""
 
-import atexit
 import concurrent.futures
 import os
 import threading
@@ -10,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future
 from typing import Any, TypeVar
 
-from pilot.client.drafts import Drafts, Template
+from pilot.client.drafts import Template
 from pilot.client.futures import follow
 from pilot.client.handles import ComputeUnit
 from pilot.client.pilot_manager import PilotManager
@@ -22,7 +21,7 @@ from pilot.model.messages import CancelUnits
 from pilot.model.states import State
 from pilot.store.address import Address
 
-from .context import default_target, end_as_block, innermost_session, private_sessions
+from .context import default_target, end_with_interpreter, innermost_session, private_sessions
 from .tasks import Task, checked_options
 
 T = TypeVar("T")
@@ -151,23 +150,23 @@ class Executor(concurrent.futures.Executor):
             session.close(cleanup=True)
             raise
         self._session = session
-        atexit.register(end_as_block, session)
+        end_with_interpreter(session)
         return manager
 
     def _submit(self, fn: Any, calls: list[tuple[Any, ...]], kwargs: dict[str, Any]) -> list[UnitFuture[Any]]:
-        if self._shut:
-            raise ShutDown("This Executor has been shut down, and takes no new calls.")
         if (template := self._template).folder != os.getcwd():
             template = self._template = Template(template.chosen)
         if isinstance(fn, Task) and fn.options:
             template = Template(template.chosen | fn.options)
-        drafts, drafter = Drafts(), Drafter(self._connection, self._manager, template, fn)
-        for args in calls:
-            drafter.add(drafts, args, kwargs)
-        futures: list[UnitFuture[Any]] = [UnitFuture(self, unit) for unit in self._connection.submit_later(drafts)]
-        for future in futures:
-            self._pending[future] = None
-            follow(future.unit, future)
+        futures: list[UnitFuture[Any]] = []
+        with self._lock:
+            if self._shut:
+                raise ShutDown("This Executor has been shut down, and takes no new calls.")
+            for drafts in Drafter(self._connection, self._manager, template, fn).parts(calls, kwargs):
+                for unit in self._connection.submit_later(drafts):
+                    futures.append(UnitFuture(self, unit))
+                    self._pending[futures[-1]] = None
+                    follow(unit, futures[-1])
         return futures
 
     def _cancel(self, futures: Iterable[UnitFuture[Any]]) -> None:

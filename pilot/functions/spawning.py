@@ -41,7 +41,7 @@ def spawn(task_name: Any = None, dependencies: Any = (), **options: Any) -> Any:
         template = Template({"function": True, "name": task_name.name if task_name else name_of(body)} | chosen)
         connection, manager = default_target()
         drafts = Drafts()
-        Drafter(connection, manager, template, function).add(drafts, args, kwargs, task_name and task_name.uid)
+        Drafter(connection, manager, template, function).add(drafts, args, kwargs, task_name.uid if task_name else None)
         (unit,) = send(connection, drafts)
         if task_name is not None:
             task_name.space._spawned[task_name.index] = unit

@@ -11,6 +11,7 @@ from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
 
 from pilot.client.arguments import uids_of
 from pilot.client.code import BadCall, check_function, is_importable, name_of
+from pilot.client.connection import Connection
 from pilot.client.descriptions import ComputeUnitDescription
 from pilot.client.drafts import Drafts, Template
 from pilot.client.handles import ComputeUnit
@@ -21,6 +22,7 @@ from .context import default_target, send
 
 P = ParamSpec("P")
 R = TypeVar("R")
+Calls = list[tuple[Any, ...]]  # the positional arguments of each
 _METHODS = {"afterany": "after_any", "afterok": "depends_on", "afternotok": "after_failure", "after": "after_start"}
 _NOT_OPTIONS = ("function", "args", "kwargs", "executable", "arguments", "command", "kernel")
 
@@ -117,27 +119,24 @@ class Task(Generic[P, R]):
         changed.__dict__.update(self.__dict__, options=options, _template=None)
         return changed
 
-    def _submit(self, calls: list[tuple[Any, ...]], kwargs: dict[str, Any]) -> list[ComputeUnit]:
+    def _submit(self, calls: Calls, kwargs: dict[str, Any]) -> list[ComputeUnit]:
         if not calls:
             return []
         if (shape := (len(calls[0]), *kwargs)) not in self._good_shapes:
             check_signature(self.function, calls[0], kwargs)
             self._good_shapes.add(shape)
         connection, manager = default_target()
-        drafts = Drafts()
-        self._draft(drafts, calls, kwargs, functools.partial(Drafter, connection, manager))
-        if self._singleton:
-            drafts.singletons = [unit.uid for unit in drafts.units]
-        return send(connection, drafts)
+        units = []
+        for drafts in self._draft(connection, manager, calls, kwargs):
+            if self._singleton:
+                drafts.singletons = [unit.uid for unit in drafts.units]
+            units += send(connection, drafts)
+        return units
 
-    def _draft(
-        self, drafts: Drafts, calls: list[tuple[Any, ...]], kwargs: dict[str, Any], drafter_for: Callable[..., Drafter]
-    ) -> None:
+    def _draft(self, connection: Connection, manager: str, calls: Calls, kwargs: dict[str, Any]) -> list[Drafts]:
         if (template := self._template) is None or template.folder != os.getcwd():
             template = self._template = Template({"function": True, "name": name_of(self.function)} | self.options)
-        drafter = drafter_for(template, self._original)
-        for args in calls:
-            drafter.add(drafts, args, kwargs)
+        return Drafter(connection, manager, template, self._original).parts(calls, kwargs)
 
     def _for_workers(self) -> tuple[Callable[..., Any], object]:
         """Its function, and what to pickle for that."""
@@ -152,7 +151,7 @@ class Task(Generic[P, R]):
     def __reduce__(self) -> tuple[Any, ...]:
         if is_importable(self):
             return pkgutil.resolve_name, (self._path(),)
-        state = self.__dict__ | {"_template": None, "_good_shapes": set()}
+        state: dict[str, Any] = self.__dict__ | {"_template": None, "_good_shapes": set()}
         if is_importable(self._original):
             state["function"] = state["__wrapped__"] = self._for_workers()[1]
         # The state comes second, since a recursive task's function refers to the task.
@@ -199,9 +198,8 @@ def task(function: Any = None, /, call_policy: CallPolicy | str = CallPolicy.LOC
 class _Shell(Task[[Any], str]):
     """Its units are commands, which run in the submitter's folder unless they stage files."""
 
-    def _draft(
-        self, drafts: Drafts, calls: list[tuple[Any, ...]], kwargs: dict[str, Any], drafter_for: Callable[..., Drafter]
-    ) -> None:
+    def _draft(self, connection: Connection, manager: str, calls: Calls, kwargs: dict[str, Any]) -> list[Drafts]:
+        drafts = Drafts()
         staged = "input_staging" in self.options or "output_staging" in self.options
         for args in calls:
             command = args[0] if args else kwargs["command"]
@@ -210,7 +208,9 @@ class _Shell(Task[[Any], str]):
             else:
                 given = {"command": command}
             chosen = {"name": "shell"} | ({} if staged else {"cwd": "."}) | self.options
-            drafter_for(Template(chosen | ComputeUnitDescription.checked(given)), None).add(drafts, (), {})
+            template = Template(chosen | ComputeUnitDescription.checked(given))
+            Drafter(connection, manager, template, None).add(drafts, (), {})
+        return [drafts]
 
 
 def _run_shell(command: Any) -> str:
