@@ -82,7 +82,8 @@ class Tender(threading.Thread):
                         from .transfers import clear_delivered
 
                         clear_delivered(self._launch)
-                    self._emit(JobGone(uid, status.reason or "its agent ended unasked", launcher.log()))
+                    reason = status.reason or "its agent ended unasked"
+                    self._emit(JobGone(uid, reason, launcher.log(), status.crashed))
                     return
                 if status.state is not JobState.UNKNOWN and status != seen:
                     seen = status
