@@ -3,6 +3,7 @@
 from pilot.model.errors import PilotException
 
 from . import routes
+from .base import JobStatus
 from .environment import Origin
 from .local import LocalLauncher
 from .slurm import AGENT_STEP, PROLOGUE
@@ -22,6 +23,10 @@ class AllocationLauncher(LocalLauncher):
             )
         self.request = self.request._replace(address=routes.for_nodes(self.request.address))
         return super().launch()
+
+    def status(self, job: str) -> JobStatus:
+        status = super().status(job)
+        return status._replace(crashed=status.reason is not None)  # srun exits with its agents' worst code
 
     def origin(self) -> Origin:
         return super().origin()._replace(affinity=[])  # the script's says nothing about the other nodes

@@ -48,6 +48,7 @@ class JobState(Enum):
 class JobStatus(NamedTuple):
     state: JobState
     reason: str | None = None
+    crashed: bool = False  # a part of it died, even if the rest were then stopped in good order
 
 
 class Launcher(ABC):

@@ -81,11 +81,11 @@ class ShellLauncher(Launcher):
             return self._shell.run(f"tail -c {LOG_BYTES} {self.file('agent.log')}")
         return ""
 
-    def gone(self, reason: str | None = None) -> JobStatus:
+    def gone(self, reason: str | None = None, crashed: bool = False) -> JobStatus:
         """The status of a job that is no more. Its ticket, which may hold a password, goes with it."""
         with contextlib.suppress(PilotException):
             self._shell.run(f"rm -f {self.file('ticket')}")
-        return JobStatus(JobState.GONE, reason)
+        return JobStatus(JobState.GONE, reason, crashed)
 
     def prepare(self, prefix: str = "", prologue: str = "", neighbours: bool = False) -> None:
         """Put the ticket and the script `start` into `folder`. `neighbours`: the agents run on other hosts there."""

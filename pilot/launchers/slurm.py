@@ -33,17 +33,8 @@ AGENT_STEP = (
 
 _OF_A_JOB = ("SLURM_", "SLURMD_", "SRUN_", "PMI_", "PMIX_")
 _OF_THE_CLUSTER = ("SLURM_CONF", "SLURM_JWT", "PMIX_MCA_")
-_ENDED = {
-    "BOOT_FAIL",
-    "CANCELLED",
-    "COMPLETED",
-    "DEADLINE",
-    "FAILED",
-    "NODE_FAIL",
-    "OUT_OF_MEMORY",
-    "PREEMPTED",
-    "TIMEOUT",
-}
+_CRASHED = {"BOOT_FAIL", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY"}
+_ENDED = {*_CRASHED, "CANCELLED", "COMPLETED", "DEADLINE", "PREEMPTED", "TIMEOUT"}
 _RUNNING = {"RUNNING", "COMPLETING", "SIGNALING", "STAGE_OUT", "RESIZING"}
 _LOST_REPLY = re.compile("timed out|Zero Bytes were transmitted|connection failure|receive failure", re.IGNORECASE)
 _SETS_CORES = re.compile(r"-[nc]|--(ntasks|cpus-per|exclusive|oversubscribe)")
@@ -135,7 +126,7 @@ class SlurmLauncher(ShellLauncher):
             detail = "" if reason == "None" else f" ({reason})"
             if reason == "JobLaunchFailure" or reason.startswith("RaisedSignal:53"):  # it could not open its log
                 detail += f". The nodes must be able to write {self.folder}: put PILOT_HOME on a shared file system"
-            return self.gone(f"its Slurm job {job} ended as {state}{detail}")
+            return self.gone(f"its Slurm job {job} ended as {state}{detail}", state in _CRASHED)
         if state in _RUNNING:
             return JobStatus(JobState.RUNNING)
         return JobStatus(JobState.PENDING, state.capitalize() if reason == "None" else reason)

@@ -12,7 +12,7 @@ import os, signal, subprocess, sys, time
 import pytest
 from pilot import *
 from tests.clusters.looking import *
-from tests.support import eventually, manager_with
+from tests.support import eventually, is_running, manager_with
 """
 
 

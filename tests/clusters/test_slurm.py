@@ -13,7 +13,6 @@ from tests.support import eventually
 def test_two_nodes_run_commands_functions_gpu_units_and_mpi(on_login):
     require(None if importlib.util.find_spec("mpi4py") else "No mpi4py here: pip install mpi4py")
     on_login("""
-        import socket
         os.environ["CUDA_VISIBLE_DEVICES"] = "7"  # the login node's own
         with Session("managed") as session:
             manager = manager_with(session, {"resource": "slurm", "nodes": 2, "gpus": 4, "runtime": 10})
@@ -42,13 +41,16 @@ def test_two_nodes_run_commands_functions_gpu_units_and_mpi(on_login):
             ranks, hosts = zip(*sorted(line.split() for line in uneven.result().splitlines()))
             assert "".join(ranks) == "01234" and hosts == tuple(sorted(hosts)) and set(hosts) == {"n1", "n2"}
 
-            endless = manager.submit_units({"command": "touch up.$PILOT_RANK; exec sleep 987", "mpi": True, "cores": 8})
+            endless = manager.submit_units({"command": "touch up.$$; sleep 99", "mpi": True, "cores": 8})
             endless.wait("Executing")
             eventually(lambda: len(list(Path(endless.sandbox).glob("up.*"))) == 8)
             assert password_sightings(os.environ["PILOT_HOME"], Path(os.environ["SLURM_CONF"]).parent) == []
+            ranks = [int(path.suffix[1:]) for path in Path(endless.sandbox).glob("up.*")]
             endless.cancel()
-            after = manager.submit_units({"command": "! pgrep -fx 'sleep 987'", "mpi": True, "ranks": 2, "cores": 8})
-            assert after.wait() == DONE, after.stdout
+            assert endless.wait() == CANCELED and not any(map(is_running, ranks))
+
+            os.kill(session.status()["pilots"][0]["agents"][1]["pid"], signal.SIGKILL)
+            assert manager.get_pilots()[0].wait(timeout=60) == FAILED  # though the other agent left in good order
         eventually(lambda: not queued())
     """)
 

@@ -32,9 +32,10 @@ def test_the_tunnel_comes_back_and_a_killed_agent_leaves_nothing(serve_ssh, mong
         assert pilot.state == ACTIVE
 
         told = tmp_path / "pids"
-        line = f"echo $$ $PPID $(ps -o ppid= $PPID) >{told}; exec sleep 100"
+        line = f"echo $$ >{told}; exec sleep 100"
         unit = manager.submit_units({"command": line, "restartable": False})
-        sleeper, *agent_and_keeper = map(int, eventually(lambda: told.exists() and told.read_text().split()))
+        sleeper = int(eventually(lambda: told.exists() and told.read_text()))
+        agent_and_keeper = [each.pid for each in psutil.Process(sleeper).parents()[:2]]
         for number in (signal.SIGSTOP, signal.SIGKILL):
             for pid in agent_and_keeper:
                 os.kill(pid, number)
