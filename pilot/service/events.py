@@ -28,6 +28,7 @@ class JobGone(NamedTuple):
     pilot: str
     reason: str
     log: str = ""
+    crashed: bool = False  # a part of it died, whatever its other agents said
 
 
 class Transferred(NamedTuple):

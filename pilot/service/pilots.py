@@ -116,6 +116,8 @@ class Pilots:
             return
         pilot = site.pilot
         if isinstance(event, JobGone):
+            if event.crashed and pilot.ending is not None and pilot.ending.state is State.DONE and not pilot.kill:
+                pilot.ending = None  # its other agents left in good order only because one had died
             self._finish(site, pilot.ending or Ending(State.FAILED, event.reason, orderly=False), event.log)
         elif isinstance(event, LaunchFailed):
             pilot.refused = True

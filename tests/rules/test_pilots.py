@@ -4,7 +4,7 @@ import pytest
 
 from pilot.model import messages as m
 from pilot.model.records import Need, Node, PilotSpec, ScalingRule
-from pilot.service.events import JobSeen, LaunchFailed, Transferred
+from pilot.service.events import JobGone, JobSeen, LaunchFailed, Transferred
 from pilot.service.pilots import KILL_GRACE, START_GRACE, STOP_GRACE
 
 from .desk import MANAGER, Desk, ran
@@ -47,6 +47,14 @@ def test_a_silent_pilot_is_cancelled_before_its_units_move(desk, confirmed):
     assert desk.wait(KILL_GRACE - 1) == []
     assert ran(desk.lose("p") if confirmed else desk.wait(2)) == ["u"]
     assert desk["p"].state == "Failed" and ("could not confirm" in desk["p"].reason) != confirmed
+
+
+def test_a_crash_on_one_node_is_a_loss_though_the_others_leave_in_good_order(desk):
+    desk.add_pilot("p", cores=2, nodes=2)
+    desk.submit("u")
+    desk.report(m.Leaving("its agent got SIGTERM"), agent="p/1")
+    desk.hear(JobGone("p", "an agent was killed", crashed=True))
+    assert (desk["p"].state, desk["p"].reason, desk["u"].losses) == ("Failed", "an agent was killed", 1)
 
 
 def test_a_pilot_that_ignores_its_stop_is_killed(desk):

@@ -18,7 +18,8 @@ def test_walks_agree_with_a_sorted_list_whatever_earlier_walks_did():
                 queue.add(waiting.setdefault(unit.uid, unit))
         expected, walk = sorted(waiting.values(), key=lambda unit: (-unit.priority, unit.order)), queue.walk()
         while expected and random.random() < 0.9:
-            assert next(walk) is (unit := expected.pop(0))
+            unit = expected.pop(0)
+            assert next(walk) is unit
             if random.random() < 0.1:
                 assert queue.remove(waiting.pop(unit.uid))
             elif random.random() < 0.3:
