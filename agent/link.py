@@ -7,7 +7,8 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from pilot.model.errors import DatabaseError, DoesNotExist
 from pilot.model.messages import Beat, Order, Report, Role, Run, Stop
@@ -22,7 +23,7 @@ BEAT = min(2.0, float(os.environ.get("PILOT_LEASE") or 20) / 8)
 _BEATS_PER_CHECK = 3
 
 
-class Payload(NamedTuple):
+class Payload(Struct, frozen=True, gc=False):
     """What a Run names, fetched."""
 
     work: Work

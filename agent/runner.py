@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 
 from pilot import linux
@@ -242,7 +243,8 @@ class Runner:
         self._limits.enforce([job for job in self._jobs.values() if job not in self._staging], now)
         # While the store is away nobody could take the units over, so they stay.
         if self._link.reachable:
-            for key in [key for key, arrived in self._queue.arrived.items() if now - arrived > _HAND_BACK_AFTER]:
+            overdue = takewhile(lambda each: now - each[1] > _HAND_BACK_AFTER, self._queue.arrived.items())
+            for key, _ in list(overdue):
                 self._hand_back(key)
         self._watching = bool(self._jobs or self._queue.arrived)
         if self._watching:

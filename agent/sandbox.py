@@ -5,9 +5,9 @@ import itertools
 import os
 import shutil
 
+from pilot.launchers.files import STREAMS
 from pilot.model.work import TAIL_BYTES, Settings
 
-STREAMS = ("STDOUT", "STDERR")
 _SORTED = tuple(sorted(STREAMS))
 
 

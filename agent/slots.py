@@ -2,16 +2,25 @@
 
 import heapq
 from collections.abc import Iterator
-from typing import NamedTuple
+from functools import lru_cache
+
+from msgspec import Struct
 
 from pilot.model.books import PARTS, Books, Demand, demand_of
 from pilot.model.messages import Run
 from pilot.model.records import Node, Place, profile_of
 
 
-class Booking(NamedTuple):
+class Booking(Struct, frozen=True, gc=False):
     demand: Demand
     place: Place
+
+
+@lru_cache(maxsize=1024)
+def _needs(encoded: bytes, slots_per_gpu: int, ranks: int) -> tuple[Demand, bool, bool]:
+    """A profile's demand, whether it can do without its GPUs, and whether one device has its slots."""
+    profile = profile_of(encoded)
+    return demand_of(profile, slots_per_gpu, ranks), profile.gpu_optional, profile.gpu_slots <= slots_per_gpu
 
 
 class Slots:
@@ -22,10 +31,9 @@ class Slots:
         self._load = dict.fromkeys(cores, 0)
 
     def book(self, order: Run) -> Booking | None:
-        profile = profile_of(order.profile)
-        demand = demand_of(profile, self._slots_per_gpu, order.ranks)
-        devices = self._books.find(demand) if profile.gpu_slots <= self._slots_per_gpu else None
-        if devices is None and profile.gpu_optional:
+        demand, optional, possible = _needs(order.profile, self._slots_per_gpu, order.ranks)
+        devices = self._books.find(demand) if possible else None
+        if devices is None and optional:
             devices = self._books.find(demand := demand.without_gpu())
         if devices is None:
             return None
@@ -48,7 +56,7 @@ class Slots:
         return Booking(demand, Place(place.node, self._pin(cores), place.devices, place.ranks))
 
     def lacks_only_gpus(self, order: Run) -> bool:
-        demand = demand_of(profile_of(order.profile), self._slots_per_gpu, order.ranks)
+        demand = _needs(order.profile, self._slots_per_gpu, order.ranks)[0]
         return bool(demand.devices) and self._books.find(demand._replace(cores=0, memory=0)) is None
 
     def _pin(self, parts: int) -> tuple[int, ...]:
@@ -56,8 +64,9 @@ class Slots:
         if not parts or not load:
             return ()
         if parts == PARTS:
-            cores = [min(load, key=load.__getitem__)]
-        elif parts < PARTS:  # fractions fill one core before they start on the next, to keep the others whole
+            load[core := min(load, key=load.__getitem__)] += parts
+            return (core,)
+        if parts < PARTS:  # fractions fill one core before they start on the next, to keep the others whole
             cores = [min(load, key=lambda core: -load[core] if load[core] + parts <= PARTS else load[core])]
         else:
             cores = sorted(sorted(load, key=load.__getitem__)[: -(-parts // PARTS)])
@@ -86,16 +95,20 @@ class OrderQueue:
         return self.arrived.pop(key, None) is not None
 
     def startable(self, slots: Slots) -> Iterator[tuple[Run, Booking]]:
-        heaps = self._heaps
-        while heaps := tuple(heap for heap in heaps if self._prune(heap)):
-            heap = heaps[0] if len(heaps) == 1 or heaps[0][0] < heaps[1][0] else heaps[1]
+        (plain, with_gpus), gpus_free = self._heaps, True
+        while True:
+            self._prune(heap := plain)
+            if with_gpus and gpus_free and self._prune(with_gpus) and (not plain or with_gpus[0] < plain[0]):
+                heap = with_gpus
+            if not heap:
+                return
             order = heap[0][3]
             if (booking := slots.book(order)) is not None:
                 heapq.heappop(heap)
                 del self.arrived[order.uid, order.attempt]
                 yield order, booking
-            elif len(heaps) == 2 and heap is heaps[1] and slots.lacks_only_gpus(order):
-                heaps = heaps[:1]
+            elif heap is with_gpus and slots.lacks_only_gpus(order):
+                gpus_free = False
             else:
                 return
 
