@@ -44,7 +44,9 @@ def _word(value: object) -> str:
 
 
 def _label(value: object) -> str:
-    if len(text := _text(value)) > MOST_NAME_LENGTH:
+    # No program is given a label, so the locale need not be able to encode it.
+    text = str(value) if isinstance(value, str) and "\0" not in value else _text(value)
+    if len(text) > MOST_NAME_LENGTH:
         raise ValueError(f"it is longer than {MOST_NAME_LENGTH} characters")
     return text.encode(errors="backslashreplace").decode()
 

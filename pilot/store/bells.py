@@ -33,8 +33,11 @@ class Bell:
             self._socket.sendto(b"!", name)
         except BlockingIOError:
             # It has been rung enough, or a paused listener's unread rings fill this socket's own buffer.
-            with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as fresh:
-                fresh.sendto(b"!", socket.MSG_DONTWAIT, name)
+            with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as fresh:
+                if fresh.connect_ex(name):
+                    return False
+                with contextlib.suppress(OSError):
+                    fresh.send(b"!")
         except OSError:
             return False
         return True
