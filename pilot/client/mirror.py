@@ -12,6 +12,7 @@ from pilot.model.messages import Entry
 from pilot.model.records import Manager, Pilot, Unit, Writer
 from pilot.model.states import FINAL, State
 from pilot.store.backend import Above
+from pilot.store.logs import Page
 from pilot.store.session_store import SessionStore
 
 from .callbacks import Callback, CallbackThread
@@ -60,11 +61,11 @@ class Mirror:
                     for entry in entries:
                         self._apply(entry)
                     self.changed.notify_all()
-                if self._store.journal.is_last_page(entries):
+                if entries.is_last:
                     break
             return self.position != before
 
-    def _next_entries(self) -> list[Entry]:
+    def _next_entries(self) -> Page:
         if (entries := self._store.journal.read(self.position)) is not None:
             return entries
         # Trimmed away. The records' histories tell the same, as one entry.
@@ -72,7 +73,9 @@ class Mirror:
         units = list(records.units(version=Above(self.position)))
         writers = records.writers(uid=self.writer.uid)
         caught_up = Entry(mark, "", records.session(), records.managers(), records.pilots(), units, writers)
-        return [caught_up, *(self._store.journal.read(mark) or ())]
+        page = Page([caught_up])
+        page.is_last = False
+        return page
 
     def _apply(self, entry: Entry) -> None:
         if entry.session is not None and entry.session.entry >= self.session.entry:
@@ -90,6 +93,15 @@ class Mirror:
                 if unit.manager not in callbacks:
                     continue
                 handle = self.units[unit.uid] = self._make_unit(unit)
+            elif (known := handle._record).work == unit.work and known.name == unit.name:
+                # Share what has not changed: with a million handles, these copies would be a third of the memory.
+                unit.uid, unit.manager, unit.work, unit.name = known.uid, known.manager, known.work, known.name
+                if known.profile == unit.profile:
+                    unit.profile = known.profile
+                if unit.rank == unit.order:
+                    unit.rank = unit.order
+                if unit.entry == entry.number:
+                    unit.entry = entry.number
             self._update(handle, unit, entry.number)
         for manager in entry.managers:
             earlier = self.managers.get(manager.uid)

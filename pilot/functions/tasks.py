@@ -128,6 +128,8 @@ class Task(Generic[P, R]):
         connection, manager = default_target()
         units = []
         for drafts in self._draft(connection, manager, calls, kwargs):
+            if units:
+                connection.settle()  # or the service would meet all the parts at once, and need the memory for that
             if self._singleton:
                 drafts.singletons = [unit.uid for unit in drafts.units]
             units += send(connection, drafts)

@@ -1,5 +1,7 @@
 """New and reopened units. A request is checked whole before any of it takes effect."""
 
+from typing import Any
+
 from pilot.model.errors import BadParameter, DoesNotExist, IncorrectState
 from pilot.model.messages import SubmitUnits
 from pilot.model.reasons import label, listed, misfits
@@ -13,7 +15,7 @@ from .lifecycle import CLOSE_REASON, Lifecycle, reusable
 class Intake:
     def __init__(self, ledger: Ledger, lifecycle: Lifecycle) -> None:
         self._ledger, self._lifecycle = ledger, lifecycle
-        self._shared: dict[bytes, bytes] = {}  # one copy of each profile
+        self._shared: dict[Any, Any] = {}  # one copy of each profile and name
         self._by_name: dict[str | None, dict[str, Unit]] = {}  # only for names that have had a singleton
 
     def submit(self, request: SubmitUnits) -> None:
@@ -89,6 +91,7 @@ class Intake:
             self._shared.clear()
         unit.manager = ledger.managers[unit.manager].uid
         unit.profile = self._shared.setdefault(unit.profile, unit.profile)
+        unit.name = self._shared.setdefault(unit.name, unit.name)
         unit.rank = unit.order
         if unit.parents or spawner is not None:
             for parent in (spawner, *(ledger.units.get(uid) for uid, _ in unit.parents)):

@@ -20,7 +20,12 @@ _entry = Decoder(Entry).decode
 _orders = Decoder(list[Order]).decode
 _blob = Decoder(Blob).decode
 _SPILLED = b"\xc1"  # the one byte that MessagePack never uses
-_ENTRIES_PER_READ = 200
+_ENTRIES_PER_READ = 1000
+_BYTES_PER_READ = 8 << 20
+
+
+class Page(list[Entry]):
+    is_last = True  # it reaches to the journal's end
 
 
 class Superseded(Exception):
@@ -90,6 +95,7 @@ class Journal:
         self._blobs = Blobs(backend, session)
         self._spills = Blobs(backend, session, "spills")
         self._records = Records(backend, session)
+        self._page_length = _ENTRIES_PER_READ
 
     def append(self, entry: Entry, orders: Mapping[str, list[Order]]) -> None:
         """Write the next entry, or raise Superseded. After a DatabaseError, repeat the call unchanged."""
@@ -112,23 +118,27 @@ class Journal:
         if self.marks()[1] >= number:
             raise Superseded
 
-    def read(self, after: int) -> list[Entry] | None:
+    def read(self, after: int) -> Page | None:
         """Some entries that follow `after`: none at the end, or None if they may have been trimmed."""
-        rows = self._backend.journal(self._session, after, _ENTRIES_PER_READ)
+        limit = self._page_length
+        rows = self._backend.journal(self._session, after, limit)
         if not rows:  # the last entry is never trimmed
-            return []
+            return Page()
+        bodies, size = [], 0
         try:
-            bodies = [_whole(self._spills, body) for _, body in rows]
+            for _, body in rows:
+                bodies.append(_whole(self._spills, body))
+                if (size := size + len(bodies[-1])) > _BYTES_PER_READ:  # decoded, they take several times as much
+                    break
         except DoesNotExist:
             return None
         # Read after the entries: below the floor may also stand what a superseded service wrote.
         if self.marks()[1] > after:
             return None
-        return [_entry(body) for body in bodies]
-
-    @staticmethod
-    def is_last_page(entries: list[Entry]) -> bool:
-        return len(entries) < _ENTRIES_PER_READ
+        self._page_length = len(bodies) + 1 if size > _BYTES_PER_READ else min(_ENTRIES_PER_READ, 2 * limit)
+        page = Page(map(_entry, bodies))
+        page.is_last = len(bodies) == len(rows) < limit
+        return page
 
     def orders(self, agent: str, after: int) -> tuple[int, list[Order]]:
         """An agent's orders in entries after `after`, and the number of the last such entry."""
@@ -160,7 +170,7 @@ class Journal:
             self._blobs.delete(blob for entry in entries for blob in entry.garbage)
             mark = entries[-1].number
             self._backend.put("marks", self._session, [("mark", mark, b"")])
-            if self.is_last_page(entries):
+            if entries.is_last:
                 break
         return mark
 
