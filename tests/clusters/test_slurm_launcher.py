@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from pilot.agent.allocation import find_allocation
-from pilot.launchers import JobState, Launch, launcher_for
+from pilot.launchers import JobState, JobStatus, Launch, launcher_for
 from pilot.launchers.slurm import sbatch_options
 from pilot.model.errors import PilotException
 from pilot.model.records import PilotSpec
@@ -87,7 +87,7 @@ def test_unknown_is_not_gone(front, new_launcher):
     with pytest.raises(PilotException):
         launcher.find()
     front("squeue")
-    assert launcher.status(job) == (JobState.PENDING, "JobHeldUser")
+    assert launcher.status(job) == JobStatus(JobState.PENDING, "JobHeldUser")
     assert launcher.status("99999").state is JobState.UNKNOWN
     eventually(lambda: launcher.status("99999").state is JobState.GONE)
     launcher.cancel(job)
