@@ -67,7 +67,11 @@ def test_sweep_resumes_after_a_kill(tmp_path):
 
 
 def test_replica_exchange(tmp_path):
-    rounds = output_of(example("replica_exchange", "localhost", 2), tmp_path).splitlines()
+    check_rounds(output_of(example("replica_exchange", "localhost", 2), tmp_path))
+
+
+def check_rounds(output):
+    rounds = output.splitlines()
     assert len(rounds) == 2
     assert all(re.match(r"round \d: kJ/mol \[(-\d+, ){3}-\d+\]", line) for line in rounds)
 

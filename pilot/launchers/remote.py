@@ -6,7 +6,6 @@ import shlex
 import sys
 import time
 from functools import cached_property
-from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
@@ -19,6 +18,7 @@ from pilot.store.address import Address
 
 from . import routes
 from .base import LOG_BYTES, AgentTicket, JobState, JobStatus, Launch, Launcher
+from .install_advice import install_command
 from .shells import Shell, ssh_prefix
 from .tunnel import Tunnel
 
@@ -122,13 +122,13 @@ class ShellLauncher(Launcher):
     def _find_python(self) -> str:
         """Lines that set `python` to an interpreter that has Pilot, or fail with the command that installs it."""
         assert self._ssh is not None
-        package, host = f"pilot-jobs=={version('pilot-jobs')}", self._ssh[-1]
+        host = self._ssh[-1]
         if chosen := self.request.spec.python:
-            candidates, install = [chosen], f"{chosen} -m pip install {package}"
+            candidates, install = [chosen], f"{chosen} -m pip install"
         else:
             candidates = ["python3", f"{_VENV}/bin/python", sys.executable]
-            install = f"python3 -m venv {_VENV} && {_VENV}/bin/pip install {package}"
-        command = shlex.join(word for word in [*self._ssh, install] if not word.startswith(("-o", "-T")))
+            install = f"python3 -m venv {_VENV} && {_VENV}/bin/pip install"
+        command = install_command([word for word in self._ssh if not word.startswith(("-o", "-T"))], install)
         advice = (
             f"Pilot is not installed for {chosen or 'python3'} on {host}. With Python 3.11 or later there, run:\n"
             f"  {command}\nOr set `python` or `pre_bootstrap` to reach an environment that has it."

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import sys
 
@@ -66,7 +67,10 @@ def test_a_host_without_pilot_or_without_entry_says_what_to_do(serve_ssh, mongo_
         bare, locked = PilotManager(session).submit_pilots(
             [{"resource": "ssh://testhost", "python": "/bin/false"}, {"resource": "ssh://nobody@testhost"}]
         )
-        assert bare.wait() == FAILED and "ssh testhost '/bin/false -m pip install pilot-jobs==" in bare.reason
+        assert bare.wait() == FAILED
+        assert re.search(
+            r"pip wheel .* && ssh testhost 'cat > (\S+) && /bin/false -m pip install ./\1' < \1", bare.reason
+        )
         assert locked.wait() == FAILED and "Permission denied" in locked.reason
 
 
