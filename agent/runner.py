@@ -171,7 +171,11 @@ class Runner:
                 error = copy()
             except Exception as failure:
                 error = f"its staging failed: {failure!r}"
-            self._reactor.post(lambda: (self._staging.remove(job), then(error))[1])
+            self._reactor.post(partial(done, error))
+
+        def done(error: str | None) -> None:
+            self._staging.remove(job)
+            then(error)
 
         self._staging.add(job)
         job.left_sandbox = True

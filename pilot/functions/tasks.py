@@ -126,7 +126,7 @@ class Task(Generic[P, R]):
             check_signature(self.function, calls[0], kwargs)
             self._good_shapes.add(shape)
         connection, manager = default_target()
-        units = []
+        units: list[ComputeUnit] = []
         for drafts in self._draft(connection, manager, calls, kwargs):
             if units:
                 connection.settle()  # or the service would meet all the parts at once, and need the memory for that
