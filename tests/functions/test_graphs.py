@@ -25,6 +25,8 @@ from pilot import (
 )
 from tests.support import eventually, manager_with
 
+CHAIN = int(os.environ.get("PILOT_TEST_CHAIN", 500))
+
 
 def spawn_cholesky(matrix, blocks, pause):
     """`A[i, j, k]` is block (i, j) after k updates, and `L[i, j]` that of the factor."""
@@ -81,14 +83,18 @@ def test_cholesky_also_when_a_pilot_is_killed_halfway(url, session, tmp_path):
     assert victim.wait() == "Failed" and len(middle.attempts) == 2 and middle.pilot_id != victim.uid
 
 
+@pytest.mark.timeout(180 + CHAIN // 10)
 def test_chains_and_fan_ins_take_linear_time(url, manager):
+    """Each hop of a chain waits for synced writes, so the full 10,000 take minutes: set PILOT_TEST_CHAIN=10000."""
     step, total = task(lambda x: x + 1), task(sum)
 
-    def chain(size):
-        unit = 0
+    def last_of(size, unit):
         for _ in range(size):
             unit = step.distribute(unit)
-        assert unit.result() == size
+        return unit
+
+    def chain(size):
+        assert last_of(size, 0).result() == size
 
     def fan_in(size):
         assert total.distribute_and_wait(step.map(range(size))) == size * (size + 1) // 2
@@ -102,9 +108,15 @@ def test_chains_and_fan_ins_take_linear_time(url, manager):
         return sum(sum(psutil.Process(pid).cpu_times()[:2]) for pid in pids) - before
 
     fan_in(10)
-    for shape in (chain, fan_in):
-        small, large = work(shape, 1000), work(shape, 10_000)
-        assert large < 30 * small, shape.__name__  # 10 times if linear, 100 times if quadratic
+    for shape, size in ((chain, CHAIN), (fan_in, 10_000)):
+        small, large = work(shape, size // 10), work(shape, size)
+        print(f"{shape.__name__}: {small:.2f} s for {size // 10}, {large:.2f} s for {size}")
+        assert large < 30 * small  # 10 times if linear, 100 times if quadratic
+
+    root = task(time.sleep).distribute(600)
+    last = last_of(10_000, root)
+    root.cancel()
+    assert last.wait() == CANCELED and root.uid in last.reason
 
 
 def test_names_and_slices():
