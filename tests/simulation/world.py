@@ -168,7 +168,9 @@ class World:
         if stuck := self._unfinished():
             self.note("stalled", why := self._stall())
             self._pass(5)
-            require(self._unfinished() == stuck, "a wait was given up too soon", why)
+            # They may be bound to a new pilot whose size is not yet known, but they neither start nor end.
+            before, after = ({unit.uid: unit.tries for unit in units} for units in (stuck, self._unfinished()))
+            require(before == after, "a wait was given up too soon", why)
 
     def _answered(self):
         alive = {actor.uid for actor in self.actors if actor.alive}
