@@ -81,7 +81,9 @@ class Worker:
     def __init__(self, fixed: list[str]) -> None:
         """`fixed` are the variables that the agent counts on when it chooses this worker."""
         self._channel = Channel()
-        self._fixed = {name: os.environ.get(name) for name in fixed}
+        # The dict behind os.environ, whose own look-ups would take a quarter of a brief call.
+        self._variables: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
+        self._fixed = {name: self._variables[name] for name in map(os.fsencode, fixed)}
         self._packed: dict[str, pickling.Packed | bytes] = {}
         self._functions: dict[str, Callable[..., Any]] = {}
         self._streams = sys.stdout, sys.stderr
@@ -185,9 +187,8 @@ class Worker:
     def _is_spent(self) -> bool:
         if self._channel.lent or self._streams[0].closed or self._streams[1].closed:
             return True
-        for name, value in self._fixed.items():
-            if os.environ.get(name) != value:
-                return True
+        if not self._fixed.items() <= self._variables.items():
+            return True
         try:
             os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
         except ChildProcessError:

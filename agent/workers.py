@@ -2,6 +2,7 @@
 
 import os
 import pickle
+from functools import lru_cache
 
 from pilot import linux
 from pilot.model.messages import Cause, Run
@@ -97,9 +98,7 @@ class FunctionJob(Job):
         if own and settings.expand:
             marks = {"PILOT_UNIT_ID": self.order.uid, "PILOT_ATTEMPT": str(self.order.number), "PWD": self._folder}
             own = own_environment(settings, host.environment | host.slot_variables(threads, devices) | marks)
-        lineage = read_packed(function).lineage
-        assert lineage is not None
-        return Kind(lineage.script, threads, devices, tuple(own.items()), settings.memory_limit)
+        return Kind(_script_of(function), threads, devices, tuple(own.items()), settings.memory_limit)
 
     def _with_texts(self, inputs: tuple[bytes | None, ...]) -> tuple[bytes | None, ...]:
         """A command's result is its output. The worker fetches one that is longer than the tail."""
@@ -143,3 +142,10 @@ class FunctionJob(Job):
             value if failed else None,
         )
         self.finish(outcome, reply.failure)
+
+
+@lru_cache(maxsize=4)
+def _script_of(function: bytes) -> str:
+    lineage = read_packed(function).lineage
+    assert lineage is not None
+    return lineage.script

@@ -2,27 +2,32 @@
 
 import struct
 from collections.abc import Iterator
+from operator import itemgetter
 
 from .states import POSITION, STATES, State
 
 _STEP = struct.Struct("<BdQ")  # state, time, journal entry
+_TIME = itemgetter(1)
 _MOST_BYTES = 2000 * _STEP.size
 
 
 def extended(history: bytes, state: State, time: float, entry: int) -> bytes:
-    """`history` with one more step. Times never run backwards; a very long history keeps its first and latest steps."""
-    if history:
-        time = max(time, _STEP.unpack_from(history, len(history) - _STEP.size)[1])
-        if len(history) >= _MOST_BYTES:
-            history = history[: _STEP.size] + history[2 * _STEP.size :]
+    """`history` with one more step. A very long history keeps its first and latest steps."""
+    if len(history) >= _MOST_BYTES:
+        history = history[: _STEP.size] + history[2 * _STEP.size :]
     return history + _STEP.pack(POSITION[state], time, entry)
 
 
 def steps(history: bytes, after_entry: int = -1) -> Iterator[tuple[State, float, int]]:
-    """The (state, time, journal entry) steps that later entries than `after_entry` made."""
+    """The (state, time, journal entry) steps that later entries than `after_entry` made.
+
+    The times come from several clocks, and are evened out so that they never run backwards.
+    """
+    latest = 0.0
     for position, time, entry in _STEP.iter_unpack(history):
+        latest = max(latest, time)
         if entry > after_entry:
-            yield STATES[position], time, entry
+            yield STATES[position], latest, entry
 
 
 def first_time(history: bytes) -> float | None:
@@ -30,4 +35,4 @@ def first_time(history: bytes) -> float | None:
 
 
 def last_time(history: bytes) -> float | None:
-    return _STEP.unpack_from(history, len(history) - _STEP.size)[1] if history else None
+    return max(map(_TIME, _STEP.iter_unpack(history)), default=None)

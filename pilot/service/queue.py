@@ -14,9 +14,10 @@ def queue_key(unit: Unit) -> int:
 
     It is one integer because a million tuples would take a hundred megabytes more.
     """
-    return (
-        (((-unit.priority << 40) + unit.rank << 20) + _MOST_DEPTH - min(unit.depth, _MOST_DEPTH)) << 40
-    ) + unit.order
+    key = unit.rank << 60 | unit.order
+    if unit.priority or unit.depth:
+        key -= (unit.priority << 100) + (min(unit.depth, _MOST_DEPTH) << 40)
+    return key
 
 
 class _Kind:

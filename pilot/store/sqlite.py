@@ -18,6 +18,7 @@ from .backend import TABLES, Above, Bins, Contains, Row, Where, pages
 from .host_claim import HostClaim
 
 T = TypeVar("T")
+_ROWS_PER_WRITE = 300
 _LOCK_WAIT = 8.0
 _APPLICATION_ID = 0x50494C54  # "PILT"
 
@@ -42,6 +43,11 @@ _SCHEMA = ";".join(
 
 
 class SqliteBackend:
+    """Each write is one statement, and so its own transaction.
+
+    The one write lock is then never held while a thread waits for Python's, which would stall every other process.
+    """
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._idle: list[apsw.Connection] = []
@@ -56,13 +62,13 @@ class SqliteBackend:
             db.execute(_insert(table) + " DO NOTHING", (session, *row))
             return db.changes() == 1
 
-        return self._write(write)
+        return self._use(write)
 
     def put(self, table: str, session: str, rows: Sequence[Row]) -> None:
         changes = ", ".join(f"{name}=excluded.{name}" for name in ("version", "body", *TABLES[table]))
-        statement = f"{_insert(table)} DO UPDATE SET {changes} WHERE excluded.version > version"
-        for page in pages(rows, 500):  # short transactions, since there is one write lock for all
-            self._write_many(statement, [(session, *row) for row in page])
+        for page in pages(rows, _ROWS_PER_WRITE):
+            statement = f"{_insert(table, len(page))} DO UPDATE SET {changes} WHERE excluded.version > version"
+            self._query(statement, [value for row in page for value in (session, *row)])
 
     def find(
         self,
@@ -104,11 +110,11 @@ class SqliteBackend:
             db.execute(statement, values)
             return db.changes()
 
-        while self._write(write) == 5000:
+        while self._use(write) == 5000:
             pass
 
     def send(self, session: str, writer: str, number: int, body: bytes) -> None:
-        self._write_many("INSERT OR IGNORE INTO inbox VALUES(?,?,?,?)", [(session, writer, number, body)])
+        self._query("INSERT OR IGNORE INTO inbox VALUES(?,?,?,?)", (session, writer, number, body))
 
     def inbox(self, session: str, known: Collection[tuple[str, int]]) -> list[tuple[str, int, bytes]]:
         keys = self._query("SELECT writer, number FROM inbox WHERE session=?", (session,))
@@ -116,19 +122,23 @@ class SqliteBackend:
         return [row for key in keys if key not in known for row in self._query(statement, (session, *key))]
 
     def discard(self, session: str, batches: Collection[tuple[str, int]]) -> None:
-        statement = "DELETE FROM inbox WHERE session=? AND writer=? AND number=?"
-        self._write_many(statement, [(session, *batch) for batch in batches])
+        keys = "SELECT value ->> 0, value ->> 1 FROM json_each(?)"
+        self._query(
+            f"DELETE FROM inbox WHERE session=? AND (writer, number) IN ({keys})", (session, json.dumps([*batches]))
+        )
 
     def append(self, session: str, number: int, body: bytes, orders: Mapping[str, bytes]) -> bool:
+        parts = {"": body, **orders}
+        statement = f"INSERT INTO journal(session, number, agent, body) VALUES {','.join(['(?1,?2,?,?)'] * len(parts))}"
+
         def write(db: apsw.Connection) -> bool:
-            db.execute("INSERT OR IGNORE INTO journal VALUES(?,'',?,?)", (session, number, body))
-            if not db.changes():
+            try:
+                db.execute(statement, [session, number, *(value for part in parts.items() for value in part)])
+            except apsw.ConstraintError:
                 return False
-            for agent, part in orders.items():
-                db.execute("INSERT OR REPLACE INTO journal VALUES(?,?,?,?)", (session, agent, number, part))
             return True
 
-        return self._write(write)
+        return self._use(write)
 
     def journal(self, session: str, after: int, limit: int) -> list[tuple[int, bytes]]:
         return self.orders(session, "", after, limit)
@@ -138,7 +148,7 @@ class SqliteBackend:
         return self._query(statement, (session, agent, after, limit))
 
     def trim(self, session: str, through: int) -> None:
-        self._write_many("DELETE FROM journal WHERE session=? AND number<=?", [(session, through)])
+        self._query("DELETE FROM journal WHERE session=? AND number<=?", (session, through))
 
     def close(self) -> None:
         with self._opening:
@@ -148,12 +158,6 @@ class SqliteBackend:
 
     def _query(self, statement: str, values: Sequence[Any]) -> list[Any]:
         return self._use(lambda db: db.execute(statement, values).fetchall())
-
-    def _write_many(self, statement: str, rows: Sequence[Row]) -> None:
-        self._write(lambda db: db.executemany(statement, rows).fetchall())
-
-    def _write(self, action: Callable[[apsw.Connection], T]) -> T:
-        return self._use(lambda db: _transaction(db, action))
 
     def _use(self, action: Callable[[apsw.Connection], T]) -> T:
         """Run `action` on a connection that no other thread has meanwhile."""
@@ -241,9 +245,10 @@ def _transaction(db: apsw.Connection, action: Callable[[apsw.Connection], T]) ->
             db.execute("ROLLBACK")
 
 
-def _insert(table: str) -> str:
+def _insert(table: str, rows: int = 1) -> str:
     names = ("session", "uid", "version", "body", *TABLES[table])
-    return f"INSERT INTO {table}({', '.join(names)}) VALUES({', '.join('?' * len(names))}) ON CONFLICT"
+    values = f"({','.join('?' * len(names))})"
+    return f"INSERT INTO {table}({', '.join(names)}) VALUES {','.join([values] * rows)} ON CONFLICT"
 
 
 def _condition(where: Where) -> tuple[str, list[Any]]:
