@@ -32,7 +32,7 @@ from pilot.store.session_store import SessionStore
 from .engine import Engine
 from .events import Event, Transfer, Transferred
 from .ledger import Step
-from .liveness import BEAT, Liveness
+from .liveness import BEAT, LEASE, Liveness
 from .tending import Tender
 
 T = TypeVar("T")
@@ -40,13 +40,14 @@ log = logging.getLogger(__name__)
 _TICK = BEAT / 2
 _SCHEDULER_PATIENCE = 10.0
 _OUTAGE_PATIENCE = 24 * 3600.0
+_RESTING_PATIENCE = 3 * LEASE  # with nothing to watch; the next client starts another service
 
 
 class Service:
     def __init__(self, address: Address, session: str, folder: Path, bell: Bell) -> None:
         self._address, self._folder = address, folder
         self._uid, self._host = new_uid(), socket.gethostname()
-        self._bell = bell
+        self._bell, self._resting = bell, False
         self._presence = Bell(self._uid)  # tells its beat from that of a killed predecessor
         self._store = SessionStore(self._persist(lambda: connect(address)), session)
         liveness = Liveness(witness=self._uid, host=self._host)
@@ -94,7 +95,7 @@ class Service:
                 return action()
             except DatabaseError as error:
                 away = steady_time() - began
-                if away > _OUTAGE_PATIENCE or not self._folder.exists():
+                if away > (_RESTING_PATIENCE if self._resting else _OUTAGE_PATIENCE) or not self._folder.exists():
                     raise DoesNotExist(str(error)) from error
                 if said != str(error):
                     log.warning("%s", said := str(error))
@@ -110,8 +111,8 @@ class Service:
         ticked, rung = -_TICK, False
         while True:
             clock = steady_time()
-            resting = engine.rules is not None and engine.rules.at_rest
-            tick = clock - ticked >= _TICK or (resting and rung)  # a client rings as it leaves
+            self._resting = engine.rules is not None and engine.rules.at_rest
+            tick = clock - ticked >= _TICK or (self._resting and rung)  # a client rings as it leaves
             step = self._persist(partial(self._step, tick))
             ticked = clock if tick else ticked
             if (rules := engine.rules) is None:

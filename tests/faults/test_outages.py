@@ -12,12 +12,12 @@ import psutil
 import pytest
 from pymongo.errors import PyMongoError
 
-from pilot import ACTIVE, DONE, EXECUTING, FAILED, DatabaseError, Session
+from pilot import ACTIVE, DONE, EXECUTING, FAILED, DatabaseError, Session, UnitManager
 from pilot.store.mongo import MongoBackend
 from pilot.store.sqlite import SqliteBackend
 from tests.faults.tools import LEASE, Gate, finals, require_namespaces, write_lock
 from tests.servers.mongo import Mongod, ReplicaSet
-from tests.support import eventually, is_running, manager_with
+from tests.support import eventually, is_running, manager_with, processes_of
 
 ROOMY = "2g"  # a tmpfs takes only the memory that its files do
 
@@ -61,6 +61,16 @@ def test_mongod_is_killed_and_later_frozen_for_longer_than_the_lease(tmp_path, s
         ride_out(manager, tmp_path / "killed", between(server.kill, server.start))
         process = psutil.Process(server.pid)
         ride_out(manager, tmp_path / "frozen", between(process.suspend, process.resume))
+
+
+def test_a_service_with_nothing_to_watch_does_not_wait_for_an_absent_store(tmp_path, pilot_home, monkeypatch):
+    monkeypatch.setenv("PILOT_LEASE", "0.5")
+    with Mongod(tmp_path) as server:
+        session = Session(f"{server.url}/absent")
+        UnitManager(session)
+        server.kill()
+        session.detach()
+        eventually(lambda: not processes_of(pilot_home))
 
 
 def test_a_replica_set_loses_its_primary_in_mid_run(tmp_path):
