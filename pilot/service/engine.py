@@ -144,10 +144,10 @@ class Engine:
         # Later entries may hold orders for agents of which this service has not heard.
         self._unread = min([self.written, *positions])
 
-    def tidy(self, thorough: bool = False) -> None:
+    def tidy(self, thorough: bool = False, fold: bool = True) -> None:
         """Fold the journal, and delete what is no longer needed. It may run on another thread than `step`."""
         store = self._store
-        if self.mark < self.written:
+        if fold and self.mark < self.written:
             self.mark = store.journal.fold(self.written)
         if answered := self._answered.copy():
             store.inbox.discard(answered)

@@ -38,6 +38,8 @@ from .tending import Tender
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 _TICK = BEAT / 2
+_TIDY_EVERY = 0.25
+_FOLD_EVERY = 4.0
 _SCHEDULER_PATIENCE = 10.0
 _OUTAGE_PATIENCE = 24 * 3600.0
 _RESTING_PATIENCE = 3 * LEASE  # with nothing to watch; the next client starts another service
@@ -185,13 +187,14 @@ class Service:
                 return
 
     def _tidy(self) -> None:
-        pause = 0.0
-        while not self._leaving.wait(pause):
-            began = time.monotonic()
+        """Fold in a lull, or else every few seconds, so that several changes to a unit become one write."""
+        seen, folded = 0, time.monotonic()
+        while not self._leaving.wait(_TIDY_EVERY):
+            written = self._engine.written
+            due = written == seen or time.monotonic() - folded > _FOLD_EVERY
             with contextlib.suppress(DatabaseError, DoesNotExist):
-                self._engine.tidy()
-            # Under load a longer pause lets more changes to a unit fold into one write.
-            pause = min(2.0, max(0.25, 4 * (time.monotonic() - began)))
+                self._engine.tidy(fold=due)
+            seen, folded = written, time.monotonic() if due else folded
 
     def _stop_chores(self) -> None:
         self._leaving.set()

@@ -8,7 +8,7 @@ from msgspec.msgpack import Decoder, encode
 
 from pilot.model.errors import DatabaseError, DoesNotExist
 from pilot.model.messages import Batch, Entry, Order, Report, Request
-from pilot.model.records import Blob
+from pilot.model.records import Blob, Unit
 
 from .backend import Backend
 from .blobs import CHUNK, Blobs
@@ -21,7 +21,8 @@ _orders = Decoder(list[Order]).decode
 _blob = Decoder(Blob).decode
 _SPILLED = b"\xc1"  # the one byte that MessagePack never uses
 _ENTRIES_PER_READ = 1000
-_BYTES_PER_READ = 8 << 20
+_BYTES_PER_READ = 2 << 20
+_RECORDS_PER_FOLD = 30_000
 
 
 class Page(list[Entry]):
@@ -158,21 +159,34 @@ class Journal:
         """
         mark = self.marks()[0]
         while until is None or mark < until:
-            entries = self.read(mark)
-            if entries is None:
+            if (entries := self._read_merged(mark)) is None:
                 if (risen := self.marks()[0]) <= mark:
                     raise DoesNotExist(f"The Session {self._session!r} has been deleted.")
                 mark = risen
                 continue
-            if not entries:
-                break
-            self._records.put(entries)
-            self._blobs.delete(blob for entry in entries for blob in entry.garbage)
-            mark = entries[-1].number
-            self._backend.put("marks", self._session, [("mark", mark, b"")])
+            if entries:
+                self._records.put(entries)
+                self._blobs.delete(blob for entry in entries for blob in entry.garbage)
+                mark = entries[-1].number
+                self._backend.put("marks", self._session, [("mark", mark, b"")])
             if entries.is_last:
                 break
         return mark
+
+    def _read_merged(self, after: int) -> Page | None:
+        """As `read`, over many pages. Only each unit's latest image is kept, in the last entry."""
+        merged = Page()
+        units: dict[str, Unit] = {}
+        while (page := self.read(merged[-1].number if merged else after)) is not None:
+            for entry in page:
+                units.update({unit.uid: unit for unit in entry.units})
+                entry.units = []
+            merged += page
+            if page.is_last or len(units) + len(merged) >= _RECORDS_PER_FOLD:
+                if merged:
+                    merged[-1].units, merged.is_last = list(units.values()), page.is_last
+                return merged
+        return None
 
     def trim(self, through: int) -> None:
         """Delete entries up to one that is below the mark."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from pymongo import MongoClient, ReadPreference, ReplaceOne, WriteConcern
+from pymongo import InsertOne, MongoClient, ReadPreference, ReplaceOne, WriteConcern
 from pymongo.database import Database
 from pymongo.errors import BulkWriteError, ConfigurationError, ConnectionFailure, DuplicateKeyError, PyMongoError
 from pymongo.read_concern import ReadConcern
@@ -21,6 +21,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 Document = dict[str, Any]
 _DUPLICATE_KEY = 11000
+_MANY_ROWS = 8
 _NOT_ALLOWED = (13, 18)  # Unauthorized, AuthenticationFailed
 _DETAILS = re.compile(r", Timeout:| \(configured timeouts|, full error:")
 _INDEXES: list[tuple[str, list[str], dict[str, Any]]] = [
@@ -95,15 +96,24 @@ class MongoBackend:
     @_translated
     def put(self, table: str, session: str, rows: Sequence[Row]) -> None:
         for page in pages(rows):
-            documents = [_document(table, session, row) for row in page]
+            # An upsert costs the server five times what an insert does, so for many rows it pays to look first.
+            stored = self._versions(table, session, page) if len(page) >= _MANY_ROWS else None
+            newer = page if stored is None else [row for row in page if stored.get(row[0], -1) < row[1]]
+            documents = [_document(table, session, row) for row in newer]
             # A clash means that the row is there: as new, or written this instant by another. So try once more.
             for _ in range(2):
                 if documents:
-                    documents = self._replace_older(table, documents)
+                    documents, stored = self._write_newer(table, documents, stored), None
 
-    def _replace_older(self, table: str, documents: list[Document]) -> list[Document]:
-        requests = [
-            ReplaceOne({"_id": document["_id"], "version": {"$lt": document["version"]}}, document, upsert=True)
+    def _versions(self, table: str, session: str, rows: Sequence[Row]) -> dict[str, int]:
+        return dict(self.find(table, {"session": session, "uid": [row[0] for row in rows]}, ["uid", "version"]))
+
+    def _write_newer(self, table: str, documents: list[Document], stored: Collection[str] | None) -> list[Document]:
+        """Returns the documents that clashed."""
+        requests: list[InsertOne[Document] | ReplaceOne[Document]] = [
+            InsertOne(document)
+            if stored is not None and document["uid"] not in stored
+            else ReplaceOne({"_id": document["_id"], "version": {"$lt": document["version"]}}, document, upsert=True)
             for document in documents
         ]
         try:
