@@ -10,13 +10,15 @@ from pilot.model import history
 from pilot.model.errors import BadParameter, DatabaseError, DoesNotExist, Stalled, suggest
 from pilot.model.reasons import label, why_stalled
 from pilot.model.records import Pilot, Unit
-from pilot.model.states import FINAL, PILOT_STATES, POSITION, UNIT_STATES, State
+from pilot.model.states import FINAL, PILOT_STATES, POSITION, UNFINISHED, UNIT_STATES, State
 
 if TYPE_CHECKING:
     from .connection import Connection
     from .handles import Handle
 
 _STALL_AFTER = 1.0  # between looks; a stall must be seen twice, since another thread may be about to add a pilot
+_LOOK_WHILE_BUSY = 10.0  # the longest that a look is put off because the journal moves
+_FEW_LOOKUPS = 20
 _LOG_LINES = 12
 
 # A function worker replaces this, to lend the cores of a unit that waits for other units.
@@ -75,6 +77,7 @@ def wait_until(
     connection.attach()
     now = time.monotonic()
     deadline, look_at, suspected = now + (timeout or float("inf")), now + _STALL_AFTER, False
+    position, looked = mirror.position, now
     with around_blocking():
         while True:
             with mirror.changed:
@@ -90,7 +93,10 @@ def wait_until(
                 on_progress()
             if (now := time.monotonic()) >= deadline:
                 return False
-            if now >= look_at:
+            if now >= look_at and not suspected and position != mirror.position and now - looked < _LOOK_WHILE_BUSY:
+                position, look_at = mirror.position, now + _STALL_AFTER / 2
+            elif now >= look_at:
+                looked = now
                 reason = _look(connection, stall) if timeout is None else None
                 if reason is not None and suspected:
                     raise Stalled(f"This wait cannot end: {reason}.{_last_words(connection)}")
@@ -155,7 +161,21 @@ def stalled_records(connection: "Connection", units: Iterable[Unit]) -> str | No
     """For stored units, of which it reads no more than it must."""
     mirror = connection.mirror
     pilots = {pilot.uid: pilot for pilot in mirror.pilot_records()}
-    return why_stalled(units, mirror.managers, pilots, connection.lookup, time.time())
+    return why_stalled(units, mirror.managers, pilots, _walker(connection), time.time())
+
+
+def _walker(connection: "Connection") -> Callable[[str], Unit | None]:
+    """Looks units up for a walk along dependencies. Once that proves long, it reads all unfinished units at once."""
+    misses, kept = 0, []
+
+    def lookup(uid: str) -> Unit | None:
+        nonlocal misses
+        if uid not in connection.mirror.units and (misses := misses + 1) == _FEW_LOOKUPS:
+            states = [str(state) for state in UNFINISHED]
+            kept.extend(connection.mirror.load(lambda: connection.store.records.units(state=states)))
+        return connection.lookup(uid)
+
+    return lookup
 
 
 def stalled_pilots(connection: "Connection", pilots: Iterable[Pilot], since: float) -> str | None:
