@@ -32,6 +32,8 @@ class Host:
     processes: Processes
     link: Link
     finished: Callable[["Job", Cause, Outcome, str | None], None]
+    began: Callable[["Job"], None]  # these two only report, for a job that keeps its slots for another order
+    ended: Callable[["Job", Cause, Outcome, str | None, float], None]
     lend: Callable[["Job"], None]  # give up the job's cores while it waits for other units
     reclaim: Callable[["Job", Callable[[], None]], None]  # calls back once it has cores again
     hosts: tuple[str, ...] = ()  # of all the pilot's nodes
@@ -82,6 +84,14 @@ class Job(ABC):
     @abstractmethod
     def start(self) -> None:
         """OSError and ValueError fail the unit."""
+
+    @property
+    def moving(self) -> bool:
+        """It may pass to a queued order at any moment. It must `halt` before it is stopped or the queue is touched."""
+        return False
+
+    def halt(self) -> None:  # noqa: B027
+        """Stay with the present order. It takes some milliseconds at most."""
 
     def stop(self, cause: Cause, reason: str, grace: float = GRACE) -> None:
         if self.tree is not None and self.tree.code is not None and self.verdict is None:

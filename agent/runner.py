@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import os
 import shutil
 import signal
@@ -9,7 +10,6 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
-from itertools import takewhile
 from pathlib import Path
 
 from pilot import linux
@@ -25,17 +25,18 @@ from pilot.store.session_store import SessionStore
 from . import staging
 from .allocation import Allocation
 from .commands import CommandJob
+from .convoy import Convoy
 from .job import Host, Job, Placeholder
 from .limits import Limits
 from .link import Delivery, Link, Payload
 from .machine import Machine
+from .orders import Key, OrderQueue
 from .processes import GRACE, Processes
 from .reactor import Reactor
-from .slots import Booking, OrderQueue, Slots
-from .workers import FunctionJob, WorkerPool
+from .slots import Booking, Slots
+from .worker_pool import WorkerPool
 
 log = logging.getLogger(__name__)
-Key = tuple[str, int]
 _FLUSH_AFTER = 0.03
 _WATCH_EVERY = 0.1
 _HAND_BACK_AFTER = 1.0  # another pilot may be idle, or the service may want the place for a wider unit
@@ -51,12 +52,10 @@ class Runner:
         self._reactor = reactor = Reactor()
         self._link = Link(store, ticket.pilot, machine.node.memory, lambda new: reactor.post(partial(self._take, new)))
         processes = Processes(reactor)
-        self._host = Host(
-            ticket, str(ticket_path), machine, reactor, processes, self._link, self._finished, self._lend, self._reclaim
-        )
+        services = self._finished, self._began, self._ended, self._lend, self._reclaim
+        self._host = Host(ticket, str(ticket_path), machine, reactor, processes, self._link, *services)
         self._slots, self._queue = Slots(machine.node, machine.cores, ticket.spec.slots_per_gpu), OrderQueue()
         self._workers = WorkerPool(self._host)
-        self._payloads: dict[Key, Payload | str | None] = {}
         self._jobs: dict[Key, Job] = {}
         self._staging: set[Job] = set()
         self._reclaiming: dict[Job, Callable[[], None]] = {}
@@ -84,8 +83,8 @@ class Runner:
         while self._leaving is None or self._jobs or self._host.processes:
             reactor.turn()
             self._start_queued()
-            self._host.spares.wanted = bool(self._queue.arrived)
-            if self._urgent and not self._queue.arrived:  # nothing else to do: the service should know at once
+            self._host.spares.wanted = bool(self._queue)
+            if self._urgent and not self._queue:  # nothing else to do: the service should know at once
                 self._urgent = False
                 self._host.spares.clear()
                 self._link.flush()
@@ -100,6 +99,8 @@ class Runner:
 
     def _take(self, deliveries: list[Delivery]) -> None:
         now = linux.steady_time()
+        if any(isinstance(order, m.Cancel | m.Recall) for order, _ in deliveries):
+            self._halt()
         for order, payload in deliveries:
             if isinstance(order, m.Run):
                 key = order.uid, order.attempt
@@ -109,8 +110,7 @@ class Runner:
                     if (holder := self._jobs.get(key)) is not None:
                         self._start(order, holder.booking, payload)
                 else:
-                    self._payloads[key] = payload
-                    self._queue.add(order, now)
+                    self._queue.add(order, payload, now)
             elif isinstance(order, m.Cancel | m.Recall):
                 key = order.uid, order.attempt
                 if not self._hand_back(key) and isinstance(order, m.Cancel) and key in self._jobs:
@@ -123,9 +123,12 @@ class Runner:
             self._watching = True
             self._reactor.later(_WATCH_EVERY, self._watch)
 
+    def _halt(self) -> None:
+        for job in list(self._jobs.values()):
+            job.halt()
+
     def _hand_back(self, key: Key) -> bool:
         if found := self._queue.remove(key):
-            del self._payloads[key]
             self._report(m.Returned(*key))
         return found
 
@@ -138,23 +141,21 @@ class Runner:
             job.booking = booking
             self._report(m.Lending(*job.key, False))
             self._reclaiming.pop(job)()
-        if self._queue.arrived:
-            for order, booking in self._queue.startable(self._slots):
-                self._start(order, booking, self._payloads.pop((order.uid, order.attempt)))
+        if self._queue:
+            for startable in self._queue.startable(self._slots):
+                self._start(*startable)
 
     def _start(self, order: m.Run, booking: Booking, payload: Payload | str | None) -> None:
         job: Job
         if not isinstance(payload, Payload):
             job = Placeholder(self._host, order, booking, None)
         elif payload.function is not None:
-            job = FunctionJob(self._host, order, booking, payload, self._workers)
+            job = Convoy(self._host, order, booking, payload, self._workers, self._queue)
         else:
             job = CommandJob(self._host, order, booking, payload)
             if booking.place.devices:
                 self._workers.vacate(booking.place.devices)
-        self._jobs[job.key] = job
-        self._folders.add(order.order // 1000)
-        self._report(m.Started(order.uid, order.attempt, job.started, booking.place), job.key, urgent=payload is None)
+        self._began(job)
         if isinstance(payload, str):
             job.stop(m.Cause.FAILED, payload)
         elif job.profile.stages_in and not order.resumed and _on_this_side(job.settings.input_staging):
@@ -162,6 +163,10 @@ class Runner:
             self._stage(job, copy, partial(self._begin, job))
         else:
             self._begin(job)
+
+    def _began(self, job: Job) -> None:
+        self._jobs[job.key] = job
+        self._report(m.Started(*job.key, job.started, job.booking.place), job.key, urgent=job.payload is None)
 
     def _stage(self, job: Job, copy: Callable[[], str | None], then: Callable[[str | None], None]) -> None:
         """Move a job's files on a thread, and go on in the loop with the error, if any."""
@@ -211,10 +216,14 @@ class Runner:
             self._release(job, cause, outcome, reason)
 
     def _release(self, job: Job, cause: m.Cause, outcome: Outcome, reason: str | None) -> None:
-        del self._jobs[job.key]
         self._reclaiming.pop(job, None)
         self._slots.release(job.booking)
-        self._busy_at = now = linux.steady_time()
+        self._busy_at = linux.steady_time()
+        self._ended(job, cause, outcome, reason, self._busy_at)
+
+    def _ended(self, job: Job, cause: m.Cause, outcome: Outcome, reason: str | None, now: float) -> None:
+        self._jobs.pop(job.key, None)
+        self._folders.add(job.order.order // 1000)
         if cause is m.Cause.SUCCEEDED and job.left_sandbox and not job.profile.stages_out:
             if job.settings.cleanup:
                 shutil.rmtree(job.sandbox_path, ignore_errors=True)
@@ -244,13 +253,13 @@ class Runner:
 
     def _watch(self) -> None:
         now = linux.steady_time()
-        self._limits.enforce([job for job in self._jobs.values() if job not in self._staging], now)
+        self._limits.enforce([job for job in self._jobs.values() if job not in self._staging and not job.moving], now)
         # While the store is away nobody could take the units over, so they stay.
-        if self._link.reachable:
-            overdue = takewhile(lambda each: now - each[1] > _HAND_BACK_AFTER, self._queue.arrived.items())
-            for key, _ in list(overdue):
+        if self._link.reachable and (overdue := self._queue.older_than(now - _HAND_BACK_AFTER)):
+            self._halt()
+            for key in overdue:
                 self._hand_back(key)
-        self._watching = bool(self._jobs or self._queue.arrived)
+        self._watching = bool(self._jobs or self._queue)
         if self._watching:
             self._reactor.later(_WATCH_EVERY, self._watch)
         else:
@@ -288,7 +297,8 @@ class Runner:
         log.info("Stopping: %s", reason)
         self._leaving = reason
         self._report(m.Leaving(reason, failed))
-        for key in list(self._queue.arrived):
+        self._halt()
+        for key in self._queue.older_than(math.inf):
             self._hand_back(key)
         grace = GRACE
         if self._allocation.ends is not None:

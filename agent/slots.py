@@ -1,7 +1,5 @@
-"""Which cores and GPU slots each unit gets, and which queued unit goes next. No I/O."""
+"""Which cores and GPU slots each unit gets. No I/O."""
 
-import heapq
-from collections.abc import Iterator
 from functools import lru_cache
 
 from msgspec import Struct
@@ -73,46 +71,3 @@ class Slots:
         for core in cores:
             load[core] += parts // len(cores)
         return tuple(cores)
-
-
-class OrderQueue:
-    """Orders that wait for slots, strictly by priority and age, except that a wait for GPUs holds up no CPU work.
-
-    It is short, and an order does not stay long: the service does the backfilling.
-    """
-
-    def __init__(self) -> None:
-        self.arrived: dict[tuple[str, int], float] = {}  # oldest first
-        self._heaps: tuple[list[tuple[tuple[int, int, int], int, int, Run]], ...] = ([], [])  # without, with GPUs
-
-    def add(self, order: Run, now: float) -> None:
-        profile = profile_of(order.profile)
-        needs_gpu = bool(profile.gpus or profile.gpu_slots or profile.gpu_memory) and not profile.gpu_optional
-        heapq.heappush(self._heaps[needs_gpu], (order.key, order.order, order.attempt, order))
-        self.arrived[order.uid, order.attempt] = now
-
-    def remove(self, key: tuple[str, int]) -> bool:
-        return self.arrived.pop(key, None) is not None
-
-    def startable(self, slots: Slots) -> Iterator[tuple[Run, Booking]]:
-        (plain, with_gpus), gpus_free = self._heaps, True
-        while True:
-            self._prune(heap := plain)
-            if with_gpus and gpus_free and self._prune(with_gpus) and (not plain or with_gpus[0] < plain[0]):
-                heap = with_gpus
-            if not heap:
-                return
-            order = heap[0][3]
-            if (booking := slots.book(order)) is not None:
-                heapq.heappop(heap)
-                del self.arrived[order.uid, order.attempt]
-                yield order, booking
-            elif heap is with_gpus and slots.lacks_only_gpus(order):
-                gpus_free = False
-            else:
-                return
-
-    def _prune(self, heap: list[tuple[tuple[int, int, int], int, int, Run]]) -> bool:
-        while heap and (heap[0][3].uid, heap[0][3].attempt) not in self.arrived:
-            heapq.heappop(heap)
-        return bool(heap)

@@ -6,6 +6,7 @@ import io
 import os
 import pickle
 import resource
+import select
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -14,7 +15,7 @@ from typing import Any
 
 from pilot import linux, pickling, running
 
-from .worker_protocol import DESCRIPTOR, HEADER, Call, Lend, Reclaim, Reply, decode_order, frame
+from .worker_protocol import DESCRIPTOR, HEADER, TRAIL, Answer, Call, Lend, Reclaim, Reply, Skipped, decode_order, frame
 
 _MOST_CALLS = 200_000  # the C library never frees the text of a variable, and each call sets one
 _MOST_REASON = 500
@@ -23,13 +24,15 @@ _MOST_TRACEBACK = 32 << 10
 
 class Channel:
     def __init__(self) -> None:
-        private = os.dup(DESCRIPTOR)  # which the unit's child processes do not inherit
+        # Copies that the unit's child processes do not inherit.
+        private, self._trail, *self._outputs = map(os.dup, (DESCRIPTOR, TRAIL, 1, 2))
         os.close(DESCRIPTOR)
+        os.close(TRAIL)
         self._reader = io.BufferedReader(io.FileIO(private, "r"), 1 << 16)
         self._writer = io.BufferedWriter(io.FileIO(private, "w", closefd=False))
         self._lock, self._pid = threading.Lock(), os.getpid()
         self._waiters = 0
-        self._calling = False
+        self._calling = self._has_lent = False
 
     @property
     def forked(self) -> bool:
@@ -41,10 +44,22 @@ class Channel:
 
     def next_call(self) -> Call | None:
         call: Call | None = self._receive()
-        self._calling = True
+        self._calling, self._has_lent = True, False
         return call
 
-    def reply(self, reply: Reply) -> None:
+    def pass_by(self, reply: Reply) -> bool:
+        """Put a reply on the trail, unless the agent has to act on it before another call starts."""
+        if reply.spent or reply.failure is not None or self._has_lent or not all(map(linux.is_drained, self._outputs)):
+            return False
+        if len(reply.value or b"") > select.PIPE_BUF - 100:  # up to this size a write is all or nothing
+            return False
+        try:
+            os.write(self._trail, frame(reply))
+        except BlockingIOError:
+            return False
+        return True
+
+    def reply(self, reply: Reply | Skipped) -> None:
         with self._lock:
             self._calling = False
             self._send(reply)
@@ -58,6 +73,7 @@ class Channel:
         with self._lock:
             self._waiters += 1
             if self._waiters == 1 and self._calling:
+                self._has_lent = True
                 self._send(Lend())
         try:
             yield
@@ -68,7 +84,7 @@ class Channel:
                     self._receive()
                 self._waiters -= 1
 
-    def _send(self, message: Reply | Lend | Reclaim) -> None:
+    def _send(self, message: Answer) -> None:
         self._writer.write(frame(message))
         self._writer.flush()
 
@@ -89,26 +105,39 @@ class Worker:
         self._streams = sys.stdout, sys.stderr
         self._flush_c_streams = ctypes.CDLL(None).fflush
         self._place = 0, b""
-        self._cpu_time, self._peak = _usage()[0], 0
+        self._cpu_time, self._peak, self._calls = _usage()[0], 0, 0
         running.lender = self._channel.lending
 
     def serve(self) -> None:
-        for count in range(1, _MOST_CALLS + 1):
-            if (call := self._channel.next_call()) is None:
+        while (call := self._channel.next_call()) is not None:
+            self._channel.reply(answer := self._run_all(call))
+            if isinstance(answer, Reply) and answer.spent:
                 return
-            reply = self._answer(call)
-            self._flush()
-            if self._channel.forked:  # a child that the function forked has returned from it too
-                os._exit(reply.failure is not None)
-            cpu_time, peak = _usage()
-            # The kernel's peak is the whole process's, so it is this call's only if it has risen.
-            reply.cpu_time, reply.peak_memory = cpu_time - self._cpu_time, peak if peak > self._peak else 0
-            self._cpu_time, self._peak = cpu_time, peak
-            reply.spent = count == _MOST_CALLS or self._is_spent()
-            self._channel.reply(reply)
-            if reply.spent:
-                return
-            del call, reply
+            del call, answer
+
+    def _run_all(self, call: Call) -> Reply | Skipped:
+        reply = self._run(call)
+        call.function, call.forget = None, False
+        for follower in call.followers:
+            if reply.ended >= call.until or not self._channel.pass_by(reply):
+                break
+            if linux.steady_time() >= call.until:  # the agent may have looked at the trail before that reply was on it
+                return Skipped()
+            call.uid, call.arguments = follower
+            reply = self._run(call)
+        return reply
+
+    def _run(self, call: Call) -> Reply:
+        reply = self._answer(call)
+        self._flush()
+        if self._channel.forked:  # a child that the function forked has returned from it too
+            os._exit(reply.failure is not None)
+        cpu_time, peak = _usage()
+        # The kernel's peak is the whole process's, so it is this call's only if it has risen.
+        reply.cpu_time, reply.peak_memory = cpu_time - self._cpu_time, peak if peak > self._peak else 0
+        self._cpu_time, self._peak, self._calls = cpu_time, peak, self._calls + 1
+        reply.spent, reply.ended = self._calls == _MOST_CALLS or self._is_spent(), linux.steady_time()
+        return reply
 
     def _answer(self, call: Call) -> Reply:
         context = "it cannot be loaded: "

@@ -5,13 +5,13 @@ import select
 import socket
 import sys
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, cast
 
 from pilot import linux
 
 from .job import Host, encoded
 from .processes import Tree
-from .worker_protocol import DESCRIPTOR, HEADER, Call, Lend, Reclaim, Reply, Resume, decode_answer, frame
+from .worker_protocol import DESCRIPTOR, TRAIL, Answer, Call, Reply, Resume, answers_in, frame
 
 _IDLE_LIFE = 60.0
 _EXIT_PATIENCE = 1.0  # for a worker's exit handlers
@@ -30,7 +30,8 @@ class Kind(NamedTuple):
 
 
 class Caller(Protocol):
-    def on_answer(self, answer: Reply | Lend | Reclaim) -> None: ...
+    def on_answer(self, answer: Answer) -> None: ...
+    def read_trail(self) -> None: ...
     def on_output(self, stream: int, data: bytes) -> None: ...
     def on_exit(self, tree: Tree) -> None: ...
 
@@ -49,6 +50,7 @@ class WorkerProcess:
         self._host, self.kind, self.cores, self._on_end = host, kind, cores, on_end
         self.caller: Caller | None = None
         self.idle_since = 0.0
+        self.stride = 0  # how many followers its next call may have
         self._functions: set[str] = set()
         self._function_bytes = 0
         self._received, self._unsent = bytearray(), memoryview(b"")
@@ -57,7 +59,9 @@ class WorkerProcess:
         self._socket, theirs = socket.socketpair()
         self._socket.setblocking(False)
         given = {DESCRIPTOR: theirs.detach()}
+        self._trail = -1
         try:
+            self._trail, given[TRAIL] = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
             given[0] = os.open(os.devnull, os.O_RDONLY) if stdin is None else os.dup(stdin)
             for stream in (1, 2):
                 ours, given[stream] = os.pipe()
@@ -102,6 +106,14 @@ class WorkerProcess:
             self._host.reactor.watch(self._socket.fileno(), self._send_more, writing=True)
         return True
 
+    def trail(self) -> list[Reply]:
+        """The replies that it has gone on from, since the last look."""
+        try:
+            data = os.read(self._trail, 16 * _CHUNK)
+        except BlockingIOError:
+            return []
+        return cast(list[Reply], list(answers_in(bytearray(data))))
+
     def pin(self, cores: tuple[int, ...]) -> None:
         if cores != self.cores:
             self.cores = cores
@@ -111,6 +123,8 @@ class WorkerProcess:
         for _ in range(rounds):
             if not (ready := self._output.poll(0)):
                 return
+            if self.caller is not None:  # it does not go on while its output is unread, so this finds whose that is
+                self.caller.read_trail()
             for pipe, _ in ready:
                 if not (data := os.read(pipe, _CHUNK)):
                     self._output.unregister(pipe)
@@ -144,11 +158,8 @@ class WorkerProcess:
         if not data:
             self.retire()
             return
-        received = self._received
-        received += data
-        while len(received) >= HEADER.size and len(received) >= (end := HEADER.size + HEADER.unpack_from(received)[0]):
-            answer = decode_answer(memoryview(received)[HEADER.size : end])
-            del received[:end]
+        self._received += data
+        for answer in answers_in(self._received):
             if self.caller is not None:
                 self.caller.on_answer(answer)
 
@@ -158,10 +169,10 @@ class WorkerProcess:
             if self._socket.fileno() >= 0:
                 self._receive()
         self.pass_output(rounds=32)
-        self._close()
         self._on_end(self)
         if self.caller is not None:
             self.caller.on_exit(tree)
+        self._close()
 
     def _hang_up(self) -> None:
         self._host.reactor.unwatch(self._socket.fileno())
@@ -169,6 +180,8 @@ class WorkerProcess:
 
     def _close(self) -> None:
         self._hang_up()
+        if self._trail >= 0:
+            os.close(self._trail)
         while self._pipes:
             self._host.reactor.unwatch(pipe := self._pipes.popitem()[0])
             os.close(pipe)

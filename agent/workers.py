@@ -2,11 +2,12 @@
 
 import os
 import pickle
+from abc import abstractmethod
 from functools import lru_cache
 
 from pilot import linux
 from pilot.model.messages import Cause, Run
-from pilot.model.records import Blob, Outcome
+from pilot.model.records import INLINE_BYTES, Blob, Outcome
 from pilot.model.work import TAIL_BYTES
 from pilot.pickling import read_packed
 from pilot.store.blobs import outline
@@ -18,9 +19,7 @@ from .processes import Tree
 from .sandbox import Sandbox, last_line
 from .slots import Booking
 from .worker_pool import Kind, WorkerPool, WorkerProcess
-from .worker_protocol import Call, Lend, Reclaim, Reply, Resume
-
-__all__ = ["FunctionJob", "WorkerPool"]
+from .worker_protocol import Answer, Call, Lend, Reply, Resume
 
 
 class FunctionJob(Job):
@@ -53,14 +52,21 @@ class FunctionJob(Job):
                 worker = warm or self._pool.start(kind, cores, stdin)
                 folder, arguments = os.fsencode(self._folder), payload.work.call
                 call = Call(order.uid, order.number, folder, key, payload.function, False, arguments, inputs)
-                if worker.call(call) or warm is None:  # one that died while idle is not this unit's failure
+                if self._send(worker, call) or warm is None:  # one that died while idle is not this unit's failure
                     break
         except OSError as error:
             self._conclude(Reply(None, f"it cannot be started: {error}"), None)
             return
         self._worker, self.tree, worker.caller = worker, worker.tree, self
 
-    def on_answer(self, answer: Reply | Lend | Reclaim) -> None:
+    @abstractmethod
+    def read_trail(self) -> None: ...
+
+    @abstractmethod
+    def _send(self, worker: WorkerProcess, call: Call) -> bool:
+        """Say whether the worker was there to take it."""
+
+    def on_answer(self, answer: Answer) -> None:
         worker = self._worker
         if isinstance(answer, Reply):
             worker.pass_output(rounds=32)
@@ -120,17 +126,22 @@ class FunctionJob(Job):
         return self._sandbox
 
     def _conclude(self, reply: Reply, code: int | None) -> None:
+        self.finish(self._outcome(reply, code), reply.failure)
+
+    def _outcome(self, reply: Reply, code: int | None) -> Outcome:
+        if self._sandbox is None and self.verdict is None and code == 0 and len(reply.value or b"") <= INLINE_BYTES:
+            return Outcome(code, reply.cpu_time, max(reply.peak_memory, self.peak_memory), reply.value)
         stdout, stdout_size, stderr, stderr_size = b"", 0, b"", 0
         if (sandbox := self._sandbox) is not None:
             (stdout, stdout_size), (stderr, stderr_size) = sandbox.tail(1), sandbox.tail(2)
-            self.left_sandbox = sandbox.close()
+            self.left_sandbox, self._sandbox = sandbox.close(), None
         value, failed = None, reply.failure is not None
         if reply.value is not None and self.verdict is None:
             # A key of its own, so that it can be deleted without a look at who else has the same bytes.
             value = outline(reply.value, self.blobs, f"{self.host.link.uid}.{self.order.order}.{self.order.attempt}")
             if not failed and isinstance(value, Blob):
                 self.host.link.recent.put(value, reply.value)
-        outcome = Outcome(
+        return Outcome(
             code,
             reply.cpu_time,
             max(reply.peak_memory, self.peak_memory),
@@ -141,7 +152,6 @@ class FunctionJob(Job):
             stderr_size,
             value if failed else None,
         )
-        self.finish(outcome, reply.failure)
 
 
 @lru_cache(maxsize=4)

@@ -1,8 +1,10 @@
 """The calls that only Linux has. A port to another system replaces this module."""
 
 import contextlib
+import fcntl
 import os
 import signal
+import termios
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -29,6 +31,11 @@ def adopt_orphans() -> None:
     import ctypes
 
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def is_drained(pipe: int) -> bool:
+    """Whether all that was written to a pipe has been read. Either end will do."""
+    return fcntl.ioctl(pipe, termios.FIONREAD, b"\0\0\0\0") == b"\0\0\0\0"
 
 
 def affinity() -> list[int]:

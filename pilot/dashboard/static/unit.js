@@ -71,8 +71,11 @@ for (const button of buttons) {
     button.disabled = false;
   };
 }
-byId("close").onclick = () => dialog.close();
-dialog.onclick = (event) => event.target === dialog && dialog.close();
-dialog.onclose = () => {
-  if (!dialog.open && place().unit) location.hash = address(place().session);
-};
+
+// Not on the dialog's close event, which comes later and could undo a click on another unit.
+function leave() {
+  dialog.close();
+  location.hash = address(place().session);
+}
+byId("close").onclick = dialog.oncancel = leave;
+dialog.onclick = (event) => event.target === dialog && leave();
