@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from msgspec import Struct
 from msgspec.msgpack import decode, encode
 
-from pilot.agent.slots import Booking, OrderQueue, Slots
+from pilot.agent.orders import OrderQueue
+from pilot.agent.slots import Booking, Slots
 from pilot.model import messages as m
 from pilot.model.books import demand_of
 from pilot.model.fit import checkpoint_notice, working_time
@@ -60,7 +61,7 @@ class Machine:
         self._boot = now - 100  # its steady clock is not the world's
         self._slots, self._queue = Slots(node, list(range(node.cores)), spec.slots_per_gpu), OrderQueue()
         self._ends = now + working_time(spec.seconds) if spec.seconds else math.inf
-        self.processes = {}
+        self.processes, self._arrived = {}, {}
         self.leaving = False
         node.epoch += self._boot
         ends = self._ends - self._boot if spec.seconds else None
@@ -77,7 +78,7 @@ class Machine:
     @property
     def next_change(self):
         times = [process.due for process in self.processes.values()]
-        times += [arrived + HAND_BACK_AFTER for arrived in self._queue.arrived.values()]
+        times += [arrived + HAND_BACK_AFTER for arrived in self._arrived.values()]
         return min(times, default=math.inf)
 
     def take(self, orders, now):
@@ -86,7 +87,8 @@ class Machine:
                 if self.leaving:
                     self._report(m.Returned(order.uid, order.attempt))
                 elif not order.places:
-                    self._queue.add(order, now)
+                    self._queue.add(order, None, now)
+                    self._arrived[order.uid, order.attempt] = now
                 elif holder := self.processes.get((order.uid, order.attempt)):
                     self._start(order, holder.booking, now)
             elif isinstance(order, m.Cancel | m.Recall):
@@ -105,16 +107,17 @@ class Machine:
                 self._end(process, now)
             elif process.lent_until is not None and process.lent_until <= now:
                 reclaiming |= not self._reclaim(process)
-        for order, booking in () if reclaiming else self._queue.startable(self._slots):
+        for order, booking, _ in () if reclaiming else self._queue.startable(self._slots):
+            del self._arrived[order.uid, order.attempt]
             self._start(order, booking, now)
-        for key in [key for key, arrived in self._queue.arrived.items() if arrived + HAND_BACK_AFTER <= now]:
+        for key in [key for key, arrived in self._arrived.items() if arrived + HAND_BACK_AFTER <= now]:
             self._hand_back(key)
 
     def leave(self, reason, now):
         if not self.leaving:
             self.leaving = True
             self._report(m.Leaving(reason))
-            for key in list(self._queue.arrived):
+            for key in list(self._arrived):
                 self._hand_back(key)
             for process in list(self.processes.values()):
                 self._stop(process, m.Cause.INTERRUPTED, now)
@@ -129,6 +132,7 @@ class Machine:
 
     def _hand_back(self, key):
         if found := self._queue.remove(key):
+            del self._arrived[key]
             self._report(m.Returned(*key))
         return found
 
