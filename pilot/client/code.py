@@ -22,6 +22,7 @@ from pilot.store.blobs import content_blob
 _MOST_KEPT, _MOST_KEPT_BYTES = 256, 1 << 20
 _KEPT_SECONDS = 0.5
 _UNSET = object()
+_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_ATTR")
 
 
 class BadCall(BadParameter, TypeError):
@@ -33,17 +34,23 @@ class Names(NamedTuple):
 
     globals: tuple[str, ...]
     attributes: tuple[str, ...]
-    imports: tuple[str, ...]
+    imports: tuple[str, ...]  # relative ones begin with dots; `from a import b` gives "a" and "a.b"
+    whole: tuple[str, ...]  # variables and attributes that are used other than to take an attribute
 
 
 @lru_cache(maxsize=1024)
 def names_in(code: CodeType) -> Names:
-    found: tuple[set[str], ...] = set(), set(code.co_names), set()
-    for instruction in dis.get_instructions(code):
+    found: tuple[set[str], ...] = set(), set(code.co_names), set(), set()
+    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    for index, instruction in enumerate(instructions):
+        if instruction.opname in _LOADS and instructions[index + 1].opname not in ("LOAD_ATTR", "LOAD_METHOD"):
+            found[3].add(instruction.argval)
         if instruction.opname in ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME"):
             found[0].add(instruction.argval)
         elif instruction.opname == "IMPORT_NAME":
-            found[2].add(instruction.argval)
+            level, members = (each.argval for each in instructions[index - 2 : index])
+            module = "." * level + instruction.argval
+            found[2].update([module], (f"{module}{'.' * bool(instruction.argval)}{each}" for each in members or ()))
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             for names, more in zip(found, names_in(constant), strict=True):

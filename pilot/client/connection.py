@@ -36,6 +36,7 @@ _SERVICE_START = 3.0  # before another start is tried
 _REMOTE_SERVICE_PATIENCE = 10.0
 _FULL_DISK_PATIENCE = 5.0
 _PATIENCE = 90.0  # with a store that is away, or a journal that does not move
+_MOST_AHEAD = 8  # requests that may follow one whose answer is unread: the journal keeps only the latest few refusals
 
 
 class Connection:
@@ -58,6 +59,7 @@ class Connection:
         self.outbox = Outbox(store, self.uid, self._rouse, self.spawner)
         self._attached = self._remote = False
         self._attaching = threading.RLock()
+        self._asking, self._asked, self._unread = threading.Condition(), 0, set[int]()  # these two by batch number
         self._beats, self._started_at = 0, -_SERVICE_START
         self._service_beats: set[tuple[str, int]] = set()
         self._service_seen = time.monotonic()
@@ -95,9 +97,19 @@ class Connection:
         self.require_open()
         self.attach()
         self.persist(self.outbox.flush)  # a failure up to here has sent nothing of this request
-        number = self.outbox.enqueue(request, blobs)
-        self.persist(self.outbox.flush, "The request will be sent before the next one, if there is one. ")
-        self.await_answer(number)
+        number = 0
+        try:
+            with self._asking:
+                self._asking.wait_for(lambda: self._asked - min(self._unread, default=self._asked) < _MOST_AHEAD)
+                self.require_open()
+                self._asked = number = self.outbox.enqueue(request, blobs)
+                self._unread.add(number)
+            self.persist(self.outbox.flush, "The request will be sent before the next one, if there is one. ")
+            self.await_answer(number)
+        finally:
+            with self._asking:
+                self._unread.discard(number)
+                self._asking.notify_all()
 
     def submit(self, drafts: Drafts) -> list[ComputeUnit]:
         """Submit all or none, and return once the journal has them."""

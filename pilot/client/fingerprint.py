@@ -1,19 +1,20 @@
 """A digest of code and values that is the same in every process, unlike a pickle, which shows hash seeds."""
 
+import contextlib
 import copyreg
 import hashlib
 import importlib.util
 import marshal
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
 from pilot import pickling
 
-from .code import contents, is_importable, names_in
+from .code import Names, contents, is_importable, names_in
 from .handles import ComputeUnit
 
 # Bookkeeping that Python adds to a class, some of it only on first use, and where its source stands.
@@ -67,19 +68,47 @@ def _is_users(module: str | None) -> bool:
     return path is not None and not pickling.is_installed(path)
 
 
-def _source_digest(module: str) -> bytes:
-    """Of one of the user's modules, whether or not this process has imported it."""
+def _source_digest(modules: Iterable[str]) -> bytes:
+    """Of the user's modules among these and all that they import, whether or not this process has imported them."""
+    pending, seen, digests = set(modules), set(), set()
+    while pending:
+        seen.add(module := pending.pop())
+        parent = module.rpartition(".")[0]
+        imported = [parent] if parent else []
+        for path in _files_of(module):
+            digests.add(module.encode() + (digest := path_digest(path)))
+            imported += _absolute(_imports_in(path, digest), module if path.endswith("/__init__.py") else parent)
+        pending.update(set(imported) - seen)
+    return _combine("modules", sorted(digests))
+
+
+def _files_of(module: str) -> list[str]:
     package, *inner = module.split(".")
     try:
         spec = importlib.util.find_spec(package) if package != "pilot" else None
     except (ImportError, ValueError):
         spec = None
     if spec is None:
-        return b""
-    paths = [spec.origin] if spec.has_location and spec.origin else []
-    for folder in spec.submodule_search_locations or ():
+        return []
+    paths = [spec.origin] if spec.has_location and spec.origin and not inner else []
+    for folder in spec.submodule_search_locations or () if inner else ():
         paths += [os.path.join(folder, *inner) + ending for ending in (".py", "/__init__.py")]
-    return b"".join(path_digest(path) for path in paths if not pickling.is_installed(path))
+    return [path for path in paths if not pickling.is_installed(path) and os.path.isfile(path)]
+
+
+@lru_cache(maxsize=4096)
+def _imports_in(path: str, version: bytes) -> tuple[str, ...]:
+    try:
+        with open(path, "rb") as file:
+            return names_in(compile(file.read(), path, "exec", dont_inherit=True)).imports
+    except (OSError, SyntaxError, ValueError):  # such as a compiled extension
+        return ()
+
+
+def _absolute(imports: Iterable[str], package: str | None) -> Iterator[str]:
+    for name in imports:
+        with contextlib.suppress(ImportError):  # it leads out of its package
+            yield importlib.util.resolve_name(name, package)
 
 
 class _Walk:
@@ -117,7 +146,7 @@ class _Walk:
             names = value.co_names, value.co_varnames, value.co_freevars
             return self._of("code", value.co_code, value.co_exceptiontable, value.co_consts, counts, names)
         if isinstance(value, ModuleType):
-            return self._of("module", value.__name__, _source_digest(value.__name__))
+            return self._of("module", value.__name__, _source_digest([value.__name__]))
         if isinstance(value, FunctionType | type):
             return self._definition(value)
         if isinstance(value, MethodType):
@@ -138,20 +167,21 @@ class _Walk:
         names, scope = names_in(value.__code__), value.__globals__
         # A library's decorator takes the name of the user's function, but its globals are the library's affair.
         used = {name: scope[name] for name in names.globals if name in scope and _is_users(scope.get("__name__", ""))}
-        closure = [contents(cell) for cell in value.__closure__ or ()]
-        reached = [self._members(each, names.attributes, ()) for each in (*used.values(), *closure)]
-        imported = [_source_digest(name) for name in names.imports if name]
+        closure = zip(value.__code__.co_freevars, map(contents, value.__closure__ or ()), strict=True)
+        reached = [self._members(name, each, names, ()) for name, each in (*used.items(), *closure)]
+        imported = _source_digest(_absolute(names.imports, scope.get("__package__")))
         defaults = value.__defaults__, value.__kwdefaults__
         return self._of("function", value.__code__, defaults, list(used), reached, imported)
 
-    def _members(self, value: Any, names: tuple[str, ...], outer: tuple[ModuleType, ...]) -> Any:
+    def _members(self, name: str, value: Any, names: Names, outer: tuple[ModuleType, ...]) -> Any:
         """Of one of the user's modules, only what a function may take from it."""
         if not isinstance(value, ModuleType):
             return value
         if value in outer or not _is_users(value.__name__):
             return "module", value.__name__
-        members = vars(value)
-        return {name: self._members(members[name], names, (*outer, value)) for name in names if name in members}
+        members, inner = vars(value), (*outer, value)
+        taken = {each: self._members(each, members[each], names, inner) for each in names.attributes if each in members}
+        return taken, value if name in names.whole else None  # whatever it is handed to may take anything
 
     def _reduced(self, value: Any) -> bytes:
         kind = type(value)

@@ -1,13 +1,13 @@
 """Prepares a manager's new and retried units."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from pilot.model.errors import BadParameter
 from pilot.model.records import Need
 from pilot.model.work import Work, settings_of
 
-from .cache_keys import CacheKeys
+from .cache_keys import CacheKeys, unique
 from .calls import pickled_arguments
 from .code import packed_function
 from .descriptions import ComputeUnitDescription
@@ -31,7 +31,7 @@ class Drafter:
     ) -> None:
         self._connection, self._manager, self._template, self._function = connection, manager, template, function
         self._packed = None if function is None else packed_function(function, manager)
-        self._keys = CacheKeys(connection, template, function) if template.chosen.get("cache") else None
+        self._keys = CacheKeys(connection, manager, template, function) if template.chosen.get("cache") else None
 
     def parts(self, calls: list[tuple[Any, ...]], kwargs: Mapping[str, Any]) -> list[Drafts]:
         """All are drafted before any is sent, so that a bad argument submits nothing. Parts keep batches small."""
@@ -52,10 +52,8 @@ class Drafter:
             drafts.blobs[blob] = data
             work = Work(template.settings, blob, call)
         if keys is not None:
-            key = keys.key((args, dict(kwargs)))
-            uid = uid or keys.uid(self._manager, key)
-            if keys.lacks_output():
-                drafts.refresh.append(uid)
+            key = keys.key((args, dict(kwargs)), inputs)
+            uid = uid or keys.uid(key)
         if uid is not None:
             drafts.derived.append(uid)
         unit = template.unit(uid or connection.new_unit_uid(), self._manager, work, drafts.blobs, inputs)
@@ -78,13 +76,13 @@ def draft_new(
     return drafts
 
 
-def draft_retries(units: Iterable["ComputeUnit"], changes: dict[str, Any]) -> Drafts:
+def draft_retries(units: list["ComputeUnit"], changes: dict[str, Any]) -> Drafts:
     if fixed := [name for name in _FIXED if name in changes]:
         raise BadParameter(f"A retry cannot change {fixed[0]}. Submit a new unit instead.")
     changed = ComputeUnitDescription.checked(changes)
-    other_work = any(name in changes for name in ("executable", "arguments", "command", "kernel", "environment"))
     drafts = Drafts()
-    for unit in units:
+    renewed = {unit.uid: unique() for unit in units if unit._record.cache_key}  # each until its turn has come
+    for unit in sorted(units, key=lambda each: each._record.order):
         record, work = unit._record, unit._work()
         kept = {name: value for name, value in chosen_fields(record, work).items() if name not in changes}
         function = {"function": work.function} if work.function is not None else {}
@@ -92,5 +90,9 @@ def draft_retries(units: Iterable["ComputeUnit"], changes: dict[str, Any]) -> Dr
         inputs = [uid for uid, need in record.parents if need is Need.RESULT]
         work = Work(template.settings, work.function, work.call)
         drafts.units.append(template.unit(record.uid, record.manager, work, drafts.blobs, inputs))
-        drafts.units[-1].cache_key = None if other_work else record.cache_key
+        if record.cache_key is not None:
+            keys = CacheKeys(unit._connection, record.manager, template, renewed=renewed)
+            drafts.units[-1].cache_key = renewed[record.uid] = keys.renew(record.cache_key, inputs)
+        elif changes:
+            renewed[record.uid] = unique()
     return drafts

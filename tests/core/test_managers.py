@@ -239,3 +239,12 @@ def test_bad_input_names_the_fault_and_submits_nothing(url, session):
 def test_a_remote_pilot_needs_mongodb(session):
     with pytest.raises(BadParameter, match='"managed"'):
         PilotManager(session).submit_pilots({"resource": "ssh://127.0.0.1:1"})
+
+
+def test_no_refusal_is_lost_among_many_threads(manager):
+    def refused(_):
+        with pytest.raises(BadParameter, match="fits no pilot"):
+            manager.submit_units({"command": "true", "cores": 99})
+
+    with ThreadPoolExecutor(100) as pool:
+        list(pool.map(refused, range(400)))

@@ -4,8 +4,10 @@ import time
 import uuid
 from pathlib import Path
 
-from pilot import Session, shell, task
-from tests.support import eventually, run_script, start_script
+import pytest
+
+from pilot import COPY, LINK, MOVE, TRANSFER, Session, shell, task
+from tests.support import eventually, manager_with, run_script, start_script
 
 SWEEP = """
     import os, sys, time, pilot
@@ -101,6 +103,68 @@ def test_what_counts_as_the_same_work(url, manager, tmp_path, monkeypatch):
         assert again.cached and again.result() == expected
 
 
+def ran(manager, **fields):
+    unit = manager.submit_units({"cache": True, **fields})
+    return unit.result(), unit.cached
+
+
+@pytest.mark.parametrize(("source", "action"), [("in", COPY), ("in", LINK), ("in", MOVE), ("staging:///in", LINK)])
+def test_inputs_on_the_pilots_side_count_by_their_contents(manager, tmp_path, monkeypatch, source, action):
+    monkeypatch.chdir(tmp_path)
+    for text, cached in (("one", False), ("one", True), ("other", False)):
+        Path("in").write_text(text)
+        manager.get_pilots()[0].stage_in("in")
+        assert ran(manager, command="cat in", input_staging={"source": source, "action": action}) == (text, cached)
+
+
+def test_an_input_that_is_not_there_yet_is_never_a_hit(session, tmp_path):
+    for text in ("one", "other"):
+        manager = session._unit_manager(session)
+        unit = manager.submit_units({"command": "cat in", "input_staging": tmp_path / "in", "cache": True})
+        (tmp_path / "in").write_text(text)
+        manager.add_pilots(session._pilot_manager(session).submit_pilots({"cores": 1}))
+        assert unit.result() == text
+        (tmp_path / "in").unlink()
+
+
+@pytest.mark.parametrize("action", [TRANSFER, COPY, LINK, MOVE])
+def test_a_missing_output_is_a_miss(manager, tmp_path, monkeypatch, action):
+    monkeypatch.chdir(tmp_path)
+    Path("folder").mkdir()
+    for source, target, made in (("f", "file", "file"), ("f", "folder", "folder/f"), ("d", "d", "d/f")):
+        output = {"source": source, "target": target, "action": action}
+        fields = {"command": "mkdir -p d; touch f d/f", "output_staging": output}
+        assert [ran(manager, **fields)[1] for _ in "12"] == [False, True]
+        Path(made).unlink()
+        assert not ran(manager, **fields)[1] and Path(made).exists()
+
+
+def test_a_hit_needs_the_sandbox_that_a_run_would_leave():
+    for cleanup, cached in ((True, False), (False, False), (False, True)):
+        with Session() as session:
+            manager = manager_with(session, {"cores": 1, "cleanup": cleanup})
+            unit = manager.submit_units({"command": "echo made >out", "cache": True})
+            assert manager.submit_units({"command": "cat out", "input_staging": unit.file("out")}).result() == "made\n"
+            assert unit.cached == cached
+            assert ran(manager, command="touch out", cleanup=True)[1] != cleanup
+
+
+def test_a_retry_is_keyed_by_what_it_runs(name):
+    first, second = {"command": "echo $WORD; test $WORD"}, task(lambda text: text, cache=True)
+    with Session(name=name, resume=True) as session:
+        manager = manager_with(session)
+        parent = manager.submit_units(first | {"cache": True})
+        (child := second.distribute(parent)).wait()
+        manager.retry_units(parent, pre_exec="WORD=changed").wait()
+        assert manager.retry_units(child).result() == "changed\n"
+        assert ran(manager, **first, pre_exec="WORD=changed") == ("changed\n", True)
+        key = child._record.cache_key
+        assert manager.retry_units(child, cores=2)._record.cache_key == key
+    with Session(name=name, resume=True) as session:
+        parent = manager_with(session).submit_units(first | {"cache": True})
+        assert (parent.wait(), second.distribute(parent).wait()) == ("Failed", "Canceled")
+
+
 KEYS = """
     import dataclasses, enum, functools, numpy, beside, pilot
     from pilot.client.fingerprint import fingerprint
@@ -126,6 +190,10 @@ KEYS = """
         import late
         return late.VALUE
 
+    def importing_what_imports():
+        from package import front
+        return front.VALUE
+
     CONSTANT = @constant
     cases = {
         "method": Point(frozenset("abcdef")),
@@ -137,6 +205,8 @@ KEYS = """
         "array": numpy.arange(@array),
         "module": lambda: beside.outer(),
         "imported": importing,
+        "imported in turn": importing_what_imports,
+        "handed on": lambda: getattr(beside, "outer")(),
         "untouched": (lambda x: x in {"a", "b", "c"}, Colour.RED, numpy.sum, beside.same, dict.fromkeys({"x", "y"})),
     }
     for name, case in cases.items():
@@ -149,11 +219,14 @@ def test_keys_follow_the_code_and_nothing_else(tmp_path):
         module = f"import threading\nL = threading.Lock()\ndef inner(): return {value}\n"
         (tmp_path / "beside.py").write_text(module + "def outer(): return L, inner()\ndef same(): pass\n")
         (tmp_path / "late.py").write_text(f"VALUE = {value}")
+        (tmp_path / "package").mkdir(exist_ok=True)
+        (tmp_path / "package/front.py").write_text("from .back import VALUE")
+        (tmp_path / "package/back.py").write_text("from . import front\nfrom late import VALUE")
         source = "\n" * seed + KEYS
         for name in ("method", "memoized", "recursive", "constant", "closure", "partial", "array"):
             source = source.replace(f"@{name}", str(value))
         output = run_script(tmp_path, source, env=os.environ | {"PYTHONHASHSEED": str(seed)})
-        return dict(line.split() for line in output.splitlines())
+        return dict(line.rsplit(" ", 1) for line in output.splitlines())
 
     first, edited = keys(1, seed=1), keys(22, seed=1)
     assert keys(1, seed=2) == first
