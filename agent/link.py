@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable
 
 from msgspec import Struct
 
+from pilot.lease import BEAT
 from pilot.model.errors import DatabaseError, DoesNotExist
 from pilot.model.messages import Beat, Order, Report, Role, Run, Stop
 from pilot.model.records import Blob, Value
@@ -19,7 +20,6 @@ from pilot.store.bells import Backoff, Bell, listens, new_uid, service_bell
 from pilot.store.session_store import SessionStore
 
 log = logging.getLogger(__name__)
-BEAT = min(2.0, float(os.environ.get("PILOT_LEASE") or 20) / 8)
 _BEATS_PER_CHECK = 3
 
 

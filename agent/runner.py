@@ -4,7 +4,6 @@ import contextlib
 import logging
 import math
 import os
-import shutil
 import signal
 import threading
 import time
@@ -19,7 +18,7 @@ from pilot.model.books import demand_of
 from pilot.model.fit import working_time
 from pilot.model.records import Outcome
 from pilot.model.states import Action
-from pilot.model.work import Directive
+from pilot.model.work import TAIL_BYTES, Directive
 from pilot.store.session_store import SessionStore
 
 from . import staging
@@ -33,6 +32,7 @@ from .machine import Machine
 from .orders import Key, OrderQueue
 from .processes import GRACE, Processes
 from .reactor import Reactor
+from .sandbox import sweep
 from .slots import Booking, Slots
 from .worker_pool import WorkerPool
 
@@ -63,7 +63,7 @@ class Runner:
         self._ends = None if allocation.ends is None else now + working_time(allocation.ends - now)
         self._limits = Limits(processes, now, self._ends)
         self._leaving: str | None = None
-        self._done_sandboxes: list[str] = []
+        self._done_sandboxes: list[tuple[str, bool]] = []
         self._folders: set[int] = set()
         self._watching = self._flushing = self._urgent = False
 
@@ -90,8 +90,8 @@ class Runner:
                 self._link.flush()
         self._link.flush()
         self._tidy()
-        for path in self._done_sandboxes:
-            shutil.rmtree(path, ignore_errors=True)
+        for done in self._done_sandboxes:
+            sweep(*done)
         deadline = time.monotonic() + _REPORT_PATIENCE
         while not (self._link.settled or self._link.dismissed or self._forsaken()) and time.monotonic() < deadline:
             time.sleep(0.002)
@@ -225,10 +225,11 @@ class Runner:
         self._jobs.pop(job.key, None)
         self._folders.add(job.order.order // 1000)
         if cause is m.Cause.SUCCEEDED and job.left_sandbox and not job.profile.stages_out:
+            long_result = isinstance(job, CommandJob) and outcome.stdout_size > TAIL_BYTES
             if job.settings.cleanup:
-                shutil.rmtree(job.sandbox_path, ignore_errors=True)
+                sweep(job.sandbox_path, long_result)
             elif self._ticket.spec.cleanup:
-                self._done_sandboxes.append(job.sandbox_path)
+                self._done_sandboxes.append((job.sandbox_path, long_result))
         reason = reason and reason.encode(errors="backslashreplace").decode()
         report = m.Ended(*job.key, job.started, now, job.booking.place, cause, outcome, reason)
         self._report(report, job.key, job)

@@ -5,7 +5,7 @@ import itertools
 import os
 import shutil
 
-from pilot.launchers.files import STREAMS
+from pilot.launchers.files import STREAMS, remove
 from pilot.model.work import TAIL_BYTES, Settings
 
 _SORTED = tuple(sorted(STREAMS))
@@ -128,6 +128,15 @@ class Sandbox:
         except OSError as error:
             return not isinstance(error, FileNotFoundError)
         return False
+
+
+def sweep(path: str, keep_stdout: bool) -> None:
+    """Remove a sandbox. A long stdout is the only copy of a command's result, and so is kept."""
+    with contextlib.suppress(OSError):
+        for name in () if os.path.islink(path) else os.listdir(path):
+            if not (keep_stdout and name == STREAMS[0]):
+                remove(f"{path}/{name}")
+        os.rmdir(path)
 
 
 def last_line(tail: bytes) -> str:

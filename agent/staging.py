@@ -3,7 +3,8 @@
 import os
 from collections.abc import Mapping
 
-from pilot.launchers.files import Item, Mover, StagingError, locate, unit_item
+from pilot.launchers.files import Item, Mover, locate, unit_item
+from pilot.model.errors import StagingError
 from pilot.model.states import Action
 from pilot.model.work import Directive, Settings
 

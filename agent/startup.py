@@ -12,8 +12,8 @@ import msgspec
 
 from pilot import linux
 from pilot.launchers.base import AgentTicket
+from pilot.lease import LEASE
 from pilot.model.errors import DatabaseError, PilotException
-from pilot.service.liveness import LEASE
 from pilot.store import connect
 from pilot.store.session_store import SessionStore
 

@@ -38,8 +38,17 @@ from .functions.reservations import reserve
 from .functions.spaces import TaskSpace
 from .functions.spawning import spawn
 from .functions.tasks import CallPolicy, Task, shell, task
-from .model.errors import BadParameter, DatabaseError, DoesNotExist, IncorrectState, PilotException, Stalled, UnitFailed
-from .model.scheduler import Hold, Scheduler
+from .model.errors import (
+    BadParameter,
+    DatabaseError,
+    DoesNotExist,
+    IncorrectState,
+    PilotException,
+    StagingError,
+    Stalled,
+    UnitFailed,
+)
+from .model.scheduler import Hold, PilotView, Scheduler, UnitView, WaitingUnits
 from .model.states import (
     FINAL,
     SCHED_BACKFILLING,
@@ -95,14 +104,18 @@ __all__ = [
     "Overview",
     "PilotException",
     "PilotManager",
+    "PilotView",
     "Scheduler",
     "Session",
+    "StagingError",
     "Stalled",
     "State",
     "Task",
     "TaskSpace",
     "UnitFailed",
     "UnitManager",
+    "UnitView",
+    "WaitingUnits",
     "batch",
     "finish",
     "list_sessions",

@@ -121,6 +121,11 @@ class Session(api.Session):  # type: ignore[no-redef]
         super().close(bool(cleanup), bool(cleanup or terminate is None or terminate))
 
 
+class Overview(api.Overview):  # type: ignore[no-redef]
+    def __init__(self, database_url: str | None = None, database_name: str | None = None) -> None:
+        super().__init__(_url(database_url), database_name)
+
+
 def list_sessions(database_url: str | None = None, database_name: str | None = None) -> list[str]:  # type: ignore[no-redef]
     return api.list_sessions(_url(database_url), database_name)
 

@@ -1,10 +1,7 @@
 from collections.abc import Iterator, Sequence
 
-from pilot.model.scheduler import Hold, PilotView, Scheduler, UnitView, WaitingUnits, looked_enough
+from pilot.model.scheduler import LOOK_AHEAD, Hold, PilotView, Scheduler, UnitView, WaitingUnits, looked_enough
 from pilot.model.states import State
-
-# How many units of one kind are tried, in one call, for an estimate short enough to pass.
-_LOOK_AHEAD = 64
 
 
 class Backfilling(Scheduler):
@@ -44,7 +41,7 @@ class Backfilling(Scheduler):
                 blocked.add(kind)
                 if looked_enough(len(blocked), lambda: any(pilot.free_cores for pilot in active)):
                     return
-            units.skip_like(unit, after=_LOOK_AHEAD if roomy[kind] else 0)
+            units.skip_like(unit, after=LOOK_AHEAD if roomy[kind] else 0)
 
 
 def _nearest(unit: UnitView, candidates: list[PilotView]) -> PilotView:

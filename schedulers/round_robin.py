@@ -2,9 +2,6 @@ from collections.abc import Iterator, Sequence
 
 from pilot.model.scheduler import PilotView, Scheduler, UnitView, WaitingUnits
 
-# Units of one kind differ in their estimates, so a later one may fit a pilot's time left where this one does not.
-_LOOK_AHEAD = 64
-
 
 class RoundRobin(Scheduler):
     """Binds each unit at once, in turn among the live pilots that it fits."""
@@ -20,4 +17,4 @@ class RoundRobin(Scheduler):
                     yield unit, pilot
                     break
             else:
-                units.skip_like(unit, after=_LOOK_AHEAD if unit.estimate else 0)
+                units.skip_like(unit)

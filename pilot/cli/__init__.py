@@ -1,4 +1,4 @@
-"""The `pilot` command. It uses only the public interface, and loads that when a command needs it."""
+"""The `pilot` command. It loads the client only when a command needs it."""
 
 import os
 import signal

@@ -23,6 +23,9 @@ _PARTS: dict[str, Callable[[str], str]] = {  # as in GNU parallel
 }
 _SHELLS = frozenset({"sh", "bash", "dash", "ksh", "zsh", "ash"})
 _OTHER_SHELLS = frozenset({"csh", "tcsh", "fish"})
+# Wherever bash takes a value for a number or a variable's name, it runs the commands in a subscript: a[$(command)].
+_EVALUATES = re.compile(r"\(\(|\[\[|[\w$]\[|\$\{[^}]*[:!]|-v\b|\b(?:let|declare|typeset|local|read|unset|wait)\b")
+_SUBSCRIPT = re.compile(r"\w\[.*[$`]", re.DOTALL)
 
 
 class Slot(NamedTuple):
@@ -49,10 +52,10 @@ class Template:
         self._words = [self._parse(word) for word in words]
         self._environment = {name: self._parse(value) for name, value in environment.items()}
         every = [piece for pieces in (*self._words, *self._environment.values()) for piece in pieces]
-        self.used = list(
-            dict.fromkeys(each.column for each in every if isinstance(each, Slot) and each.column is not None)
-        )
+        self._slots = list(dict.fromkeys(each for each in every if isinstance(each, Slot)))
+        self.used = list(dict.fromkeys(each.column for each in self._slots if each.column is not None))
         self._numeric: list[Slot] = []
+        self._evaluated = any(_EVALUATES.search(words[index]) for _, index in _scripts(words))
         self._variables: dict[Slot, str] = {}
         for shell, index in _scripts(words):
             self._words[index] = self._through_variables(shell, self._words[index])
@@ -66,6 +69,9 @@ class Template:
         for slot in self._numeric:
             if not re.fullmatch(r"[-+]?[0-9]+", value := slot.value(row, number)):
                 raise BadParameter(f"{value!r} is not a whole number, so it cannot stand in the shell's arithmetic.")
+        for slot in self._slots if self._evaluated else ():
+            if _SUBSCRIPT.search(value := slot.value(row, number)):
+                raise BadParameter(f"This script's shell could run a part of {value!r} as code. Remove that value.")
         executable, *arguments = map(join, self._words)
         environment = {name: join(pieces) for name, pieces in self._environment.items()}
         return {"executable": executable, "arguments": arguments, "environment": environment}

@@ -63,14 +63,14 @@ def series(store: SessionStore, since: float | None, until: float | None, points
         levels["cores_total"].hold(sum(node.cores for node in pilot.nodes), start, stop)
         levels["gpus_total"].hold(sum(len(node.gpus) for node in pilot.nodes), start, stop)
     # Ends are read first: a try that starts and ends between the two reads then shows as running, never as negative.
-    for field, sign in (("ended", -1), ("started", 1)):
+    for field, sign in (("try_stopped", -1), ("started", 1)):
         rows = store.backend.histogram("units", {"session": store.uid}, field, bins, [each[0] for each in weights])
         for position, state, count, *sums in rows:
             for (_, name, scale), change, moment in zip(weights, sums[::2], sums[1::2], strict=True):
                 levels[name].add(position, sign * scale * change, sign * scale * moment)
-            if field == "ended" and state in rates and 0 <= position < points:
+            if field == "try_stopped" and state in rates and 0 <= position < points:
                 rates[state][position] = count / bins.width
-    for unit in store.records.unit_page({"earlier": Above(0)}, limit=_MOST_RETRIED):
+    for unit in store.records.unit_page({"earlier_tries": Above(0)}, limit=_MOST_RETRIED):
         for attempt in unit.attempts if unit.assignment else unit.attempts[:-1]:
             cores, gpus, slots = held(unit, attempt.places)
             levels["cores"].hold(cores, attempt.started, attempt.stopped)

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from pilot.launchers.files import SHARED_AREA, Item, locate, unit_item
 from pilot.model.errors import DoesNotExist
-from pilot.model.records import Blob, Outcome, Pilot, Unit
+from pilot.model.records import Blob, Pilot, Unit
 from pilot.model.states import Action
-from pilot.model.work import TAIL_BYTES, Directive, Settings, decode_work, sandbox_path, settings_of
+from pilot.model.work import Directive, Settings, decode_work, sandbox_path, settings_of
+from pilot.store.blobs import Blobs
 from pilot.store.records import cached_units
 from pilot.store.session_store import SessionStore
 
@@ -17,26 +18,19 @@ from .drafts import Drafts
 
 
 class _Twin(NamedTuple):
-    """A Done unit, and what it left on disk."""
+    """Where a Done unit left its files."""
 
-    source: SessionStore
-    unit: Unit
-    outcome: Outcome
-    pilot: Pilot | None  # None if its outcome is itself a reused one
-    sandbox: str | None
+    pilot: Pilot
+    sandbox: str
 
     @property
     def out_of_sight(self) -> bool:
-        return self.pilot is not None and not self.pilot.spec.local and not os.path.isdir(self.pilot.root or "")
+        return not self.pilot.spec.local and not os.path.isdir(self.pilot.root or "")
 
     @property
     def swept(self) -> bool:
-        """Whether a cleanup may have removed its sandbox."""
-        if os.path.isdir(self.sandbox or ""):
-            return False
-        if self.pilot is None or (self.pilot.spec.cleanup and not self.pilot.live):
-            return True
-        return settings_of(decode_work(self.source.blobs.read(self.unit.work)).settings).cleanup
+        """Whether its pilot may have removed its files."""
+        return self.pilot.spec.cleanup and not self.pilot.live
 
 
 def attach_outcomes(store: SessionStore, drafts: Drafts) -> None:
@@ -70,18 +64,18 @@ def attach_outcomes(store: SessionStore, drafts: Drafts) -> None:
     for session, done in found:
         if (outcome := done.outcome) is None or outcome.dropped or not (left := wanted.get(done.cache_key)):
             continue
-        pilot = None if done.sandbox else pilots(session).get(done.pilot)
-        sandbox = sandbox_path(pilot.root, done.uid, done.order) if pilot and pilot.root else done.sandbox
-        twin, own = _Twin(SessionStore(store.backend, session), done, outcome, pilot, sandbox), session == store.uid
+        if (pilot := pilots(session).get(done.pilot)) is None:  # that Session is being deleted
+            continue
+        twin, own = _Twin(pilot, sandbox_path(pilot.root or "", done.uid, done.order)), session == store.uid
         try:
             served = [unit for unit in left if _serves(twin, unit, drafts, roots, own)]
             if served and not own:
                 named = [each for each in (outcome.result, outcome.stdout, outcome.stderr) if isinstance(each, Blob)]
-                store.blobs.write({blob: twin.source.blobs.read(blob) for blob in named})
-        except DoesNotExist:  # that Session is being deleted
+                store.blobs.write({blob: Blobs(store.backend, session).read(blob) for blob in named})
+        except DoesNotExist:  # likewise
             continue
         for unit in served:
-            unit.outcome, unit.cached, unit.sandbox = outcome, True, sandbox
+            unit.outcome, unit.cached, unit.sandbox = outcome, True, twin.sandbox
         wanted[done.cache_key] = left = [unit for unit in left if not unit.cached]
         refresh.update(unit.uid for unit in left)
     drafts.refresh += refresh
@@ -92,8 +86,7 @@ def _serves(twin: _Twin, unit: Unit, drafts: Drafts, roots: set[str], own: bool)
     work = decode_work(drafts.blobs[unit.work] if isinstance(unit.work, Blob) else unit.work)
     settings, stages = settings_of(work.settings), unit.needs.stages_in or unit.needs.stages_out
     keeps_files = settings.cwd is None and not settings.cleanup and (work.function is None or stages)
-    result_in_file = work.function is None and twin.outcome.stdout_size > TAIL_BYTES and settings.stdout is None
-    if (keeps_files or result_in_file) and twin.swept:
+    if keeps_files and twin.swept:
         return False
     return all(_delivered(twin, each, settings, roots, own) for each in settings.output_staging)
 
@@ -104,7 +97,7 @@ def _delivered(twin: _Twin, directive: Directive, settings: Settings, roots: set
         return own
     for root in roots if shared else [""]:
         target = locate(directive.target, settings.folder, root)
-        if _arrived(unit_item(directive.source, target, twin.sandbox or os.devnull, root, settings.cwd).expanded()):
+        if _arrived(unit_item(directive.source, target, twin.sandbox, root, settings.cwd).expanded()):
             return True
     return False
 

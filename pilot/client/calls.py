@@ -136,5 +136,7 @@ def raise_error(unit: "ComputeUnit", data: bytes) -> NoReturn:
         error = pickle.loads(data)
     except Exception as problem:
         failure = f"{label(record)} is Failed: {record.reason}"
-        raise UnitFailed(f"{failure}. The exception cannot be loaded here ({problem}).\n{unit.stderr}") from None
+        raise UnitFailed(
+            f"{failure}. The exception cannot be loaded here ({problem}).\n{unit.stderr}", unit.uid
+        ) from None
     raise error

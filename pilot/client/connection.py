@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import TypeVar
 
 from pilot.home import home, private_folder
+from pilot.lease import BEAT
 from pilot.model import errors
 from pilot.model.errors import DatabaseError, DoesNotExist, IncorrectState, Stalled
 from pilot.model.messages import Beat, Request, Role
 from pilot.model.records import Blob, Unit
 from pilot.model.states import FINAL
 from pilot.service import startup
-from pilot.service.liveness import BEAT
 from pilot.store.address import Address
 from pilot.store.bells import Backoff, Bell, listens, new_uid, service_bell
 from pilot.store.session_store import SessionStore
@@ -89,6 +89,8 @@ class Connection:
         if self.closed:
             uid = self.store.uid
             raise IncorrectState(f"The Session {uid!r} has been closed or detached here. Use Session(uid={uid!r}).")
+        if isinstance(self.error, DoesNotExist):
+            raise DoesNotExist(str(self.error))
         if os.getpid() != self._pid:
             raise IncorrectState(f"A Session cannot cross a fork. In the child, use Session(uid={self.store.uid!r}).")
 
@@ -285,8 +287,7 @@ class Connection:
             try:
                 news = self.mirror.catch_up()
                 if time.monotonic() - beaten >= BEAT:
-                    if not news and self.store.records.session() is None:
-                        raise DoesNotExist(f"The Session {self.store.uid!r} has been deleted.")
+                    self.mirror.require_same(self.store.records.session())
                     if self._attached:
                         self._beat()
                     beaten = time.monotonic()  # only now, so that `error` stays while the store takes no writes

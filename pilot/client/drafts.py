@@ -17,6 +17,8 @@ from pilot.store.blobs import outline
 from .directives import UnitFile
 
 MOST_SETTINGS_BYTES = 4 << 20  # more than Linux passes to a program
+MOST_PARENTS_BYTES = 12 << 20  # a unit's record is one MongoDB document, of 16 MiB at most
+_FEW_PARENTS = 100
 DEPENDENCIES = {
     "depends_on": Need.DONE,
     "after_any": Need.FINAL,
@@ -91,12 +93,18 @@ class Template:
     def unit(self, uid: str, manager: str, work: Work, blobs: dict[Blob, bytes], inputs: Iterable[str] = ()) -> Unit:
         """`inputs` are the units whose results the call takes, in order."""
         chosen = self.chosen
+        parents = (*self.parents, *((parent, Need.RESULT) for parent in inputs)) if inputs else self.parents
+        if len(parents) > _FEW_PARENTS and len(encode(parents)) > MOST_PARENTS_BYTES:
+            raise BadParameter(
+                f"A unit depends on {len(parents):,} others, whose uids take more than the limit of "
+                f"{MOST_PARENTS_BYTES >> 20} MiB. Gather them in two levels."
+            )
         return Unit(
             uid,
             manager,
             self.profile,
             outline(encode(work), blobs),
-            parents=(*self.parents, *((parent, Need.RESULT) for parent in inputs)) if inputs else self.parents,
+            parents=parents,
             name=chosen.get("name"),
             priority=chosen.get("priority", 0),
             estimate=chosen.get("estimate"),

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from pilot.model.states import FINAL, State
 
-from . import waiting
+from . import stalls, waiting
 
 if TYPE_CHECKING:
     from .connection import Connection
@@ -73,7 +73,7 @@ class _Relay:
     def _stall(self) -> str | None:
         with self._connection.mirror.changed:
             records = [unit._record for unit in self._followed]
-        return waiting.stalled_units(self._connection, records)
+        return stalls.stalled_units(self._connection, records)
 
 
 _relays: dict["Connection", _Relay] = {}

@@ -82,6 +82,8 @@ class BaseManager:
         """Managers keep no history of their callbacks."""
 
     def _close(self) -> None:
+        if self._closed:  # a newer handle may have callbacks by now
+            return
         self._closed = True
         if self.session._managers.get(self.uid) is self:
             del self.session._managers[self.uid]

@@ -1,6 +1,7 @@
 """This process's view of a Session, kept up to date by following the journal."""
 
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -9,7 +10,7 @@ from weakref import WeakValueDictionary
 from pilot.model import history
 from pilot.model.errors import DoesNotExist
 from pilot.model.messages import Entry
-from pilot.model.records import Manager, Pilot, Unit, Writer
+from pilot.model.records import Manager, Pilot, Session, Unit, Writer
 from pilot.model.states import FINAL, State
 from pilot.store.backend import Above
 from pilot.store.logs import Page
@@ -35,7 +36,7 @@ class Mirror:
         self.changed = threading.Condition(threading.RLock())  # its lock guards all that follows
         self._reading = threading.RLock()  # taken first, and held across reads of the store
         self.callbacks = CallbackThread(self.notify)
-        self.position = store.journal.marks()[0]
+        self.position, self.moved_at = store.journal.marks()[0], time.monotonic()
         if (session := store.records.session()) is None:
             raise DoesNotExist(f"The Session {store.uid!r} has been deleted.")
         self.session = session
@@ -47,6 +48,11 @@ class Mirror:
         self.state_callbacks: dict[str | None, list[Callback]] = {}  # by manager
         self.queue_callbacks: dict[str, list[tuple[Callback, Any]]] = {}  # each with its UnitManager
         self.catch_up()
+
+    def require_same(self, session: Session | None) -> None:
+        """A deleted Session's name may since have been given to a new one."""
+        if session is None or session.created != self.session.created:
+            raise DoesNotExist(f"The Session {self._store.uid!r} has been deleted.")
 
     def notify(self) -> None:
         with self.changed:
@@ -79,6 +85,7 @@ class Mirror:
 
     def _apply(self, entry: Entry) -> None:
         if entry.session is not None and entry.session.entry >= self.session.entry:
+            self.require_same(entry.session)
             self.session = entry.session
         for writer in entry.writers:
             if writer.uid == self.writer.uid and writer.entry >= self.writer.entry:
@@ -110,7 +117,7 @@ class Mirror:
                 if earlier is not None and earlier.waiting != manager.waiting:
                     for callback, subject in self.queue_callbacks.get(manager.uid, ()):
                         self.callbacks.post(callback, subject, manager.waiting)
-        self.position = entry.number
+        self.position, self.moved_at = entry.number, time.monotonic()
 
     def _update(self, handle: "Handle[Any]", record: Unit | Pilot, number: int) -> None:
         if record.entry >= handle._record.entry:

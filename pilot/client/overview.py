@@ -11,7 +11,7 @@ from typing import Any, Self
 from pilot.model import history
 from pilot.model.errors import BadParameter, DoesNotExist
 from pilot.model.reasons import why_waiting
-from pilot.model.records import Blob, Manager, Pilot, Session, Unit, Value
+from pilot.model.records import Blob, Manager, Pilot, Session, Unit
 from pilot.model.states import FINAL, UNIT_STATES
 from pilot.model.work import decode_work, settings_of
 from pilot.store import connect
@@ -191,7 +191,7 @@ def _unit_rows(store: SessionStore, units: list[Unit]) -> list[Row]:
             "name": unit.name,
             "state": str(unit.state),
             "reason": unit.reason if ended else why_waiting(unit, managers[unit.manager], pilots, parents.get, now),
-            "command": _command(store, unit.work),
+            "command": _command(store, unit),
             "manager_id": unit.manager,
             "pilot_id": unit.pilot,
             "exit_code": outcome and outcome.exit_code,
@@ -210,11 +210,11 @@ def _unit_rows(store: SessionStore, units: list[Unit]) -> list[Row]:
     return [row(unit) for unit in units]
 
 
-def _command(store: SessionStore, stored: Value) -> str | None:
+def _command(store: SessionStore, unit: Unit) -> str | None:
     """What the unit runs, as a shell line; None for a function."""
-    if isinstance(stored, Blob) and stored.size > _LONGEST_COMMAND:
+    if isinstance(stored := unit.work, Blob) and stored.size > _LONGEST_COMMAND:
         return None
     if (work := decode_work(store.blobs.read(stored))).function is not None:
         return None
     settings = settings_of(work.settings)
-    return settings.command or shlex.join([*filter(None, [settings.executable]), *settings.arguments])
+    return settings.command or shlex.join([settings.executable or unit.needs.kernel or "", *settings.arguments])

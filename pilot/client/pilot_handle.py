@@ -11,7 +11,7 @@ from pilot.model import messages
 from pilot.model.records import Pilot
 from pilot.model.states import FINAL
 
-from . import waiting
+from . import stalls
 from .base_handle import Handle
 from .entries import moment
 
@@ -121,4 +121,4 @@ class ComputePilot(Handle[Pilot]):
 
     def _stall_test(self) -> Callable[[list[Any]], str | None]:
         since = time.monotonic()
-        return lambda pilots: waiting.stalled_pilots(self._connection, pilots, since)
+        return lambda pilots: stalls.stalled_pilots(self._connection, pilots, since)

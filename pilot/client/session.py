@@ -3,6 +3,7 @@
 import contextlib
 import os
 import socket
+import sys
 import threading
 import time
 from collections import Counter
@@ -59,7 +60,7 @@ class Session:
         _check_identity(uid, name, bool(resume))
         self._open(Address.resolve(database_url, database_name), uid, name, bool(resume))
 
-    def _open(self, address: Address, uid: str | None, name: str | None, resume: bool) -> None:
+    def _open(self, address: Address, uid: str | None, name: str | None, resume: bool, outermost: bool = False) -> None:
         backend = connect(address)
         try:
             store = SessionStore(backend, uid or name or f"session.{datetime.now():%Y%m%d-%H%M%S}.{new_uid()[:6]}")
@@ -83,7 +84,8 @@ class Session:
         mirror = connection.mirror
         with mirror.changed:
             self._earlier = Resumption(mirror.manager_records(), mirror.pilots.values()) if resume else Resumption()
-        open_sessions.append(self)
+        self._opener = None if outermost else threading.current_thread()
+        open_sessions.insert(0 if outermost else sys.maxsize, self)
         try:
             if resume and not is_new:
                 connection.request(messages.Reopen())
@@ -94,9 +96,9 @@ class Session:
             raise
 
     @classmethod
-    def _at(cls, address: Address, uid: str) -> Self:
+    def _at(cls, address: Address, uid: str, outermost: bool = False) -> Self:
         session = cls.__new__(cls)
-        session._open(address, uid, None, False)
+        session._open(address, uid, None, False, outermost)
         return session
 
     @classmethod
@@ -106,7 +108,7 @@ class Session:
             uid = session_of_manager(backend, manager)
         if uid is None:
             raise DoesNotExist(f"The store {address} has no manager {manager!r}. Check the uid and the database_url.")
-        return cls._at(address, uid)
+        return cls._at(address, uid, outermost=True)  # a look at old work must not take the calls of an open block
 
     def __repr__(self) -> str:
         counts = ", ".join(f"{count} {state}" for state, count in self._counts().items()) or "no units"
@@ -268,7 +270,11 @@ class Session:
             encode(specs)
         except UnicodeEncodeError as error:
             raise BadParameter(f"A pilot's description must be valid UTF-8, and {error.object!r:.80} is not.") from None
-        origin = Origin.here().save(self._connection.folder / "origins" / new_uid()) if specs else None
+        origin = (
+            Origin.here(self._connection.address).save(self._connection.folder / "origins" / new_uid())
+            if specs
+            else None
+        )
         return [replace(spec, origin=origin) for spec in specs]
 
 

@@ -3,9 +3,9 @@
 import os
 from typing import TYPE_CHECKING, Any
 
-from pilot.launchers.files import SHARED_AREA, STREAMS, Item, Mover, StagingError, locate
+from pilot.launchers.files import SHARED_AREA, STREAMS, Item, Mover, locate
 from pilot.launchers.files_remote import HERE, Side, apply_on, carry
-from pilot.model.errors import BadParameter, DoesNotExist, IncorrectState
+from pilot.model.errors import BadParameter, DoesNotExist, IncorrectState, StagingError
 from pilot.model.states import FINAL, Action
 
 from . import waiting

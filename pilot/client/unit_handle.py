@@ -15,7 +15,7 @@ from pilot.model.records import Blob, Outcome, Unit, Value
 from pilot.model.states import FINAL, State
 from pilot.model.work import TAIL_BYTES, Settings, Work, decode_work, sandbox_path, settings_of
 
-from . import calls, waiting
+from . import calls, stalls
 from .base_handle import Handle
 from .directives import UnitFile
 from .drafts import chosen_fields
@@ -179,7 +179,7 @@ class ComputeUnit(Handle[Unit]):
         if record.state is not State.DONE:
             if outcome.error is not None and record.state is State.FAILED:
                 calls.raise_error(self, self._read(outcome.error))
-            raise UnitFailed(f"{label(record)} is {record.state}: {record.reason}")
+            raise UnitFailed(f"{label(record)} is {record.state}: {record.reason}", record.uid)
         if outcome.dropped:
             raise IncorrectState(f"The result of {label(record)} was dropped, as keep_result=False asks.")
         if outcome.result is not None:
@@ -235,7 +235,7 @@ class ComputeUnit(Handle[Unit]):
             self._own_hooks().values[blob] = self._read(blob)
 
     def _stall_test(self) -> Callable[[list[Any]], str | None]:
-        return lambda units: waiting.stalled_units(self._connection, units)
+        return lambda units: stalls.stalled_units(self._connection, units)
 
 
 def _checked(stream: str) -> str:

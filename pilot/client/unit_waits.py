@@ -1,12 +1,14 @@
 """Waits on many of a manager's units."""
 
+import contextlib
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from pilot.model.states import FINAL, UNFINISHED
 
-from . import waiting
+from . import stalls, waiting
 from .connection import Connection
 from .handles import ComputeUnit
 
@@ -23,14 +25,14 @@ def wait_for_all(connection: Connection, manager: str, deadline: waiting.Deadlin
             return None
         mirror.fold()
         left = connection.store.records.units(manager=manager, state=[str(state) for state in UNFINISHED])
-        return waiting.stalled_records(connection, left)
+        return stalls.stalled_records(connection, left)
 
     def count() -> tuple[int, int]:
         total = sum((record := mirror.managers[manager]).counts.values())
         return total - record.unfinished, total
 
     connection.refresh()
-    with waiting.progress_bar(progress, count) as redraw:
+    with _progress_bar(progress, count) as redraw:
         while waiting.wait_until(connection, done, deadline.left, stall, redraw):
             seen = mirror.managers[manager]
             waiting.await_callbacks(connection, deadline.left)
@@ -47,9 +49,9 @@ def wait_for_these(
     progress: bool,
 ) -> bool:
     """Say whether all came to pass `test` in time."""
-    with waiting.progress_bar(progress, lambda: (sum(test(unit._record) for unit in units), len(units))) as redraw:
+    with _progress_bar(progress, lambda: (sum(test(unit._record) for unit in units), len(units))) as redraw:
         return waiting.wait_for_handles(
-            connection, units, test, deadline.left, lambda left: waiting.stalled_units(connection, left), redraw
+            connection, units, test, deadline.left, lambda left: stalls.stalled_units(connection, left), redraw
         )
 
 
@@ -65,7 +67,7 @@ def as_completed(connection: Connection, units: list[ComputeUnit]) -> Iterator[C
             unit._unwatch(note)
 
     def stall() -> str | None:
-        return waiting.stalled_units(connection, [unit._record for unit in list(pending.values())])
+        return stalls.stalled_units(connection, [unit._record for unit in list(pending.values())])
 
     try:
         for unit in sorted(pending.values(), key=lambda unit: unit._record.entry):
@@ -76,3 +78,28 @@ def as_completed(connection: Connection, units: list[ComputeUnit]) -> Iterator[C
     finally:
         for unit in list(pending.values()):
             unit._unwatch(note)
+
+
+@contextlib.contextmanager
+def _progress_bar(enabled: bool, count: Callable[[], tuple[int, int]]) -> Iterator[Callable[[], None] | None]:
+    """Gives a function that redraws a bar on stderr from `count()`, which is (finished, total)."""
+    if not enabled:
+        yield None
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
+
+    columns = ("units", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "left", TimeRemainingColumn())
+    with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
+        task, due = bar.add_task("units"), 0.0
+
+        def redraw(always: bool = False) -> None:
+            nonlocal due
+            if (now := time.monotonic()) >= due or always:
+                finished, total = count()
+                bar.update(task, completed=finished, total=total)
+                due = now + max(0.1, 20 * (time.monotonic() - now))  # counting a million handles is slow
+
+        redraw(True)
+        yield redraw
+        redraw(True)

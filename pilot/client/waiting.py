@@ -3,14 +3,13 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from pilot.model import history
 from pilot.model.errors import BadParameter, DatabaseError, DoesNotExist, Stalled, suggest
-from pilot.model.reasons import label, why_stalled
 from pilot.model.records import Pilot, Unit
-from pilot.model.states import FINAL, PILOT_STATES, POSITION, UNFINISHED, UNIT_STATES, State
+from pilot.model.states import FINAL, PILOT_STATES, POSITION, UNIT_STATES, State
 
 if TYPE_CHECKING:
     from .connection import Connection
@@ -18,7 +17,6 @@ if TYPE_CHECKING:
 
 _STALL_AFTER = 1.0  # between looks; a stall must be seen twice, since another thread may be about to add a pilot
 _LOOK_WHILE_BUSY = 10.0  # the longest that a look is put off because the journal moves
-_FEW_LOOKUPS = 20
 _LOG_LINES = 12
 
 # A function worker replaces this, to lend the cores of a unit that waits for other units.
@@ -49,14 +47,9 @@ def reached(state: object, of_units: bool) -> Callable[[Unit | Pilot], bool]:
     earliest = min(POSITION[each] for each in parse_states(FINAL if state is None else state, of_units))
     if earliest >= POSITION[State.DONE]:
         return lambda record: record.state in FINAL
-
-    def test(record: Unit | Pilot) -> bool:
-        passed = False
-        for each, _, _ in history.steps(record.history):
-            passed = each not in FINAL and (passed or POSITION[each] >= earliest)  # a reopened unit starts afresh
-        return passed or record.state in FINAL
-
-    return test
+    return lambda record: (
+        record.state in FINAL or any(POSITION[each] >= earliest for each in history.since_reopening(record.history))
+    )
 
 
 def wait_until(
@@ -150,49 +143,6 @@ def await_callbacks(connection: "Connection", timeout: float | None) -> None:
     _raise_exit(connection)
 
 
-def stalled_units(connection: "Connection", units: Sequence[Unit]) -> str | None:
-    # This is asked only once the outbox has been answered, so a unit that is in no entry was never sent.
-    if held := next((unit for unit in units if not unit.entry and unit.state not in FINAL), None):
-        return f"{label(held)} is in a batch() that is still open, and is submitted only as that block ends"
-    return stalled_records(connection, units)
-
-
-def stalled_records(connection: "Connection", units: Iterable[Unit]) -> str | None:
-    """For stored units, of which it reads no more than it must."""
-    mirror = connection.mirror
-    pilots = {pilot.uid: pilot for pilot in mirror.pilot_records()}
-    return why_stalled(units, mirror.managers, pilots, _walker(connection), time.time())
-
-
-def _walker(connection: "Connection") -> Callable[[str], Unit | None]:
-    """Looks units up for a walk along dependencies. Once that proves long, it reads all unfinished units at once."""
-    misses, kept = 0, []
-
-    def lookup(uid: str) -> Unit | None:
-        nonlocal misses
-        if uid not in connection.mirror.units and (misses := misses + 1) == _FEW_LOOKUPS:
-            states = [str(state) for state in UNFINISHED]
-            kept.extend(connection.mirror.load(lambda: connection.store.records.units(state=states)))
-        return connection.lookup(uid)
-
-    return lookup
-
-
-def stalled_pilots(connection: "Connection", pilots: Iterable[Pilot], since: float) -> str | None:
-    """A local pilot stays for as long as its script does, so that script must not wait for it to end by itself."""
-    staying = [
-        pilot.state is State.ACTIVE
-        and pilot.live
-        and (pilot.spec.local and pilot.ends_at is None and pilot.rule is None)
-        and time.monotonic() - since > pilot.spec.idle_timeout
-        for pilot in pilots
-        if pilot.state not in FINAL
-    ]
-    if staying and all(staying) and not any(each.unfinished for each in connection.mirror.managers.values()):
-        return "a local pilot without a runtime stays while a script is attached. Cancel it, or wait for ACTIVE"
-    return None
-
-
 def _look(connection: "Connection", stall: Callable[[], str | None]) -> str | None:
     if failure := connection.service_failure:
         return failure
@@ -221,28 +171,3 @@ def _raise_exit(connection: "Connection") -> None:
     if callbacks.exit is not None and threading.current_thread() is threading.main_thread():
         request, callbacks.exit = callbacks.exit, None
         raise request
-
-
-@contextlib.contextmanager
-def progress_bar(enabled: bool, count: Callable[[], tuple[int, int]]) -> Iterator[Callable[[], None] | None]:
-    """Gives a function that redraws a bar on stderr from `count()`, which is (finished, total)."""
-    if not enabled:
-        yield None
-        return
-    from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
-
-    columns = ("units", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "left", TimeRemainingColumn())
-    with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
-        task, due = bar.add_task("units"), 0.0
-
-        def redraw(always: bool = False) -> None:
-            nonlocal due
-            if (now := time.monotonic()) >= due or always:
-                finished, total = count()
-                bar.update(task, completed=finished, total=total)
-                due = now + max(0.1, 20 * (time.monotonic() - now))  # counting a million handles is slow
-
-        redraw(True)
-        yield redraw
-        redraw(True)

@@ -38,10 +38,14 @@ def set_nesting_limit(levels: int) -> None:
 
 
 def innermost_session() -> Session | None:
+    """This thread's, or else the process's."""
+    found, thread = None, threading.current_thread()
     for session in reversed(open_sessions):
         if session not in private_sessions:
-            return session
-    return None
+            if session._opener is thread:
+                return session
+            found = found or session
+    return found
 
 
 def default_target() -> Target:
@@ -89,6 +93,7 @@ class _Batch:
         self.connection: Connection | None = None
         self.drafts = Drafts()
         self.units: list[ComputeUnit] = []
+        self.ended = False  # an asyncio task that began inside the block may outlive it
 
     def add(self, connection: Connection, drafts: Drafts) -> list[ComputeUnit]:
         if self.connection not in (None, connection):
@@ -126,7 +131,7 @@ _finishing: ContextVar[tuple[list[ComputeUnit], ...]] = ContextVar("finishing", 
 
 
 def send(connection: Connection, drafts: Drafts) -> list[ComputeUnit]:
-    if (gathering := _batch.get()) is not None:
+    if (gathering := _batch.get()) is not None and not gathering.ended:
         units = gathering.add(connection, drafts)
     else:
         units = connection.submit_later(drafts)
@@ -140,7 +145,7 @@ def send(connection: Connection, drafts: Drafts) -> list[ComputeUnit]:
 @contextlib.contextmanager
 def batch() -> Iterator[None]:
     """The calls inside are submitted together as the block ends, all or none."""
-    if _batch.get() is not None:
+    if (outer := _batch.get()) is not None and not outer.ended:
         yield
         return
     token = _batch.set(gathering := _Batch())
@@ -149,6 +154,7 @@ def batch() -> Iterator[None]:
             yield
         finally:
             _batch.reset(token)
+            gathering.ended = True
     except BaseException as error:
         if gathering.connection is not None:
             gathering.abandon(gathering.connection, error)

@@ -3,7 +3,6 @@
 import concurrent.futures
 import os
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future
@@ -13,9 +12,11 @@ from pilot.client.drafts import Template
 from pilot.client.futures import follow
 from pilot.client.handles import ComputeUnit
 from pilot.client.pilot_manager import PilotManager
+from pilot.client.quantities import timeout_seconds
 from pilot.client.session import Session
 from pilot.client.submission import Drafter
 from pilot.client.unit_manager import UnitManager
+from pilot.client.waiting import Deadline
 from pilot.model.errors import BadParameter, IncorrectState
 from pilot.model.messages import CancelUnits
 from pilot.model.states import State
@@ -105,16 +106,16 @@ class Executor(concurrent.futures.Executor):
         return self._submit(fn, [args], kwargs)[0]
 
     def map(
-        self, fn: Callable[..., T], *iterables: Iterable[Any], timeout: float | None = None, chunksize: int = 1
+        self, fn: Callable[..., T], *iterables: Iterable[Any], timeout: Any = None, chunksize: int = 1
     ) -> Iterator[T]:
         """`chunksize` changes nothing: calls travel in batches anyway."""
-        deadline = None if timeout is None else time.monotonic() + timeout
+        deadline = Deadline(timeout_seconds(timeout))
         waiting = deque(self._submit(fn, list(zip(*iterables, strict=False)), {}))
 
         def results() -> Iterator[T]:
             try:
                 while waiting:
-                    value = waiting[0].result(None if deadline is None else deadline - time.monotonic())
+                    value = waiting[0].result(deadline.left)
                     waiting.popleft()
                     yield value
             finally:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from pilot import running
-from pilot.client import calls
+from pilot.client import calls, stalls
 from pilot.client.arguments import uids_of
 from pilot.client.drafts import Drafts, Template
 from pilot.client.handles import ComputePilot, ComputeUnit
@@ -57,7 +57,9 @@ def reserve(
     try:
         if unit.wait(State.EXECUTING) in FINAL:
             raise IncorrectState(f"Nothing could be reserved on {uid}: {unit.reason}.")
+        stalls.reserved.set((*stalls.reserved.get(), unit.uid))
         yield unit
     finally:
+        stalls.reserved.set(tuple(each for each in stalls.reserved.get() if each != unit.uid))
         if not connection.closed and unit.state not in FINAL:
             unit.cancel()

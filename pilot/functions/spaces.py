@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 from pilot import pickling, running
-from pilot.client import waiting
+from pilot.client import stalls, waiting
 from pilot.client.connection import Connection
 from pilot.client.handles import ComputeUnit
 from pilot.client.quantities import timeout_seconds
@@ -27,7 +27,8 @@ class TaskSpace:
     A slice without an end, and the space itself, stand for the matching names that this process has spawned so far.
     """
 
-    def __init__(self, name: str = "T", _token: str | None = None) -> None:
+    def __init__(self, name: str | None = "T", _token: str | None = None) -> None:
+        name = "T" if name is None else name
         if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= _MOST_NAME_LENGTH):
             raise BadParameter(
                 f"A TaskSpace's name must be 1 to {_MOST_NAME_LENGTH} printable characters, not {name!r}."
@@ -135,7 +136,7 @@ class TaskName:
                 return None  # a unit that is at work may yet spawn it
             mirror.fold()
             queued = list(connection.store.records.units(state=["Scheduling", "Unscheduled"]))
-            hopeless = not queued or waiting.stalled_units(connection, queued)
+            hopeless = not queued or stalls.stalled_units(connection, queued)
             return f"{self.name} was never spawned" if hopeless else None
 
         while True:

@@ -7,6 +7,7 @@ import pkgutil
 import subprocess
 from collections.abc import Callable, Iterable, Mapping
 from enum import Enum
+from types import FunctionType, MethodType
 from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
 
 from pilot.client.arguments import uids_of
@@ -58,12 +59,18 @@ class Task(Generic[P, R]):
         return self._call_policy
 
     @call_policy.setter
-    def call_policy(self, policy: CallPolicy | str) -> None:
+    def call_policy(self, policy: CallPolicy | str | None) -> None:
         try:
-            self._call_policy = CallPolicy(policy)
+            self._call_policy = CallPolicy.LOCALLY if policy is None else CallPolicy(policy)
         except ValueError:
             choices = suggest(str(policy), (each.value for each in CallPolicy))
             raise BadParameter(f"There is no call_policy {policy!r}. {choices}") from None
+
+    def __get__(self, instance: object, owner: type | None = None) -> "Task[..., R]":
+        """As a method, it is bound to its instance, which travels with it."""
+        if instance is None or not isinstance(self.function, FunctionType) or not self._is_method():
+            return self
+        return Task(MethodType(self.function, instance), self.options, self._call_policy)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Any:
         if self._call_policy is CallPolicy.LOCALLY:
@@ -99,8 +106,9 @@ class Task(Generic[P, R]):
         changed.call_policy = policy
         return changed
 
-    def wait_for(self, units: Any = None, method: str = "afterany") -> Self:
+    def wait_for(self, units: Any = None, method: str | None = "afterany") -> Self:
         """A copy whose units wait for others. The methods are Slurm's; "singleton" needs no units."""
+        method = "afterany" if method is None else method
         if method == "singleton":
             if units:
                 raise BadParameter("singleton waits for the earlier units of the same name, so it takes no units.")
@@ -113,6 +121,10 @@ class Task(Generic[P, R]):
             raise BadParameter("wait_for() was given no units, so the call would start at once. Leave it out instead.")
         field = _METHODS[method]
         return self._copy(self.options | {field: [*self.options.get(field, ()), *uids]})
+
+    def _is_method(self) -> bool:
+        """Whether it was defined in a class, rather than put there."""
+        return self.function.__qualname__.rpartition(".")[0].rpartition(".")[2] not in ("", "<locals>")
 
     def _copy(self, options: dict[str, Any]) -> Self:
         changed = object.__new__(type(self))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from pilot import linux
 from pilot.home import write_private
-from pilot.store.address import URL_VARIABLES
+from pilot.store.address import SECRET_VARIABLES, Address
 
 UNIT_VARIABLES = ("PILOT_SESSION_ID", "PILOT_ID", "PILOT_UNIT_ID", "PILOT_ATTEMPT", "PILOT_TREE")
 
@@ -17,9 +17,11 @@ class Origin(NamedTuple):
     affinity: list[int]
 
     @classmethod
-    def here(cls) -> "Origin":
+    def here(cls, store: Address | None = None) -> "Origin":
         """This process's, without the store's password and without the marks of a unit that it may run in."""
-        kept = {name: value for name, value in os.environ.items() if name not in (*URL_VARIABLES, *UNIT_VARIABLES)}
+        kept = {name: value for name, value in os.environ.items() if name not in (*SECRET_VARIABLES, *UNIT_VARIABLES)}
+        if store is not None and store.conceal(store.url) != store.url:
+            kept = {name: value for name, value in kept.items() if store.url not in value}
         if path := kept.get("PYTHONPATH"):  # what is started from it has another working folder
             kept["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, path.split(os.pathsep)))
         return cls(kept, linux.affinity())

@@ -12,15 +12,11 @@ import stat
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from pilot.model.errors import PilotException
+from pilot.model.errors import StagingError
 from pilot.model.states import Action
 
 SHARED_AREA = "staging:///"
 STREAMS = ("STDOUT", "STDERR")
-
-
-class StagingError(PilotException):
-    """A file could not be staged. The message names it."""
 
 
 class Item(NamedTuple):

@@ -13,10 +13,11 @@ from dataclasses import dataclass, field
 from typing import IO
 from urllib.parse import urlsplit
 
+from pilot.model.errors import StagingError
 from pilot.model.states import Action
 
 from . import Launch, launcher_for
-from .files import Item, Mover, StagingError, remove
+from .files import Item, Mover, remove
 
 # Scripts arrive on stdin, so that the user's login shell, whatever it is, never sees a file name.
 _READ_SCRIPT = ["bash", "-c", 'IFS= read -r -d "" script && eval "$script"']

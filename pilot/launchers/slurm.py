@@ -63,8 +63,11 @@ def sbatch_options(spec: PilotSpec) -> list[str]:
 
 
 def _words(option: str) -> list[str]:
-    """`--name=any text` is one word; `-C gpu` and `--qos high` are two."""
-    return [option] if re.match(r"--[\w-]+=|[^-]", option) else option.split(None, 1)
+    """`--name=any text` is one word; `-C gpu` and `--qos high` are two; `-C gpu --exclusive` is three."""
+    if re.match(r"--[\w-]+=|[^-]", option):
+        return [option]
+    flags = re.split(r"\s+(?=--?[a-zA-Z])", option)
+    return [word for flag in flags for word in (_words(flag) if len(flags) > 1 else flag.split(None, 1))]
 
 
 def outside_any_job(environment: Mapping[str, str]) -> dict[str, str]:

@@ -35,6 +35,14 @@ class Stalled(PilotException):
 class UnitFailed(PilotException):
     """A result was asked of a unit that failed or was cancelled."""
 
+    def __init__(self, message: str, unit_id: str | None = None) -> None:
+        super().__init__(message)
+        self.unit_id = unit_id
+
+
+class StagingError(PilotException):
+    """A file could not be moved."""
+
 
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that names the nearest right spelling, or else the choices."""

@@ -1,6 +1,6 @@
 """Whether a pilot could ever run a unit, and if not, why."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from .books import Books, demand_of, ranks_of
 from .records import Node, Pilot, PilotSpec, Profile, Unit
@@ -81,6 +81,20 @@ def misfit(profile: Profile, uid: str | None, spec: PilotSpec, nodes: Sequence[N
             show = format_size if field.endswith("memory") else "{:g}".format
             return f"has {field}={show(present)}{where}, and the unit needs {field}={show(needed)}"  # type: ignore[arg-type]
     return "has no nodes among which the unit's cores, memory and GPUs can be divided"
+
+
+def fits_beside(profile: Profile, pilot: Pilot, running: Iterable[Unit]) -> bool:
+    """Whether such a unit could start on an Active pilot that has only these units."""
+    free, slots = [Books.empty(node) for node in pilot.nodes], pilot.spec.slots_per_gpu
+    for unit in running:
+        assert unit.assignment is not None
+        for place in unit.assignment.places:
+            demand = demand_of(unit.needs, slots, place.ranks)
+            free[place.node].take(demand._replace(cores=0) if unit.assignment.lending else demand, place.devices)
+    demand = demand_of(profile, slots)
+    if any(books.find(demand.without_gpu() if profile.gpu_optional else demand) is not None for books in free):
+        return True
+    return spans_nodes(profile, pilot.spec) and spread(profile, slots, free) is not None
 
 
 def working_time(seconds: float) -> float:

@@ -4,8 +4,15 @@ import struct
 from collections.abc import Iterator
 from operator import itemgetter
 
-from .states import POSITION, STATES, State
+from .states import FINAL, State
 
+# A state is stored as its place here, so a new one goes last.
+_STORED = (
+    *(State.PENDING_LAUNCH, State.LAUNCHING, State.PENDING_ACTIVE, State.ACTIVE, State.SCHEDULING, State.UNSCHEDULED),
+    *(State.PENDING_INPUT_STAGING, State.STAGING_INPUT, State.PENDING_EXECUTION, State.ALLOCATING, State.EXECUTING),
+    *(State.PENDING_OUTPUT_STAGING, State.STAGING_OUTPUT, State.DONE, State.FAILED, State.CANCELED),
+)
+_CODE = {state: code for code, state in enumerate(_STORED)}
 _STEP = struct.Struct("<BdQ")  # state, time, journal entry
 _TIME = itemgetter(1)
 _MOST_BYTES = 2000 * _STEP.size
@@ -15,7 +22,7 @@ def extended(history: bytes, state: State, time: float, entry: int) -> bytes:
     """`history` with one more step. A very long history keeps its first and latest steps."""
     if len(history) >= _MOST_BYTES:
         history = history[: _STEP.size] + history[2 * _STEP.size :]
-    return history + _STEP.pack(POSITION[state], time, entry)
+    return history + _STEP.pack(_CODE[state], time, entry)
 
 
 def steps(history: bytes, after_entry: int = -1) -> Iterator[tuple[State, float, int]]:
@@ -24,10 +31,16 @@ def steps(history: bytes, after_entry: int = -1) -> Iterator[tuple[State, float,
     The times come from several clocks, and are evened out so that they never run backwards.
     """
     latest = 0.0
-    for position, time, entry in _STEP.iter_unpack(history):
+    for code, time, entry in _STEP.iter_unpack(history):
         latest = max(latest, time)
         if entry > after_entry:
-            yield STATES[position], latest, entry
+            yield _STORED[code], latest, entry
+
+
+def since_reopening(history: bytes) -> list[State]:
+    """The states of a unit since it was last retried by its user, or else since it was submitted."""
+    states = [_STORED[code] for code in history[:: _STEP.size]]
+    return states[max((at + 1 for at, state in enumerate(states[:-1]) if state in FINAL), default=0) :]
 
 
 def first_time(history: bytes) -> float | None:

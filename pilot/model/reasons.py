@@ -1,14 +1,21 @@
 """Why a unit waits, worked out from records when it is asked: storing it would rewrite every waiting unit."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from enum import Enum
 
-from .fit import expected_nodes, misfit, nodes_of, time_needed, working_time
+from .fit import expected_nodes, fits_beside, misfit, nodes_of, time_needed, working_time
+from .history import since_reopening
 from .records import Manager, Need, Pilot, PilotSpec, ScalingRule, Unit
 from .states import FINAL, State
 
 Lookup = Callable[[str], Unit | None]
-_AWAITED = {Need.FINAL: "end", Need.FAILED: "fail", Need.STARTED: "start", Need.TWIN: "end, as it does the same work"}
+_AWAITED = {
+    Need.FINAL: "end",
+    Need.FAILED: "fail",
+    Need.STARTED: "start",
+    Need.TWIN: "end, as it does the same work",
+    Need.TURN: "end, as it has the same name",
+}
 
 
 class Verdict(Enum):
@@ -21,13 +28,19 @@ def verdict(need: Need, parent: Unit | None) -> Verdict:
     """Whether a dependency holds, may yet, or never can. A parent that is None may still be submitted."""
     if parent is None:
         return Verdict.WAIT
-    if need is Need.STARTED and (parent.tries or parent.state is State.DONE):
+    if need is Need.STARTED and (parent.state is State.DONE or _has_started(parent)):
         return Verdict.MET
     if parent.state not in FINAL:
         return Verdict.WAIT
-    if need in (Need.FINAL, Need.TWIN) or parent.state is (State.FAILED if need is Need.FAILED else State.DONE):
+    if need in (Need.FINAL, Need.TWIN, Need.TURN) or parent.state is (
+        State.FAILED if need is Need.FAILED else State.DONE
+    ):
         return Verdict.MET
     return Verdict.NEVER
+
+
+def _has_started(unit: Unit) -> bool:
+    return unit.tries > 0 and State.EXECUTING in since_reopening(unit.history)
 
 
 def label(unit: Unit) -> str:
@@ -87,6 +100,35 @@ def obstacle(unit: Unit, manager: Manager, pilots: Iterable[Pilot], now: float) 
     return f"no pilot fits it: {listed(found + ended)}. Add a pilot that does, or cancel the unit"
 
 
+def crowded_out(unit: Unit, manager: Manager, pilots: Iterable[Pilot], keepers: Sequence[Unit]) -> str | None:
+    """Why a unit that fits a pilot can never start: `keepers` hold what it needs for as long as the wait lasts."""
+    pilots, blamed = list(pilots), None
+    for rule in manager.rules:
+        has_room = sum(pilot.live and pilot.rule == rule.uid for pilot in pilots) < rule.max_pilots
+        if has_room and rule.can_launch and rule_misfit(unit, rule) is None:
+            return None
+    for pilot in pilots:
+        if (
+            pilot.live
+            and manager.uid in pilot.serves
+            and not misfit(unit.needs, pilot.uid, pilot.spec, nodes_of(pilot))
+        ):
+            here = [each for each in keepers if each.pilot == pilot.uid and each.assignment is not None]
+            if not here or fits_beside(unit.needs, pilot, here):
+                return None
+            blamed = here[0]
+    if blamed is None:
+        return None
+    if blamed.needs.held_by is not None:
+        return (
+            f"a reserve() block around this wait holds what it needs on {blamed.pilot}. Reserve less, or wait after it"
+        )
+    return (
+        f"{label(blamed)} holds what it needs on {blamed.pilot}, and is waiting too. A waiting function lends only "
+        "its cores; give it less, or add a pilot"
+    )
+
+
 def _unmet(unit: Unit, lookup: Lookup) -> Iterator[tuple[str, Need, Unit | None]]:
     for uid, need in unit.parents:
         if verdict(need, parent := lookup(uid)) is Verdict.WAIT:
@@ -120,9 +162,17 @@ def why_waiting(unit: Unit, manager: Manager, pilots: Mapping[str, Pilot], looku
 
 
 def why_stalled(
-    units: Iterable[Unit], managers: Mapping[str, Manager], pilots: Mapping[str, Pilot], lookup: Lookup, now: float
+    units: Iterable[Unit],
+    managers: Mapping[str, Manager],
+    pilots: Mapping[str, Pilot],
+    lookup: Lookup,
+    now: float,
+    keepers: Sequence[Unit] = (),
 ) -> str | None:
-    """Why none of these units can ever end; None if one of them can, or if none is unfinished."""
+    """Why none of these units can ever end; None if one of them can, or if none is unfinished.
+
+    `keepers` are running units that cannot end before the wait does.
+    """
     # A name that nobody has submitted may still come from a unit that is at work, or will be once its pilot is.
     busy = any(each.unfinished - each.waiting > each.lending for each in managers.values() if not each.hidden)
     busy = busy or any(each.live and each.serves and each.state is not State.ACTIVE for each in pilots.values())
@@ -139,7 +189,10 @@ def why_stalled(
             if (edge := next(parents, None)) is None:
                 kind = (unit.manager, unit.profile, unit.estimate)
                 if kind not in obstacles:
-                    obstacles[kind] = obstacle(unit, managers[unit.manager], pilots.values(), now)
+                    manager = managers[unit.manager]
+                    obstacles[kind] = obstacle(unit, manager, pilots.values(), now)
+                    if keepers and obstacles[kind] is None:
+                        obstacles[kind] = crowded_out(unit, manager, pilots.values(), keepers)
                 if obstacles[kind] is not None:
                     found = f"{label(unit)} cannot run: {obstacles[kind]}"
                 else:

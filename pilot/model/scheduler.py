@@ -6,6 +6,9 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 
 from .states import State
 
+# How many units of one kind are tried, in one call, for an estimate short enough to pass a held place.
+LOOK_AHEAD = 64
+
 
 def looked_enough(blocked: int, has_free_cores: Callable[[], bool]) -> bool:
     """Whether to stop after so many kinds of blocked unit. Without a limit, units that all differ cost a walk each."""
@@ -96,7 +99,7 @@ class PilotView(Protocol):
 
 
 class WaitingUnits(Protocol):
-    """The units to place, produced lazily by priority and age."""
+    """The units to place, produced lazily by priority and age. Those that no pilot has the time for are left out."""
 
     def __iter__(self) -> Iterator[UnitView]: ...
     def __len__(self) -> int: ...

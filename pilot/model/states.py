@@ -9,7 +9,7 @@ class _Constant(StrEnum):
 
 
 class State(_Constant):
-    """A unit's or pilot's state, in the order of passage. Histories store positions: only ever append here."""
+    """A unit's or pilot's state, in the order of passage. A new one needs a code in `history` too."""
 
     PENDING_LAUNCH = "PendingLaunch"
     LAUNCHING = "Launching"

@@ -13,8 +13,8 @@ import time
 from functools import partial
 
 from pilot.forks import live_out
+from pilot.lease import LEASE
 
-_PAUSED_AFTER = float(os.environ.get("PILOT_LEASE") or 20)  # seconds in which the service has been seen stopped
 _SETTLED_AFTER = 5  # seconds
 _TELL_AFTER, _GIVE_UP_AFTER = 3, 10  # crashes in a row
 _FAILING = "service.failing"  # while this file is there, clients end their waits
@@ -54,7 +54,7 @@ def _wait(pid: int, gone: int, failing: str) -> int:
                 os.unlink(failing)
         stopped = os.waitid(os.P_PID, pid, os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT)
         paused = paused + 1 if stopped is not None else 0
-        if paused >= _PAUSED_AFTER:
+        if paused >= LEASE:
             os.kill(pid, signal.SIGKILL)
             break
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])

@@ -14,7 +14,6 @@ from .ledger import Ledger
 from .pilots import Pilots
 
 MOST_FAILURES = 3
-_SAMPLE = 64
 
 
 class Autoscaler:
@@ -82,7 +81,7 @@ class Autoscaler:
     def _demand(self, manager: Manager, rule: ScalingRule) -> int:
         """How many such pilots the waiting units would fill, as far as it matters."""
         pilots = 0.0
-        for count, sample in self._dispatch.ready[manager.uid].kinds(_SAMPLE):
+        for count, sample in self._dispatch.ready[manager.uid].kinds():
             if unit := next((unit for unit in sample if rule_misfit(unit, rule) is None), None):
                 pilots += count * _share(unit, rule)
                 if pilots >= rule.max_pilots:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from pilot.model.messages import Cancel, Order, Printed, Run
 from pilot.model.records import Assignment, Need, Pilot, Place, Unit, Value
-from pilot.model.scheduler import looked_enough
+from pilot.model.scheduler import LOOK_AHEAD, looked_enough
 from pilot.model.states import FINAL, State
 
 from .events import Transfer
@@ -15,7 +15,6 @@ from .ledger import Ledger
 from .queue import UnitQueue
 from .site import Site
 
-_LOOK_AHEAD = 64
 STAGING_IN = (State.PENDING_INPUT_STAGING, State.STAGING_INPUT)
 STAGING_OUT = (State.PENDING_OUTPUT_STAGING, State.STAGING_OUTPUT)
 
@@ -116,7 +115,7 @@ class Dispatch:
                     blocked.add(unit.profile)
                     if looked_enough(len(blocked), site.has_free_cores):
                         break
-                    site.queue.skip_like(unit, _LOOK_AHEAD if unit.estimate and site.has_free_cores() else 0)
+                    site.queue.skip_like(unit, LOOK_AHEAD if unit.estimate and site.has_free_cores() else 0)
 
     def hold(self, unit: Unit, site: Site) -> bool:
         if possible := site.can_hold(unit, self._ledger.now):

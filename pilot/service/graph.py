@@ -1,10 +1,10 @@
 """Which unfinished units wait for which. All of it follows from the records, so none of it is stored."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from pilot.model.reasons import Verdict, verdict
-from pilot.model.records import Need, Unit
+from pilot.model.records import Edge, Need, Unit
 from pilot.model.states import FINAL
 
 
@@ -21,8 +21,21 @@ class Graph:
 
     def link(self, unit: Unit) -> Unit | None:
         """Make a unit wait for its parents. Returns one whose condition can never hold, if there is one."""
+        return self._link(unit, unit.parents)
+
+    def pass_turn(self, unit: Unit, ended: Unit) -> bool:
+        """Have a singleton wait for those that the one before it ended without outlasting. Says whether any are."""
+        own = set(unit.parents)
+        turns = [edge for edge in ended.parents if edge[1] is Need.TURN and edge not in own]
+        if turns := [edge for edge in turns if edge[0] in self._units and self._units[edge[0]].state not in FINAL]:
+            unit.parents = (*unit.parents, *turns)
+            self.dependents.update(uid for uid, _ in turns)
+            self._link(unit, turns)
+        return bool(turns)
+
+    def _link(self, unit: Unit, edges: Iterable[Edge]) -> Unit | None:
         unmet = []
-        for uid, need in unit.parents:
+        for uid, need in edges:
             parent = self._units.get(uid)
             if (found := verdict(need, parent)) is Verdict.NEVER:
                 return parent
@@ -31,7 +44,7 @@ class Graph:
         for uid, need in unmet:
             self._children.setdefault(uid, []).append((unit, need))
         if unmet:
-            self._unmet[unit.uid] = len(unmet)
+            self._unmet[unit.uid] = self._unmet.get(unit.uid, 0) + len(unmet)
             self.blocked[unit.manager, unit.profile][unit.uid] = unit
         return None
 

@@ -35,7 +35,7 @@ class Intake:
             if twin is not None and twin.state not in FINAL:
                 unit.parents = (*unit.parents, (twin.uid, Need.TWIN))
             if unit.uid in singletons:
-                unit.parents = (*unit.parents, *((uid, Need.FINAL) for uid in self._unfinished_named(unit.name)))
+                unit.parents = (*unit.parents, *((uid, Need.TURN) for uid in self._last_in_turn(unit.name)))
             found = unit if unit.cached else twin if twin and reusable(twin) and unit.uid not in refresh else None
             unit.order = order
             self._open(unit, earlier, spawner)
@@ -85,7 +85,9 @@ class Intake:
     def _open(self, unit: Unit, earlier: Unit | None, spawner: Unit | None = None) -> None:
         ledger = self._ledger
         if earlier is not None:
-            unit.order, unit.history, unit.resumes = earlier.order, earlier.history, earlier.resumes
+            unit.order, unit.history = earlier.order, earlier.history
+            if earlier.state is not State.DONE and earlier.work == unit.work:
+                unit.resumes = earlier.resumes
             unit.attempt, unit.tries, unit.attempts = earlier.attempt, earlier.tries, earlier.attempts
         if len(self._shared) > 10_000:
             self._shared.clear()
@@ -99,13 +101,23 @@ class Intake:
                     unit.rank, unit.depth = min(unit.rank, parent.rank), max(unit.depth, parent.depth + 1)
         ledger.enter(unit, earlier)
         self._lifecycle.register(unit)
-        if unit.name in self._by_name:
-            self._by_name[unit.name][unit.uid] = unit
+        if (named := self._by_name.get(unit.name)) is not None:
+            named.pop(unit.uid, None)  # a reopened unit goes last
+            named[unit.uid] = unit
 
-    def _unfinished_named(self, name: str | None) -> list[str]:
-        known = self._by_name.get(name, self._ledger.units).items()
-        self._by_name[name] = {uid: unit for uid, unit in known if unit.name == name and unit.state not in FINAL}
-        return list(self._by_name[name])
+    def _last_in_turn(self, name: str | None) -> list[str]:
+        """The unfinished units of this name, back to the latest singleton, which stands for all before it."""
+        if (named := self._by_name.get(name)) is None:
+            named = self._by_name[name] = {uid: unit for uid, unit in self._ledger.units.items() if unit.name == name}
+        found: dict[str, Unit] = {}
+        while named:
+            uid, unit = named.popitem()
+            if unit.state not in FINAL:
+                found[uid] = unit
+                if any(need is Need.TURN for _, need in unit.parents):
+                    break
+        named.update(reversed(found.items()))
+        return list(found)
 
     def _unfit(self, units: list[Unit]) -> dict[str, str]:
         """Why each unit that its manager must refuse fits none of its pilots."""

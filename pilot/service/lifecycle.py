@@ -75,6 +75,8 @@ class Lifecycle:
                 elif need is Need.TWIN and reusable(parent):
                     self.adopt(child, parent)
                     changed.append(child)
+                elif need is Need.TURN and self.graph.pass_turn(child, parent):
+                    self._ledger.touch_unit(child)
                 elif not self.graph.is_blocked(child):
                     self._dispatch.ready[child.manager].add(child)
 

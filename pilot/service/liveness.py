@@ -1,12 +1,10 @@
 """Judges who is alive from counters, on the service's own clock, so that no other host's clock matters."""
 
-import os
 from collections.abc import Iterable
 
+from pilot.lease import LEASE
 from pilot.model.messages import Beat, Role
 
-LEASE = float(os.environ.get("PILOT_LEASE") or 20)
-BEAT = min(2.0, LEASE / 8)
 _REMOTE_LEASES = 6  # a network may fail for a while, and a batch job is dear. Its launcher tells of a real death.
 
 

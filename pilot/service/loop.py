@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from pilot import plugins
+from pilot.lease import BEAT, LEASE
 from pilot.linux import steady_time
 from pilot.model.errors import DatabaseError, DoesNotExist
 from pilot.model.history import steps
@@ -32,7 +33,7 @@ from pilot.store.session_store import SessionStore
 from .engine import Engine
 from .events import Event, Transfer, Transferred
 from .ledger import Step
-from .liveness import BEAT, LEASE, Liveness
+from .liveness import Liveness
 from .tending import Tender
 
 T = TypeVar("T")

@@ -183,6 +183,8 @@ class Pilots:
         self.end(pilot, ending)
         for unit in list(site.bound.values()):
             self._reports.lose(unit, site, ending.reason, ending.orderly)
+        if not ending.orderly:
+            self._reports.blame_interrupted(site, ending.reason)
         pilot.reason, pilot.log = ending.reason, log
         self._ledger.move_pilot(pilot, ending.state)
         del self._sites[pilot.uid]

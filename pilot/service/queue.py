@@ -1,8 +1,7 @@
 """Waiting units by priority and age, kept by kind so that a scheduler can pass over a whole kind at once."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from heapq import heappop, heappush, heapreplace
-from itertools import islice
 
 from pilot.model.records import Unit
 
@@ -21,7 +20,7 @@ def queue_key(unit: Unit) -> int:
 
 
 class _Kind:
-    __slots__ = ("head", "heap", "passed", "profile", "skips", "units")
+    __slots__ = ("briefest", "head", "heap", "passed", "profile", "shelved", "skips", "units")
 
     def __init__(self, profile: bytes) -> None:
         self.profile = profile
@@ -29,13 +28,25 @@ class _Kind:
         self.units: dict[int, Unit] = {}
         self.heap: list[int] = []  # may hold keys that have left `units`, and keys twice
         self.passed: list[int] = []  # taken off the heap by the present walk
+        self.shelved: list[int] = []  # kept off the heap until `unshelve`
         self.skips = 0
+        self.briefest: Unit | None = None  # None until it is asked for
 
     def first(self) -> int | None:
         heap = self.heap
         while heap and (heap[0] not in self.units or (self.passed and heap[0] == self.passed[-1])):
             heappop(heap)
         return heap[0] if heap else None
+
+    def samples(self) -> Iterator[Unit]:
+        yield (latest := next(reversed(self.units.values())))
+        if latest.estimate:
+            self.briefest = self.briefest or min(reversed(self.units.values()), key=_estimate)
+            yield self.briefest
+
+
+def _estimate(unit: Unit) -> float:
+    return unit.estimate or 0.0
 
 
 class UnitQueue:
@@ -55,6 +66,8 @@ class UnitQueue:
         kind = self._kinds.get(unit.profile) or self._kinds.setdefault(unit.profile, _Kind(unit.profile))
         key = queue_key(unit)
         kind.units[key] = unit
+        if kind.briefest is not None:
+            kind.briefest = min(unit, kind.briefest, key=_estimate)
         heappush(kind.heap, key)
         self._announce(kind, key)
         self._size += 1
@@ -64,6 +77,8 @@ class UnitQueue:
         kind = self._kinds.get(unit.profile)
         if kind is None or kind.units.pop(queue_key(unit), None) is None:
             return False
+        if kind.briefest is unit:
+            kind.briefest = None
         if not kind.units:
             del self._kinds[unit.profile]
         self._size -= 1
@@ -71,8 +86,7 @@ class UnitQueue:
 
     def first_key(self) -> int:
         self._rewind()
-        self._next_kind()
-        return self._heads[0][0]
+        return self._heads[0][0] if self._next_kind() else 0
 
     def walk(self) -> Iterator[Unit]:
         """The units in order, at a cost in proportion to those visited. One walk at a time."""
@@ -87,10 +101,21 @@ class UnitQueue:
         if (kind := self._kinds.get(unit.profile)) is not None and kind.passed and kind.skips >= 0:
             kind.skips = -1 if kind.skips >= after else kind.skips + 1
 
-    def kinds(self, sample: int) -> Iterator[tuple[int, Iterable[Unit]]]:
-        """How many units of each kind wait, with the latest few of them."""
+    def shelve(self, unit: Unit) -> None:
+        """Leave the unit that the walk has just given out of later walks. It still counts as waiting."""
+        kind = self._kinds[unit.profile]
+        kind.shelved.append(kind.passed[-1])
+
+    def unshelve(self) -> None:
+        self._rewind()
         for kind in self._kinds.values():
-            yield len(kind.units), islice(reversed(kind.units.values()), sample)
+            while kind.shelved:
+                heappush(kind.heap, key := kind.shelved.pop())
+                self._announce(kind, key)
+
+    def kinds(self) -> Iterator[tuple[int, Iterator[Unit]]]:
+        """How many units of each kind wait, with samples: if any of the kind fits a pilot, one of those does."""
+        return ((len(kind.units), kind.samples()) for kind in self._kinds.values())
 
     def _announce(self, kind: _Kind, key: int) -> None:
         if kind.head is None or key < kind.head:
@@ -116,8 +141,9 @@ class UnitQueue:
     def _rewind(self) -> None:
         for kind in self._walked:
             passed, kind.passed, kind.skips = kind.passed, [], 0
+            shelved = set(kind.shelved[-len(passed) :])
             for key in passed:
-                if key in kind.units:
+                if key in kind.units and key not in shelved:
                     heappush(kind.heap, key)
             if (first := kind.first()) is not None:
                 self._announce(kind, first)

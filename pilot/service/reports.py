@@ -2,8 +2,9 @@
 
 from pilot.model.fit import working_time
 from pilot.model.messages import Cause, Ended, Lending, Recall, Returned, Started
+from pilot.model.reasons import rule_misfit
 from pilot.model.records import Assignment, Attempt, Place, Unit
-from pilot.model.states import State
+from pilot.model.states import FINAL, State
 
 from .dispatch import STAGING_IN, Dispatch
 from .events import Transferred
@@ -14,6 +15,7 @@ from .site import Site
 
 MOST_LOSSES = 3
 _ATTEMPTS_KEPT = 100
+_LONGER = 1.1  # a pilot with less than this much of another's life is no better
 _EVICTED = "its pilot was removed with drain=False"
 
 
@@ -117,25 +119,36 @@ class Reports:
             return None if unit.failures <= unit.needs.retries else (State.FAILED, report.reason)
         if not unit.needs.restartable:
             return State.FAILED, f"{report.reason}, and it is not restartable"
-        if unit.needs.checkpoint_signal is None and self._outlasts(unit, site, report.stopped - report.started):
-            return State.FAILED, (
-                f"it ran for {report.stopped - report.started:.0f} s, the whole life of {site.pilot.uid}, without "
-                "ending. Give the pilot a longer runtime, or the unit a checkpoint_signal"
-            )
+        if len(assignment.places) > 1:
+            site.interrupted.append(unit)
+        seconds = report.stopped - report.started
+        if unit.needs.checkpoint_signal is None and (life := self._life_used_up(site, seconds)):
+            if not self._has_longer(unit, site, _LONGER * life):
+                return State.FAILED, (
+                    f"it ran for {seconds:.0f} s, the whole life of {site.pilot.uid}, without "
+                    "ending. Give the pilot a longer runtime, or the unit a checkpoint_signal"
+                )
+            unit.estimate = max(unit.estimate or 0, _LONGER * life)  # which keeps it off pilots as short as this one
         return None
 
-    def _outlasts(self, unit: Unit, site: Site, seconds: float) -> bool:
-        """Whether it used up a whole pilot, with no longer one at hand."""
-        pilot, now = site.pilot, self._ledger.now
-        if pilot.ends_at is None or not pilot.spec.seconds or now < pilot.ends_at - 1:
-            return False
+    def _life_used_up(self, site: Site, seconds: float) -> float | None:
+        """The pilot's working time, if a try of this length has just taken all of it."""
+        pilot = site.pilot
+        if pilot.ends_at is None or not pilot.spec.seconds or self._ledger.now < pilot.ends_at - 1:
+            return None
         if pilot.active_at is None or seconds < 0.9 * (pilot.ends_at - pilot.active_at):
-            return False
+            return None
+        return working_time(pilot.spec.seconds)
+
+    def _has_longer(self, unit: Unit, site: Site, least: float) -> bool:
+        """Whether a live or coming pilot could run the unit for so long."""
+        now = self._ledger.now
         others = [each for each in self._dispatch.sites.values() if each is not site and each.pilot.live]
         lives = [each.time_left(now) for each in others if unit.manager in each.pilot.serves and each.suits(unit)]
-        rules = self._ledger.managers[unit.manager].rules
-        lives += [rule.spec.seconds and working_time(rule.spec.seconds) for rule in rules if rule.can_launch]
-        return all(life is not None and life < 1.1 * working_time(pilot.spec.seconds) for life in lives)
+        rules = [each for each in self._ledger.managers[unit.manager].rules if each.can_launch]
+        rules = [rule for rule in rules if rule_misfit(unit, rule) is None]
+        lives += [rule.spec.seconds and working_time(rule.spec.seconds) for rule in rules]
+        return any(life is None or life >= least for life in lives)
 
     def _returned(self, unit: Unit, assignment: Assignment, site: Site) -> None:
         site.rooms[assignment.places[0].node].observe(unit.profile, float("inf"), self._ledger.now)
@@ -169,7 +182,7 @@ class Reports:
         if assignment is None or assignment.unbooked:
             self._dispatch.unbind(unit)
             return
-        why = f"its pilot {site.pilot.uid} was lost ({why})"
+        why = _lost(site, why)
         if assignment.started is not None:
             self._record(unit, site, assignment.started, self._ledger.now, assignment.places, None, why)
         if assignment.queued and assignment.started is None:
@@ -182,9 +195,18 @@ class Reports:
         elif not unit.needs.restartable:
             self._lifecycle.finish(unit, State.FAILED, f"outcome unknown: {why}, and it is not restartable")
         elif unit.losses > MOST_LOSSES:
-            self._lifecycle.finish(unit, State.FAILED, f"{why}. That makes {unit.losses} pilots lost under it")
+            self._lifecycle.finish(unit, State.FAILED, _lost_too_often(unit, why))
         else:
             self._dispatch.unbind(unit)
+
+    def blame_interrupted(self, site: Site, why: str) -> None:
+        """A node has died. A unit that spanned nodes was stopped in good order on the others, but may be the cause."""
+        for unit in site.interrupted:
+            if unit.state not in FINAL:
+                unit.losses += 1
+                self._ledger.touch_unit(unit)
+                if unit.losses > MOST_LOSSES and unit.assignment is None:
+                    self._lifecycle.finish(unit, State.FAILED, _lost_too_often(unit, _lost(site, why)))
 
     def transferred(self, event: Transferred) -> None:
         # One that was begun before the rules were last loaded has been queued again.
@@ -217,3 +239,11 @@ class Reports:
     ) -> None:
         attempt = Attempt(site.pilot.uid, started, max(started, stopped), places, exit_code, reason)
         unit.attempts = (*unit.attempts[1 - _ATTEMPTS_KEPT :], attempt)
+
+
+def _lost(site: Site, why: str) -> str:
+    return f"its pilot {site.pilot.uid} was lost ({why})"
+
+
+def _lost_too_often(unit: Unit, why: str) -> str:
+    return f"{why}. That makes {unit.losses} pilots lost under it"

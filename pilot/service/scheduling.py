@@ -25,6 +25,7 @@ class _Desk:
     def __init__(self, now: float) -> None:
         self.scheduler: Scheduler | None = None
         self.views: dict[str, PilotView] = {}
+        self.lives: list[tuple[str, float | None]] = []  # the pilots that the shelved units are too long for
         self.failed_at: float | None = None
         self.hopeful_at = now  # when something that it could react to was last under way
 
@@ -51,7 +52,7 @@ class Scheduling:
         ready = self._dispatch.ready
         managers = [manager for manager in self._ledger.managers.values() if manager.scheduler is not None]
         if len(managers) > 1:  # the oldest unit gets first call on pilots that managers share
-            managers.sort(key=lambda manager: ready[manager.uid].first_key() if ready[manager.uid] else 0)
+            managers.sort(key=lambda manager: ready[manager.uid].first_key())
         for manager in managers:
             desk = self._desk(manager)
             if desk.resting(self._ledger.now):
@@ -84,7 +85,11 @@ class Scheduling:
     def _proposals(self, manager: Manager, desk: _Desk) -> Iterator[Any]:
         yield from self._introduce(manager, desk)
         if desk.scheduler is not None and desk.views and (queue := self._dispatch.ready[manager.uid]):
-            yield from desk.scheduler.schedule(WaitingUnits(queue, self._ledger), list(desk.views.values())) or ()
+            views = list(desk.views.values())
+            if (lives := [(view.uid, view._site.pilot.ends_at) for view in views]) != desk.lives:
+                desk.lives = lives
+                queue.unshelve()
+            yield from desk.scheduler.schedule(WaitingUnits(queue, self._ledger, views), views.copy()) or ()
 
     def _attempt(self, manager: Manager, desk: _Desk, proposals: Iterator[Any]) -> dict[str, str] | None:
         """Carry out the proposals and return the holds; None if the plug-in failed."""
@@ -128,7 +133,7 @@ class Scheduling:
         if (
             not queue
             or any(site.bound or site.busy_at == now or site.pilot.state is not State.ACTIVE for site in sites)
-            or not any(site.fits(unit, now) for _, units in queue.kinds(1) for unit in units for site in sites)
+            or not any(site.fits(unit, now) for _, units in queue.kinds() for unit in units for site in sites)
         ):
             desk.hopeful_at = now
         if now - desk.hopeful_at < _DECLINE_PATIENCE:

@@ -17,6 +17,7 @@ class Site:
         self.bound: dict[str, Unit] = {}  # staging in, in `queue`, or ordered
         self.queue = UnitQueue()  # bound, and waiting to be ordered
         self.inbound: set[str] = set()  # units with files to stage in that are not yet ordered
+        self.interrupted: list[Unit] = []  # units that spanned its nodes, and were stopped as it began to end
         self.rooms: list[Room] = []
         self.busy_at = now  # when a unit last left it
         self.kept_at = now  # when work or an attached script last kept it from idling out

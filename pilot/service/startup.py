@@ -36,7 +36,7 @@ def start(folder: Path, ticket: Ticket) -> None:
             stdout=log,
             stderr=log,
             cwd="/",
-            env=Origin.here().environment | {"PILOT_DETACH": "1"},
+            env=Origin.here(ticket.address).environment | {"PILOT_DETACH": "1"},
             start_new_session=True,
             check=False,
         )

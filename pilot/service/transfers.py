@@ -10,9 +10,9 @@ from typing import Any
 
 from pilot.home import open_private_log, private_folder
 from pilot.launchers import Launch
-from pilot.launchers.files import Item, Mover, StagingError, locate, unit_item
+from pilot.launchers.files import Item, Mover, locate, unit_item
 from pilot.launchers.files_remote import HERE, Side, carry
-from pilot.model.errors import DatabaseError, PilotException
+from pilot.model.errors import DatabaseError, PilotException, StagingError
 from pilot.model.records import Pilot
 from pilot.model.states import Action
 from pilot.model.work import Settings, decode_work, file_name, settings_of

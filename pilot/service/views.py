@@ -132,12 +132,23 @@ class PilotView:
 
 
 class WaitingUnits:
-    def __init__(self, queue: UnitQueue, ledger: Ledger) -> None:
-        self._queue, self._ledger = queue, ledger
+    def __init__(self, queue: UnitQueue, ledger: Ledger, pilots: list[PilotView]) -> None:
+        self._queue, self._ledger, self._pilots = queue, ledger, pilots
 
     def __iter__(self) -> Iterator[UnitView]:
-        ledger = self._ledger
-        return (UnitView(unit, ledger) for unit in self._queue.walk())
+        for unit in self._queue.walk():
+            if unit.estimate and self._is_too_long(unit):
+                self._queue.shelve(unit)  # or many such would hide a briefer one of their kind from every walk
+            else:
+                yield UnitView(unit, self._ledger)
+
+    def _is_too_long(self, unit: Unit) -> bool:
+        suits = False
+        for pilot in self._pilots:
+            if pilot._site.fits(unit, self._ledger.now):
+                return False
+            suits = suits or pilot._site.suits(unit)
+        return suits
 
     def __len__(self) -> int:
         return len(self._queue)

@@ -11,7 +11,7 @@ from msgspec import Struct
 from pilot.home import home
 from pilot.model.errors import BadParameter
 
-URL_VARIABLES = ("PILOT_DB_URL", "RADICAL_PILOT_DBURL")
+SECRET_VARIABLES = ("PILOT_DB_URL", "RADICAL_PILOT_DBURL", "PILOT_DB_PASSWORD")  # the last is docker-compose.yml's
 _SQLITE = "sqlite:///"
 _MONGO = ("mongodb://", "mongodb+srv://")
 # Greedy up to the last "@", since a password that should have been escaped may hold any character.

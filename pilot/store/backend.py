@@ -9,8 +9,9 @@ TABLES: dict[str, tuple[str, ...]] = {
     "managers": (),
     "pilots": ("state", "name", "resource"),
     "units": (
-        *("state", "manager", "serial", "name", "pilot", "exit_code", "started", "stopped", "cache_key"),
-        *("ended", "cores", "gpus", "gpu_slots", "earlier"),  # of the latest try; `earlier` counts the others
+        *("state", "manager", "serial", "name", "pilot", "exit_code", "reason", "submitted", "started", "stopped"),
+        "cache_key",  # only where the unit itself did the work, so that a key finds few units however often it is hit
+        *("try_stopped", "cores", "gpus", "gpu_slots", "earlier_tries"),  # of the latest try
     ),
     "writers": (),
     "marks": (),

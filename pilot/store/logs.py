@@ -137,7 +137,14 @@ class Journal:
         if self.marks()[1] > after:
             return None
         self._page_length = len(bodies) + 1 if size > _BYTES_PER_READ else min(_ENTRIES_PER_READ, 2 * limit)
-        page = Page(map(_entry, bodies))
+        try:
+            page = Page(map(_entry, bodies))
+        except DecodeError as error:
+            failure = DatabaseError(
+                f"The journal of {self._session!r} cannot be read ({error}). If a newer Pilot wrote it, upgrade."
+            )
+            failure.lasting = True
+            raise failure from None
         page.is_last = len(bodies) == len(rows) < limit
         return page
 

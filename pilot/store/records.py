@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec.msgpack import Decoder, encode
 
+from pilot.model.history import first_time
 from pilot.model.messages import Beat, Entry
 from pilot.model.records import Manager, Pilot, Place, Session, Unit, Writer
 from pilot.model.states import State
@@ -114,7 +115,8 @@ def cached_units(backend: Backend, keys: Iterable[str]) -> Iterator[tuple[str, U
 def _unit_row(unit: Unit) -> Row:
     exit_code = unit.outcome.exit_code if unit.outcome else None
     identity = (unit.uid, unit.entry, encode(unit), str(unit.state), unit.manager, unit.order, unit.name)
-    return (*identity, unit.pilot, exit_code, unit.start_time, unit.stop_time, unit.cache_key, *_latest_try(unit))
+    times = first_time(unit.history), unit.start_time, unit.stop_time
+    return (*identity, unit.pilot, exit_code, unit.reason, *times, unit.pilot and unit.cache_key, *_latest_try(unit))
 
 
 def _latest_try(unit: Unit) -> Row:

@@ -141,3 +141,12 @@ def test_where_a_shell_would_evaluate_a_value_it_is_refused(sweep):
         sweep("lines", "1\na[$(touch x)]\n", "bash", "-c", "echo $(( {} + 1 ))")
     with pytest.raises(BadParameter, match="tcsh would read"):
         sweep("lines", "1\n", "tcsh", "-c", "echo {}")
+
+
+@pytest.mark.parametrize(
+    "script", ["[[ {} -gt 3 ]]", "let n={}", "echo $[{}]", "echo ${a[{}]}", "echo ${HOME:{}}", "x={}; echo $((x))"]
+)
+def test_a_value_that_bash_would_run_as_a_subscript_is_refused(sweep, script):
+    assert sweep("lines", "5\n", "bash", "-c", script)
+    with pytest.raises(BadParameter, match="as code"):
+        sweep("lines", "5\na[$(touch x)]\n", "bash", "-c", script)

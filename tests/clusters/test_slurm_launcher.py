@@ -26,6 +26,7 @@ G = 1 << 30
             {"nodes": 2, "cores": 7, "gpus": 4, "memory": 4 * G},
             "--nodes=2 --ntasks-per-node=4 --gpus-per-node=2 --mem=2048",
         ),
+        ({"batch_options": ("-C a100 --exclusive --comment=a b",)}, "-C a100 --exclusive '--comment=a b'"),
         ({"cores": 8, "gpus": 1, "memory": 4 * G}, "--ntasks=8 --gpus=1 --mem-per-cpu=512"),
         ({"seconds": 61, "queue": "a b", "project": "$x"}, "--time=2 '--partition=a b' '--account=$x'"),
         ({"batch_options": ("--comment=a b", "--qos high", "-C", "x y")}, "'--comment=a b' --qos high -C 'x y'"),

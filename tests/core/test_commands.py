@@ -146,3 +146,9 @@ def test_surroundings_of_a_command(manager, tmp_path, gate):
     eventually(lambda: running.stdout == "so far\n")
     with pytest.raises(TimeoutError, match=running.uid):
         running.result(timeout="10ms")
+
+
+def test_cleanup_keeps_a_result_that_the_store_has_only_the_end_of(manager):
+    long, short = manager.submit_units({"command": f"touch junk; seq {n}", "cleanup": True} for n in (30000, 3))
+    assert long.result().split() == [str(n + 1) for n in range(30000)] and short.result() == "1\n2\n3\n"
+    assert os.listdir(long.sandbox) == ["STDOUT"] and not os.path.exists(short.sandbox)

@@ -191,3 +191,21 @@ def test_reconnecting_to_what_is_not_there(url, session):
     for wrong in ({"resume": True}, {"name": ""}, {"name": "a\nb"}, {"name": 5}, {"uid": "a", "name": "b"}, {"uid": 5}):
         with pytest.raises(BadParameter):
             Session(**wrong)
+
+
+def test_a_handle_on_a_deleted_session_leaves_a_new_one_of_that_name_alone(name):
+    first, onlooker = Session(name=name), Session(uid=name)
+    first.close(cleanup=True)
+    with Session(name=name) as second:
+        eventually(lambda: onlooker._connection.error)
+        with pytest.raises(DoesNotExist, match="has been deleted"):
+            UnitManager(onlooker)
+        assert second.list_unit_managers() == []
+
+
+def test_closing_an_old_handle_again_leaves_the_new_ones_callbacks(manager):
+    manager.close()
+    again, seen = manager.session.get_unit_managers(manager.uid), []
+    again.register_callback(lambda _, state: seen.append(state))
+    manager.close()
+    assert again.submit_units({"command": "true"}).wait() == seen[-1]

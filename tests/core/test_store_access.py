@@ -12,6 +12,7 @@ import pymongo
 import pytest
 
 from pilot import BadParameter, DatabaseError, Session, list_sessions
+from pilot.launchers.environment import Origin
 from pilot.model.records import FORMAT_VERSION
 from pilot.store.address import Address
 from pilot.store.bells import Bell, listens, new_uid
@@ -125,3 +126,11 @@ def test_listeners_that_never_read_do_not_silence_a_bell():
         assert (listens(uids[-1]), awake.wait(0)) == (True, False)
         assert (ringer.ring(uids[-1]), awake.wait(0), awake.wait(0)) == (True, True, False)
         assert not ringer.ring(new_uid())
+
+
+def test_no_variable_with_the_stores_password_is_passed_on(monkeypatch):
+    url = "mongodb://ada:s3cret@127.0.0.1/db"
+    for name, value in {"PILOT_DB_PASSWORD": "s3cret", "MY_DATABASE": url, "OTHER": "kept"}.items():
+        monkeypatch.setenv(name, value)
+    passed = Origin.here(Address.resolve(url)).environment
+    assert "s3cret" not in str(passed) and passed["OTHER"] == "kept"

@@ -139,7 +139,7 @@ def test_an_agent_reads_only_its_own_orders(store):
 def test_folding_brings_the_records_up_to_the_journal_and_never_back(store, name):
     manager, pilot = Manager(f"umgr.{name}", "backfilling", entry=1), Pilot("pilot.1", None, PilotSpec(), entry=1)
     first = append(store, 1, unit(1, 1), unit(2, 1, cache_key=name), managers=[manager], pilots=[pilot])
-    done = append(store, 2, unit(1, 2, State.DONE, cache_key=name)).units[0]
+    done = append(store, 2, unit(1, 2, State.DONE, cache_key=name, pilot=pilot.uid)).units[0]
     assert store.records.count_units() == 0
     assert store.journal.fold() == 2 == store.journal.marks()[0]
     store.records.put([first])  # as a slow second folder would

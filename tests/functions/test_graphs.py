@@ -256,3 +256,34 @@ def test_a_reservation_holds_resources_back(url, session):
     assert session.list_unit_managers() == [manager.uid] and session.status()["units"] == {"Done": 2}
     with pytest.raises(BadParameter, match="fits no pilot"), reserve(pilot, cores=3):
         pass
+
+
+def test_a_wait_for_what_the_waiter_holds_stalls(session):
+    manager = manager_with(session, {"cores": 2, "gpus": ["a", "b"]})
+    child = task(lambda: 1, gpus=1)
+    with reserve(manager.get_pilots()[0], gpus=2), pytest.raises(Stalled, match=r"reserve\(\) block"):
+        (waiting := child.distribute()).result()
+    assert waiting.result() == 1
+    with pytest.raises(Stalled, match="lends only its cores"):
+        task(lambda: child.distribute_and_wait(), gpus=2).distribute_and_wait()
+
+
+def test_units_that_each_hold_what_the_others_children_need_stall(session, tmp_path):
+    manager_with(session, {"cores": 2, "gpus": ["a", "b"]})
+
+    @task(gpus=1)
+    def parent(name):
+        (tmp_path / name).touch()
+        while len(list(tmp_path.iterdir())) < 2:
+            time.sleep(0.01)
+        try:
+            return task(lambda: "ran", gpus=1).distribute_and_wait()
+        except Stalled:
+            return "stalled"
+
+    assert "stalled" in [unit.result() for unit in parent.map("ab")]
+
+
+def test_a_fan_in_too_large_for_a_record_is_refused(manager):
+    with pytest.raises(BadParameter, match="Gather them in two levels"):
+        task(len).distribute(TaskSpace("T" * 100)[0:120_000])

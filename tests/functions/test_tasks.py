@@ -1,8 +1,10 @@
 """`@task` and what goes with it."""
 
+import asyncio
 import os
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -173,3 +175,35 @@ def test_a_graph_outlives_its_script(url, name, tmp_path):
     (tmp_path / "go").touch()
     assert session.get_unit_managers()[0].get_units(uid).result() == 4
     session.close()
+
+
+def test_a_method_is_a_task_of_its_instance(manager):
+    class Scaler:
+        def __init__(self, factor):
+            self.factor = factor
+
+        @task
+        def scale(self, x):
+            return self.factor * x
+
+    assert (Scaler(2).scale(4), Scaler(3).scale.distribute_and_wait(4)) == (8, 12)
+
+
+def test_calls_go_to_this_threads_session_and_not_to_one_that_was_looked_at(manager):
+    with ThreadPoolExecutor(1) as pool, Session() as inner:
+        own, other = manager_with(inner), pool.submit(Session).result()
+        pilot.UnitManager.reconnect(manager.uid)
+        assert task(abs).distribute_and_wait(-1) == 1 and own.counts() == {DONE: 1}
+        other.close()
+
+
+def test_a_call_that_outlives_its_batch_is_submitted(manager):
+    async def call():
+        return await task(abs).distribute(-1)
+
+    async def main():
+        with batch():
+            later = asyncio.create_task(call())
+        return await later
+
+    assert asyncio.run(main()) == 1

@@ -117,3 +117,14 @@ def test_a_failure_cancels_a_long_chain_in_one_step(desk):
     desk.request(m.SubmitUnits(chain(10_000)))
     desk.end("u0", m.Cause.FAILED)
     assert desk.manager.counts == {"Failed": 1, "Canceled": 9_999} and desk["u9999"].cause == "u0"
+
+
+def test_singletons_name_one_unit_each_and_keep_their_turns_when_one_is_cancelled(desk):
+    uids = [f"s{at}" for at in range(5)]
+    assert ran(desk.request(m.SubmitUnits([new_unit(uid, MANAGER, name="n") for uid in uids], singletons=uids))) == [
+        "s0"
+    ]
+    assert [len(desk[uid].parents) for uid in uids] == [0, 1, 1, 1, 1]
+    assert desk.cancel("s1") == desk.cancel("s2") == desk.restart() == desk.cancel("s4") == []
+    assert desk.request(m.SubmitUnits([new_unit("late", MANAGER, name="n")], singletons=["late"])) == []
+    assert [ran(desk.end(uid)) for uid in ("s0", "s3")] == [["s3"], ["late"]]

@@ -178,3 +178,37 @@ def test_the_autoscaler_keeps_its_minimum_and_its_total(desk):
     desk.lose("rule.1")
     desk.lose("rule.2")
     assert live(desk) == []
+
+
+@pytest.mark.parametrize(("cores", "state"), [(1, "Failed"), (2, "Unscheduled")])
+def test_a_unit_that_outlasts_a_pilot_goes_on_only_to_a_longer_one_that_fits(desk, cores, state):
+    desk.add_pilot("p", cores=2, seconds=60)
+    desk.submit("u", cores=2)
+    desk.request(m.Autoscale(MANAGER, ScalingRule("rule", PilotSpec(cores=cores, seconds=600), 1)))
+    desk.wait(60)
+    desk.report(m.Leaving("it reached the end of its wall time"), agent="p/0")
+    desk.end("u", m.Cause.INTERRUPTED, 59)
+    assert desk.add_pilot("as short", cores=2, seconds=60) == [] and desk["u"].state == state
+
+
+def test_a_unit_across_nodes_that_keeps_losing_one_fails(desk):
+    desk.submit("u", cores=2, mpi=True)
+    for pilot in "abcd":
+        desk.add_pilot(pilot, cores=2, nodes=2)
+        desk.start("u", 0)
+        desk.start("u", 1)
+        desk.report(m.Leaving("its agent got SIGTERM"), agent=f"{pilot}/0")
+        desk.end("u", m.Cause.INTERRUPTED)
+        desk.hear(JobGone(pilot, "a node failed", crashed=True))
+    assert desk["u"].state == "Failed" and "4 pilots lost" in desk["u"].reason
+
+
+@pytest.mark.parametrize("scheduler", ["backfilling", "round_robin"])
+def test_many_units_that_are_too_long_hide_no_brief_one(scheduler):
+    desk, long = Desk(scheduler, raise_insufficient=False), [f"long{at}" for at in range(400)]
+    desk.submit(*long[:200], estimate=100)
+    desk.submit("brief", estimate=5)
+    desk.submit(*long[200:], estimate=100)
+    desk.request(m.Autoscale(MANAGER, ScalingRule("rule", PilotSpec(cores=1, seconds=60), 1)))
+    assert ran(desk.activate("rule.1")) == ["brief"]
+    assert ran(desk.add_pilot("longer", seconds=600)) == ["long0"]

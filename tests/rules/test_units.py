@@ -238,3 +238,21 @@ def test_final_units_are_let_go_once_folded_and_not_needed(desk):
     assert "alone" in desk.ledger.units
     desk.rules.lifecycle.forget(desk.ledger.number - 1)
     assert set(desk.ledger.units) == {"parent", "child"}
+
+
+def test_a_retried_child_waits_for_its_retried_parent_to_start_again(desk):
+    desk.submit("parent")
+    desk.submit("child", parents=(("parent", Need.STARTED),))
+    desk.start("parent")
+    desk.end("child")
+    desk.end("parent", m.Cause.FAILED)
+    assert ran(retry(desk, "child", "parent")) == ["parent"]
+    assert ran(desk.start("parent")) == ["child"]
+
+
+@pytest.mark.parametrize(("cause", "resumed"), [(m.Cause.FAILED, True), (m.Cause.SUCCEEDED, False)])
+def test_a_retry_resumes_from_a_checkpoint_unless_the_work_was_done(desk, cause, resumed):
+    desk.submit("u", checkpoint_signal=10)
+    desk.end("u", m.Cause.CHECKPOINTED)
+    desk.end("u", cause)
+    assert [order.resumed for order in retry(desk, "u")] == [resumed]

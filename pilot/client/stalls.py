@@ -1,0 +1,82 @@
+"""Why a wait can never end, from what this process knows of the Session."""
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
+from typing import TYPE_CHECKING
+
+from pilot.model.reasons import label, why_stalled
+from pilot.model.records import Pilot, Unit
+from pilot.model.states import FINAL, UNFINISHED, State
+
+if TYPE_CHECKING:
+    from .connection import Connection
+
+_FEW_LOOKUPS = 20
+_QUIET = 1.0  # a unit that waits for one brief child after another is never this long without news
+
+reserved: ContextVar[tuple[str, ...]] = ContextVar("reserved", default=())  # by the blocks that this code runs in
+
+
+def stalled_units(connection: "Connection", units: Sequence[Unit]) -> str | None:
+    # This is asked only once the outbox has been answered, so a unit that is in no entry was never sent.
+    if held := next((unit for unit in units if not unit.entry and unit.state not in FINAL), None):
+        return f"{label(held)} is in a batch() that is still open, and is submitted only as that block ends"
+    return stalled_records(connection, units)
+
+
+def stalled_records(connection: "Connection", units: Iterable[Unit]) -> str | None:
+    """For stored units, of which it reads no more than it must."""
+    own = connection.units(filter(None, (*reserved.get(), connection.spawner())))
+    keepers = {uid: unit._record for uid, unit in own.items()}
+    if connection.inside_unit:
+        keepers |= _deadlocked(connection)
+    return _why(connection, units, keepers.values())
+
+
+def _why(connection: "Connection", units: Iterable[Unit], keepers: Iterable[Unit]) -> str | None:
+    mirror = connection.mirror
+    pilots = {pilot.uid: pilot for pilot in mirror.pilot_records()}
+    return why_stalled(units, mirror.managers, pilots, _walker(connection), time.time(), list(keepers))
+
+
+def _deadlocked(connection: "Connection") -> dict[str, Unit]:
+    """The running units, if all of them wait and together they keep every other unit from starting."""
+    mirror, records = connection.mirror, connection.store.records
+    if any(each.unfinished - each.waiting > each.lending for each in mirror.manager_records()):
+        return {}
+    if time.monotonic() - mirror.moved_at < _QUIET:
+        return {}
+    mirror.fold()
+    lenders = [unit for unit in records.units(state=str(State.EXECUTING)) if unit.needs.held_by is None]
+    queued = records.units(state=[str(State.SCHEDULING), str(State.UNSCHEDULED)])
+    return {unit.uid: unit for unit in lenders} if _why(connection, queued, lenders) else {}
+
+
+def _walker(connection: "Connection") -> Callable[[str], Unit | None]:
+    """Looks units up for a walk along dependencies. Once that proves long, it reads all unfinished units at once."""
+    misses, kept = 0, []
+
+    def lookup(uid: str) -> Unit | None:
+        nonlocal misses
+        if uid not in connection.mirror.units and (misses := misses + 1) == _FEW_LOOKUPS:
+            states = [str(state) for state in UNFINISHED]
+            kept.extend(connection.mirror.load(lambda: connection.store.records.units(state=states)))
+        return connection.lookup(uid)
+
+    return lookup
+
+
+def stalled_pilots(connection: "Connection", pilots: Iterable[Pilot], since: float) -> str | None:
+    """A local pilot stays for as long as its script does, so that script must not wait for it to end by itself."""
+    staying = [
+        pilot.state is State.ACTIVE
+        and pilot.live
+        and (pilot.spec.local and pilot.ends_at is None and pilot.rule is None)
+        and time.monotonic() - since > pilot.spec.idle_timeout
+        for pilot in pilots
+        if pilot.state not in FINAL
+    ]
+    if staying and all(staying) and not any(each.unfinished for each in connection.mirror.managers.values()):
+        return "a local pilot without a runtime stays while a script is attached. Cancel it, or wait for ACTIVE"
+    return None
