@@ -115,6 +115,7 @@ def agents(size: int = 50_000) -> Figures:
                 manager.wait_units(units := pilot.task(echo).map(range(size)))
                 figures[f"per_s_with_{count}"] = size / (time.perf_counter() - began)
                 assert {unit.state for unit in units} == {DONE}
+                figures["agents_that_worked"] = len({unit.pilot_id for unit in units})
                 time.sleep(25 if count > 4 else 0)  # beyond the lease
                 figures["declared_dead"] = sum(
                     each.state != ACTIVE or bool(each.reason) for each in pilots.get_pilots()

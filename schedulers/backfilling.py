@@ -1,7 +1,12 @@
+from collections import deque
 from collections.abc import Iterator, Sequence
+from heapq import heappop, heappush
 
 from pilot.model.scheduler import LOOK_AHEAD, Hold, PilotView, Scheduler, UnitView, WaitingUnits, looked_enough
 from pilot.model.states import State
+
+# Pilots by minus their free share of cores. A key is brought up to date when it comes first, and can only rise.
+_Heap = list[tuple[float, int, PilotView]]
 
 
 class Backfilling(Scheduler):
@@ -16,21 +21,17 @@ class Backfilling(Scheduler):
     def schedule(self, units: WaitingUnits, pilots: Sequence[PilotView]) -> Iterator[tuple[UnitView, PilotView]]:
         active = [pilot for pilot in pilots if pilot.state is State.ACTIVE]
         # Room only shrinks during a call, so a pilot that is full for a kind of unit is not asked again.
-        roomy: dict[bytes, list[PilotView]] = {}
-        quick: dict[bytes, list[PilotView]] = {}
+        by_uid = {pilot.uid: pilot for pilot in active}
+        roomy: dict[bytes, _Heap] = {}
+        quick: dict[bytes, deque[PilotView]] = {}
         blocked: set[bytes] = set()
         holding = False
         for unit in units if active else ():
             kind = unit.kind
             if kind not in roomy:
-                roomy[kind], quick[kind] = active, active.copy()
-            if roomy[kind]:
-                candidates = [pilot for pilot in roomy[kind] if pilot.has_room(unit)]
-                if candidates:
-                    yield unit, _nearest(unit, candidates)
-                    continue
-                roomy[kind] = [pilot for pilot in roomy[kind] if unit.estimate and pilot.free_in(unit) == 0]
-            if pilot := _next_quick(unit, quick[kind]):
+                roomy[kind], quick[kind] = [(-2.0, turn, pilot) for turn, pilot in enumerate(active)], deque(active)
+            pilot = (_nearest(unit, by_uid) or _idlest(unit, roomy[kind])) if roomy[kind] else None
+            if pilot := pilot or _next_quick(unit, quick[kind]):
                 yield unit, pilot
                 continue
             if not holding and (fitting := [pilot for pilot in active if pilot.can_hold(unit)]):
@@ -44,20 +45,35 @@ class Backfilling(Scheduler):
             units.skip_like(unit, after=LOOK_AHEAD if roomy[kind] else 0)
 
 
-def _nearest(unit: UnitView, candidates: list[PilotView]) -> PilotView:
-    """The pilot that holds most of the unit's inputs, or else the idlest."""
-    if len(candidates) == 1:
-        return candidates[0]
-    for uid in unit.parent_pilots:
-        for pilot in candidates:
-            if pilot.uid == uid:
-                return pilot
-    return max(candidates, key=lambda pilot: pilot.free_cores / pilot.cores)
+def _nearest(unit: UnitView, pilots: dict[str, PilotView]) -> PilotView | None:
+    """The pilot with room that holds most of the unit's inputs."""
+    for uid in unit.parent_pilots if len(pilots) > 1 else ():
+        if uid in pilots and pilots[uid].has_room(unit):
+            return pilots[uid]
+    return None
 
 
-def _next_quick(unit: UnitView, pilots: list[PilotView]) -> PilotView | None:
+def _idlest(unit: UnitView, heap: _Heap) -> PilotView | None:
+    """The idlest pilot with room. Those that have none for any unit of this kind leave the heap."""
+    kept, found = [], None
+    while heap and found is None:
+        key, turn, pilot = entry = heappop(heap)
+        if not pilot.has_room(unit):
+            if unit.estimate and pilot.free_in(unit) == 0:  # a briefer unit may pass the place that is held there
+                kept.append(entry)
+        elif heap and (now := -pilot.free_cores / pilot.cores) > key:
+            heappush(heap, (now, turn, pilot))
+        else:
+            kept.append(entry)
+            found = pilot
+    for entry in kept:
+        heappush(heap, entry)
+    return found
+
+
+def _next_quick(unit: UnitView, pilots: deque[PilotView]) -> PilotView | None:
     while pilots:
-        pilot = pilots.pop(0)
+        pilot = pilots.popleft()
         if pilot.can_queue(unit):
             pilots.append(pilot)
             return pilot

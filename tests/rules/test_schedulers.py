@@ -247,3 +247,16 @@ def test_backfilling_keeps_cores_busy_and_its_promise_to_the_first_blocked_unit(
     assert sum(seconds * cores for seconds, cores in work) / (64 * cluster.run()) >= 0.955
     assert len(promises) > 100
     assert max(cluster.processes[uid].started - due for uid, due in promises.items()) < overrun + 0.03
+
+
+def test_a_unit_costs_the_same_however_many_pilots_have_room():
+    def calls(pilots):
+        desk = Desk()
+        for at in range(pilots):
+            desk.add_pilot(f"p{at}", cores=512 // pilots)
+        desk.apply("client", [m.SubmitUnits([new_unit(f"u{at}", MANAGER) for at in range(512)])])
+        with cProfile.Profile() as profile:
+            assert len(desk.rules.decide().orders) == pilots
+        return sum(each.callcount for each in profile.getstats())
+
+    assert calls(128) < 1.5 * calls(4)
