@@ -59,19 +59,19 @@ class CommandJob(Job):
     def _spawn(self) -> None:
         host, settings, place = self.host, self.settings, self.booking.place
         threads = self.profile.cores / ranks_of(self.profile) if self._is_mpi else self.profile.cores
-        variables, launcher = host.slot_variables(threads, place.devices), []
+        variables = {"PILOT_UNIT_ID": self.order.uid, "PILOT_ATTEMPT": str(self.order.number), "PWD": self._folder}
+        launcher = []
         if self._is_mpi:
             variables |= {name: value for name, value in mpi.DEFAULTS.items() if name not in host.environment}
             line = host.ticket.spec.mpi_launch
             launcher = mpi.launcher(self._shares(), max(1, int(threads)), host.machine.gpus.variable, line)
-        variables |= {"PILOT_UNIT_ID": self.order.uid, "PILOT_ATTEMPT": str(self.order.number), "PWD": self._folder}
-        whole = host.environment | variables if settings.expand else variables
+        whole = host.environment | host.slot_variables(threads, place.devices) | variables if settings.expand else {}
         own = own_environment(settings, whole)
         argv = command_line(settings, whole | own, launcher, shield=self.profile.checkpoint_signal)
         try:
             if "PATH" in own and "/" not in argv[0]:  # posix_spawnp would search the agent's
                 argv[0] = shutil.which(argv[0], path=own["PATH"]) or argv[0]
-            environment = host.encoded_environment | encoded(variables | own)
+            environment = host.slot_environment(threads, place.devices) | encoded(variables | own)
             descriptors = self._sandbox.descriptors
             self.tree = host.processes.spawn(argv, environment, descriptors, self._folder, place.cores, self._ended)
         except OSError as error:
@@ -94,6 +94,7 @@ class CommandJob(Job):
 
     def _ended(self, tree: Tree) -> None:
         assert tree.code is not None and tree.usage is not None
+        self._sandbox.recycle()
         (stdout, stdout_size), (stderr, stderr_size) = self._sandbox.tail(1), self._sandbox.tail(2)
         # The kernel's peak for a child starts at the agent's own, so below that a sample knows better.
         peak = tree.usage.ru_maxrss * 1024

@@ -4,6 +4,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from pilot.launchers.base import AgentTicket
 from pilot.linux import steady_time
@@ -50,12 +51,16 @@ class Host:
         if gpus.numbered_by_nvml:
             self.environment["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # CUDA's own order is by speed
         self.encoded_environment = encoded(self.environment)
+        self.slot_environment = lru_cache(64)(self._slot_environment)
 
     def slot_variables(self, threads: float, devices: tuple[int, ...]) -> dict[str, str]:
         gpus = self.machine.gpus
         variables = dict.fromkeys(THREAD_VARIABLES, str(max(1, int(threads))))
         variables[gpus.variable] = ",".join(gpus.ids[device] for device in devices)
         return variables
+
+    def _slot_environment(self, threads: float, devices: tuple[int, ...]) -> dict[bytes, bytes]:
+        return self.encoded_environment | encoded(self.slot_variables(threads, devices))
 
 
 def encoded(environment: dict[str, str]) -> dict[bytes, bytes]:

@@ -87,6 +87,10 @@ class Link:
         self._due.set()
 
     @property
+    def unsent(self) -> int:
+        return len(self._reports)
+
+    @property
     def settled(self) -> bool:
         """All reports are in the store."""
         with self._lock:

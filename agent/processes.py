@@ -39,7 +39,7 @@ class Tree:
 class Processes:
     def __init__(self, reactor: Reactor) -> None:
         self._reactor = reactor
-        self._pid, self._mask = os.getpid(), linux.affinity()
+        self._pid, self._mask = os.getpid(), frozenset(linux.affinity())
         self._trees: dict[int, Tree] = {}
         self._marks = map(str, itertools.count())
         self._pressing = False
@@ -72,6 +72,7 @@ class Processes:
             )
         finally:
             if narrowed:
+                linux.pin(self._mask.difference(cores))  # or this thread would wait for the child to yield the core
                 linux.pin(self._mask)
             os.chdir("/")
         self._trees[tree.pid] = tree

@@ -38,6 +38,7 @@ from .worker_pool import WorkerPool
 
 log = logging.getLogger(__name__)
 _FLUSH_AFTER = 0.03
+_MOST_FLUSH_DELAYS = 2
 _WATCH_EVERY = 0.1
 _HAND_BACK_AFTER = 1.0  # another pilot may be idle, or the service may want the place for a wider unit
 _REPORT_PATIENCE = 3600.0  # how long a leaving agent keeps its reports for an absent store
@@ -248,7 +249,10 @@ class Runner:
             self._flushing = True
             self._reactor.later(_FLUSH_AFTER, self._flush)
 
-    def _flush(self) -> None:
+    def _flush(self, delays: int = _MOST_FLUSH_DELAYS) -> None:
+        if delays and len(self._queue) > 2 * self._link.unsent:  # no hurry, and a batch costs every process a turn
+            self._reactor.later(_FLUSH_AFTER, partial(self._flush, delays - 1))
+            return
         self._flushing = False
         self._link.flush()
 

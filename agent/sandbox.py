@@ -4,11 +4,17 @@ import contextlib
 import itertools
 import os
 import shutil
+from functools import cache
 
 from pilot.launchers.files import STREAMS, remove
 from pilot.model.work import TAIL_BYTES, Settings
 
-_SORTED = tuple(sorted(STREAMS))
+_SORTED = sorted(STREAMS)
+
+
+@cache
+def _no_input() -> int:
+    return os.open(os.devnull, os.O_RDONLY)
 
 
 class Spares:
@@ -39,10 +45,10 @@ class Spares:
     def keep(self, path: str, stdout: int, stderr: int) -> bool:
         """Take a sandbox over if it is as good as new."""
         try:
-            folder, *files = (os.stat(each) for each in (path, stdout, stderr))
-            if any(file.st_size or file.st_nlink != 1 for file in files) or tuple(sorted(os.listdir(path))) != _SORTED:
+            folder, out, err = os.stat(path), os.fstat(stdout), os.fstat(stderr)
+            if out.st_size or err.st_size or out.st_nlink != 1 or err.st_nlink != 1:
                 return False
-            if [each.st_mode for each in (folder, *files)] != self._modes:
+            if [folder.st_mode, out.st_mode, err.st_mode] != self._modes or sorted(os.listdir(path)) != _SORTED:
                 return False
             os.rename(path, spare := f"{self._prefix}.{next(self._serial)}")
         except OSError:
@@ -66,6 +72,7 @@ class Sandbox:
         self.path, self._spares = path, spares
         self.descriptors: dict[int, int] = {}  # the unit's to ours
         self._own: dict[int, str] = {}  # files that exist only to catch output
+        self._recycled = False
 
     def make(self) -> None:
         if self._spares is not None and (taken := self._spares.take(self.path)):
@@ -84,7 +91,9 @@ class Sandbox:
 
     def open_streams(self, settings: Settings, folder: str, number: int, resumed: bool) -> None:
         """Open the standard streams of try `number`. The user's relative paths start from `folder`."""
-        self.descriptors[0] = os.open(os.path.join(folder, settings.stdin or os.devnull), os.O_RDONLY)
+        self.descriptors[0] = (
+            os.open(os.path.join(folder, settings.stdin), os.O_RDONLY) if settings.stdin else _no_input()
+        )
         if 1 in self.descriptors:
             return
         flags = os.O_RDWR | os.O_CREAT | os.O_APPEND | (0 if resumed else os.O_TRUNC)
@@ -101,21 +110,25 @@ class Sandbox:
         if self._spares is not None:
             self._spares.note_new(self.path, self.descriptors[1], self.descriptors[2])
 
+    def recycle(self) -> None:
+        """Once the unit has ended: give the sandbox to the spares, if they want it and it is untouched."""
+        spares, streams = self._spares, self.descriptors
+        if spares is not None and spares.wanted and spares.keep(self.path, streams[1], streams[2]):
+            del streams[1], streams[2]
+            self._recycled = True
+
     def tail(self, descriptor: int) -> tuple[bytes, int]:
         """The end of a stream, and its whole size."""
         try:
-            size = os.fstat(ours := self.descriptors[descriptor]).st_size
-            return os.pread(ours, TAIL_BYTES, max(0, size - TAIL_BYTES)) if size else b"", size
-        except (KeyError, OSError):
+            size = os.fstat(self.descriptors[descriptor]).st_size if descriptor in self.descriptors else 0
+            return os.pread(self.descriptors[descriptor], TAIL_BYTES, max(0, size - TAIL_BYTES)) if size else b"", size
+        except OSError:
             return b"", 0
 
     def close(self) -> bool:
         """Remove what is empty, the sandbox included. Says whether the sandbox is still there."""
-        spares, streams = self._spares, self.descriptors
-        if spares is not None and spares.wanted and 2 in streams and spares.keep(self.path, streams[1], streams[2]):
-            os.close(streams.pop(0))
-            streams.clear()
-            return False
+        if self.descriptors.get(0) == _no_input():
+            del self.descriptors[0]
         for descriptor, ours in self.descriptors.items():
             with contextlib.suppress(OSError):
                 # A unit may have put a file of its own under that name.
@@ -123,6 +136,8 @@ class Sandbox:
                     os.unlink(self._own[descriptor])
             os.close(ours)
         self.descriptors = {}
+        if self._recycled:
+            return False
         try:
             os.rmdir(self.path)
         except OSError as error:

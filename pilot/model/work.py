@@ -51,11 +51,12 @@ class Work(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     call: bytes = b""  # the pickled arguments
 
 
+_to_json = json.JSONEncoder(separators=(",", ":"), sort_keys=True).encode
 decode_work = msgspec.msgpack.Decoder(Work).decode
 
 
 def encode_settings(fields: dict[str, Any]) -> bytes:
-    return json.dumps(fields, separators=(",", ":"), sort_keys=True).encode()
+    return _to_json(fields).encode()
 
 
 @lru_cache(maxsize=256)
