@@ -1,6 +1,7 @@
 """One try of a unit on this node, from its booking to its report."""
 
 import os
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -20,6 +21,8 @@ from .processes import GRACE, Processes, Tree
 from .reactor import Reactor
 from .sandbox import Spares
 from .slots import Booking
+
+_CODEC = sys.getfilesystemencoding(), sys.getfilesystemencodeerrors()  # os.fsencode, at half the cost
 
 
 @dataclass
@@ -64,7 +67,7 @@ class Host:
 
 
 def encoded(environment: dict[str, str]) -> dict[bytes, bytes]:
-    return {os.fsencode(name): os.fsencode(value) for name, value in environment.items()}
+    return {name.encode(*_CODEC): value.encode(*_CODEC) for name, value in environment.items()}
 
 
 class Job(ABC):

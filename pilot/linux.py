@@ -7,6 +7,7 @@ import signal
 import termios
 import time
 from collections.abc import Iterable, Iterator
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -44,8 +45,10 @@ def affinity() -> list[int]:
 
 def pin(cores: Iterable[int], pid: int = 0) -> None:
     """Restrict a thread (the calling one by default), and what it starts from now on, to these cores."""
-    with contextlib.suppress(OSError):  # a cpuset may have shrunk, or the process ended
+    try:
         os.sched_setaffinity(pid, cores)
+    except OSError:  # a cpuset may have shrunk, or the process ended
+        return
 
 
 def pin_process(cores: Iterable[int], pid: int) -> None:
@@ -131,7 +134,15 @@ def exists(pid: int) -> bool:
 
 def newest_pid() -> int:
     """The process id that was given out last; 0 if the system does not tell."""
-    return int((_read("/proc/loadavg").split() or [b"0"])[-1])
+    try:
+        return int(os.pread(_load_average(), 128, 0).split()[-1])
+    except (OSError, IndexError):
+        return 0
+
+
+@cache
+def _load_average() -> int:
+    return os.open("/proc/loadavg", os.O_RDONLY)
 
 
 def capacity(root: Path = Path("/")) -> tuple[int, int]:

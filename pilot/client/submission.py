@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from .handles import ComputeUnit
 
 _PART = 5000
-_FIXED = ("function", "args", "kwargs", "cache")
+_OF_THE_CALL = ("function", "args", "kwargs")
+_FIXED = (*_OF_THE_CALL, "cache")
 
 
 class Drafter:
@@ -65,10 +66,15 @@ def draft_new(
     connection: "Connection", manager: str, descriptions: list[Any], kind: type[ComputeUnitDescription]
 ) -> Drafts:
     drafts = Drafts()
+    template, earlier = None, None
     for position, description in enumerate(descriptions):
         try:
             chosen = kind.checked(description)
-            drafter = Drafter(connection, manager, Template(chosen), chosen.get("function"))
+            shared = chosen | dict.fromkeys(chosen.keys() & _OF_THE_CALL)
+            # Equal metadata may still differ in JSON, as 1 and True do.
+            if template is None or shared != earlier or "metadata" in shared:
+                template, earlier = Template(chosen), shared
+            drafter = Drafter(connection, manager, template, chosen.get("function"))
             drafter.add(drafts, chosen.get("args", ()), chosen.get("kwargs", {}))
         except BadParameter as error:
             which = f"Unit {position + 1} of {len(descriptions)}: " if len(descriptions) > 1 else ""

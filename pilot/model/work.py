@@ -1,6 +1,7 @@
 """The part of a unit that says what to run. The service stores it unread."""
 
 import json
+import re
 from functools import lru_cache
 from typing import Any
 from urllib.parse import quote
@@ -51,6 +52,7 @@ class Work(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     call: bytes = b""  # the pickled arguments
 
 
+_is_plain = re.compile(r"\w[\w.]*", re.ASCII).fullmatch
 _to_json = json.JSONEncoder(separators=(",", ":"), sort_keys=True).encode
 decode_work = msgspec.msgpack.Decoder(Work).decode
 
@@ -66,6 +68,8 @@ def settings_of(encoded: bytes) -> Settings:
 
 def file_name(text: str) -> str:
     """`text` as one harmless path component."""
+    if _is_plain(text):
+        return text
     name = quote(text, safe="[],")
     return "%2E" + name[1:] if name.startswith(".") else name
 
