@@ -1,6 +1,6 @@
 """Prepares a manager's new and retried units."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from pilot.model.errors import BadParameter
@@ -34,13 +34,13 @@ class Drafter:
         self._packed = None if function is None else packed_function(function, manager)
         self._keys = CacheKeys(connection, manager, template, function) if template.chosen.get("cache") else None
 
-    def parts(self, calls: list[tuple[Any, ...]], kwargs: Mapping[str, Any]) -> list[Drafts]:
+    def parts(self, calls: Iterable[tuple[Any, ...]], kwargs: Mapping[str, Any]) -> list[Drafts]:
         """All are drafted before any is sent, so that a bad argument submits nothing. Parts keep batches small."""
         parts = []
-        for start in range(0, len(calls), _PART):
-            parts.append(drafts := Drafts())
-            for args in calls[start : start + _PART]:
-                self.add(drafts, args, kwargs)
+        for position, args in enumerate(calls):
+            if position % _PART == 0:
+                parts.append(drafts := Drafts())
+            self.add(drafts, args, kwargs)
         return parts
 
     def add(self, drafts: Drafts, args: tuple[Any, ...], kwargs: Mapping[str, Any], uid: str | None = None) -> None:

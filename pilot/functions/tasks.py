@@ -5,7 +5,7 @@ import inspect
 import os
 import pkgutil
 import subprocess
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import Enum
 from types import FunctionType, MethodType
 from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
@@ -23,7 +23,7 @@ from .context import default_target, send
 
 P = ParamSpec("P")
 R = TypeVar("R")
-Calls = list[tuple[Any, ...]]  # the positional arguments of each
+Calls = Iterable[tuple[Any, ...]]  # the positional arguments of each
 _METHODS = {"afterany": "after_any", "afterok": "depends_on", "afternotok": "after_failure", "after": "after_start"}
 _NOT_OPTIONS = ("function", "args", "kwargs", "executable", "arguments", "command", "kernel")
 
@@ -83,7 +83,7 @@ class Task(Generic[P, R]):
 
     def distribute(self, /, *args: Any, **kwargs: Any) -> ComputeUnit:
         """Submit a call in the background. Units among the arguments arrive as their results."""
-        return self._submit([args], kwargs)[0]
+        return self._submit([args], len(args), kwargs)[0]
 
     def distribute_and_wait(self, /, *args: Any, **kwargs: Any) -> R:
         return self.distribute(*args, **kwargs).result()  # type: ignore[no-any-return]
@@ -91,12 +91,12 @@ class Task(Generic[P, R]):
     def map(self, /, *iterables: Iterable[Any], **kwargs: Any) -> list[ComputeUnit]:
         """A unit for each item, or for each row of several equally long iterables. All calls get `kwargs`."""
         try:
-            rows = [list(each) for each in iterables]
+            rows = [each if isinstance(each, Sequence) else list(each) for each in iterables]
         except TypeError as error:
             raise BadCall(f"map() takes iterables: {error}.") from error
         if len(lengths := {len(each) for each in rows}) != 1:
             raise BadCall(f"map() takes one or more iterables of one length, not of lengths {sorted(lengths)}.")
-        return self._submit(list(zip(*rows, strict=True)), kwargs)
+        return self._submit(zip(*rows, strict=True), len(rows), kwargs) if rows[0] else []
 
     def with_options(self, **options: Any) -> Self:
         """A copy with other description fields. None restores a default."""
@@ -131,11 +131,10 @@ class Task(Generic[P, R]):
         changed.__dict__.update(self.__dict__, options=options, _template=None)
         return changed
 
-    def _submit(self, calls: Calls, kwargs: dict[str, Any]) -> list[ComputeUnit]:
-        if not calls:
-            return []
-        if (shape := (len(calls[0]), *kwargs)) not in self._good_shapes:
-            check_signature(self.function, calls[0], kwargs)
+    def _submit(self, calls: Calls, width: int, kwargs: dict[str, Any]) -> list[ComputeUnit]:
+        """Each call has `width` positional arguments."""
+        if (shape := (width, *kwargs)) not in self._good_shapes:
+            check_signature(self.function, (None,) * width, kwargs)
             self._good_shapes.add(shape)
         connection, manager = default_target()
         units: list[ComputeUnit] = []
