@@ -1,6 +1,7 @@
 """Prepares a manager's new and retried units."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from pilot.model.errors import BadParameter
@@ -34,14 +35,15 @@ class Drafter:
         self._packed = None if function is None else packed_function(function, manager)
         self._keys = CacheKeys(connection, manager, template, function) if template.chosen.get("cache") else None
 
-    def parts(self, calls: Iterable[tuple[Any, ...]], kwargs: Mapping[str, Any]) -> list[Drafts]:
+    def parts(self, calls: Iterable[tuple[Any, ...]], kwargs: Mapping[str, Any]) -> Iterator[Drafts]:
         """All are drafted before any is sent, so that a bad argument submits nothing. Parts keep batches small."""
-        parts = []
+        parts: deque[Drafts] = deque()
         for position, args in enumerate(calls):
             if position % _PART == 0:
                 parts.append(drafts := Drafts())
             self.add(drafts, args, kwargs)
-        return parts
+        while parts:  # let go of each, since its records are soon replaced by the journal's
+            yield parts.popleft()
 
     def add(self, drafts: Drafts, args: tuple[Any, ...], kwargs: Mapping[str, Any], uid: str | None = None) -> None:
         connection, template, keys, key = self._connection, self._template, self._keys, None

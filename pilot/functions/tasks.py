@@ -146,7 +146,7 @@ class Task(Generic[P, R]):
             units += send(connection, drafts)
         return units
 
-    def _draft(self, connection: Connection, manager: str, calls: Calls, kwargs: dict[str, Any]) -> list[Drafts]:
+    def _draft(self, connection: Connection, manager: str, calls: Calls, kwargs: dict[str, Any]) -> Iterable[Drafts]:
         if (template := self._template) is None or template.folder != os.getcwd():
             template = self._template = Template({"function": True, "name": name_of(self.function)} | self.options)
         return Drafter(connection, manager, template, self._original).parts(calls, kwargs)
@@ -211,7 +211,7 @@ def task(function: Any = None, /, call_policy: CallPolicy | str = CallPolicy.LOC
 class _Shell(Task[[Any], str]):
     """Its units are commands, which run in the submitter's folder unless they stage files."""
 
-    def _draft(self, connection: Connection, manager: str, calls: Calls, kwargs: dict[str, Any]) -> list[Drafts]:
+    def _draft(self, connection: Connection, manager: str, calls: Calls, kwargs: dict[str, Any]) -> Iterable[Drafts]:
         drafts = Drafts()
         staged = "input_staging" in self.options or "output_staging" in self.options
         for args in calls:
