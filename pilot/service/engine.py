@@ -49,6 +49,11 @@ class Engine:
         self._unread = 0  # no agent or client needs entries up to this one
         self.written = self.mark = self._floor = 0
 
+    @property
+    def unfolded(self) -> int:
+        """How many ended units are held until the records have them."""
+        return 0 if (rules := self.rules) is None else len(rules.ledger.retired)
+
     def step(
         self, now: float, tick: bool = False, on_written: Callable[[Step], None] = lambda step: None
     ) -> Step | None:

@@ -41,6 +41,7 @@ log = logging.getLogger(__name__)
 _TICK = BEAT / 2
 _TIDY_EVERY = 0.25
 _FOLD_EVERY = 4.0
+_MANY_UNFOLDED = 30_000
 _SCHEDULER_PATIENCE = 10.0
 _OUTAGE_PATIENCE = 24 * 3600.0
 _RESTING_PATIENCE = 3 * LEASE  # with nothing to watch; the next client starts another service
@@ -123,6 +124,8 @@ class Service:
             self._act(step)
             if rules.at_rest and (rules.ledger.session.erase or (tick and step is None and not engine.clients)):
                 return
+            if engine.unfolded > 2 * _MANY_UNFOLDED:  # leave the interpreter to the fold, or memory would grow
+                time.sleep(min(_TICK, steady_time() - clock))
             # Only writers on other hosts, which cannot ring, need quick polling.
             remote = engine.clients - self._listeners or any(
                 not site.pilot.spec.local and site.pilot.state is not State.LAUNCHING
@@ -192,7 +195,7 @@ class Service:
         seen, folded = 0, time.monotonic()
         while not self._leaving.wait(_TIDY_EVERY):
             written = self._engine.written
-            due = written == seen or time.monotonic() - folded > _FOLD_EVERY
+            due = written == seen or time.monotonic() - folded > _FOLD_EVERY or self._engine.unfolded > _MANY_UNFOLDED
             with contextlib.suppress(DatabaseError, DoesNotExist):
                 self._engine.tidy(fold=due)
             seen, folded = written, time.monotonic() if due else folded
