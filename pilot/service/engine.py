@@ -152,8 +152,9 @@ class Engine:
     def tidy(self, thorough: bool = False, fold: bool = True) -> None:
         """Fold the journal, and delete what is no longer needed. It may run on another thread than `step`."""
         store = self._store
-        if fold and self.mark < self.written:
-            self.mark = store.journal.fold(self.written)
+        until = self.written if fold else 0
+        while self.mark < until:  # a part at a time, so that the rules can let go of each
+            self.mark = store.journal.fold(self.mark + 1)
         if answered := self._answered.copy():
             store.inbox.discard(answered)
             self._answered -= answered

@@ -125,7 +125,7 @@ class Service:
             if rules.at_rest and (rules.ledger.session.erase or (tick and step is None and not engine.clients)):
                 return
             if engine.unfolded > 2 * _MANY_UNFOLDED:  # leave the interpreter to the fold, or memory would grow
-                time.sleep(min(_TICK, steady_time() - clock))
+                time.sleep(min(1.5 * BEAT, 4 * (steady_time() - clock)))
             # Only writers on other hosts, which cannot ring, need quick polling.
             remote = engine.clients - self._listeners or any(
                 not site.pilot.spec.local and site.pilot.state is not State.LAUNCHING
