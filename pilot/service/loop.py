@@ -41,7 +41,7 @@ log = logging.getLogger(__name__)
 _TICK = BEAT / 2
 _TIDY_EVERY = 0.25
 _FOLD_EVERY = 4.0
-_MANY_UNFOLDED = 30_000
+_MANY_UNFOLDED = 50_000
 _SCHEDULER_PATIENCE = 10.0
 _OUTAGE_PATIENCE = 24 * 3600.0
 _RESTING_PATIENCE = 3 * LEASE  # with nothing to watch; the next client starts another service
@@ -124,7 +124,7 @@ class Service:
             self._act(step)
             if rules.at_rest and (rules.ledger.session.erase or (tick and step is None and not engine.clients)):
                 return
-            if engine.unfolded > 2 * _MANY_UNFOLDED:  # leave the interpreter to the fold, or memory would grow
+            if engine.unfolded > 3 * _MANY_UNFOLDED:  # leave the interpreter to the fold, or memory would grow
                 time.sleep(min(1.5 * BEAT, 4 * (steady_time() - clock)))
             # Only writers on other hosts, which cannot ring, need quick polling.
             remote = engine.clients - self._listeners or any(

@@ -22,7 +22,7 @@ _blob = Decoder(Blob).decode
 _SPILLED = b"\xc1"  # the one byte that MessagePack never uses
 _ENTRIES_PER_READ = 1000
 _BYTES_PER_READ = 2 << 20
-_RECORDS_PER_FOLD = 30_000
+_RECORDS_PER_FOLD = 80_000  # the more, the fewer units are written both before and after they run
 
 
 class Page(list[Entry]):
