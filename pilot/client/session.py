@@ -79,6 +79,7 @@ class Session:
             backend.close()
             raise
         self._reconnected = uid is not None and not resume
+        self._only_read = self._reconnected and self.closed  # it can take no calls
         self._resources, self._lock = Resources(), threading.RLock()
         self._managers: dict[str, BaseManager] = {}
         mirror = connection.mirror

@@ -41,7 +41,7 @@ def innermost_session() -> Session | None:
     """This thread's, or else the process's."""
     found, thread = None, threading.current_thread()
     for session in reversed(open_sessions):
-        if session not in private_sessions:
+        if session not in private_sessions and not session._only_read:
             if session._opener is thread:
                 return session
             found = found or session

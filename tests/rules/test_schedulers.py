@@ -260,3 +260,13 @@ def test_a_unit_costs_the_same_however_many_pilots_have_room():
         return sum(each.callcount for each in profile.getstats())
 
     assert calls(128) < 1.5 * calls(4)
+
+
+@pytest.mark.parametrize("brief", [300, 333, 1000])
+def test_long_units_queued_behind_brief_ones_leave_no_core_idle_for_two_seconds(brief):
+    cluster = Cluster()
+    for pilot in "pq":
+        cluster.add_pilot(pilot, cores=2)
+    lengths = [0.002] * brief + [100, 0.002, 100, 0.002, 100, 0.002, 100]  # so that one pilot is dealt the long ones
+    cluster.request(m.SubmitUnits([new_unit(f"u{at}", MANAGER, length) for at, length in enumerate(lengths)]))
+    assert cluster.run() < brief * 0.002 / 4 + 2 + 100
