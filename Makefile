@@ -4,12 +4,12 @@ PYTEST_ARGS ?=
 
 BIN := .venv/bin
 
-.PHONY: demo test lint chaos bench mongod .tools/compose
+.PHONY: demo test lint chaos bench mongod compiled .tools/compose
 
 demo: .venv/.installed
 	$(BIN)/python examples/demo.py
 
-test: mongod
+test: mongod compiled
 	$(BIN)/python -m pytest -n $(JOBS) $(PYTEST_ARGS)
 
 lint: .venv/.installed-test
@@ -17,11 +17,15 @@ lint: .venv/.installed-test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-chaos: mongod
+chaos: mongod compiled
 	$(BIN)/python -m tests.chaos
 
-bench: mongod
+bench: mongod compiled
 	$(BIN)/python -m benchmarks
+
+# As an installation would. Where Python is told to write no bytecode, each new process would compile it all again.
+compiled: .venv/.installed-test
+	@$(BIN)/python -m compileall -q pilot agent schedulers
 
 # Fetches one into the user's cache folder, unless one is on PATH.
 mongod: .venv/.installed-test

@@ -12,6 +12,7 @@ import pytest
 
 from pilot import ACTIVE, Session, UnitManager
 from pilot.cli.failures import Failure, by_cause
+from tests.faults.tools import pause
 from tests.support import eventually, processes_of
 
 NAMES = ["=HYPERLINK(1)", "\x1b]0;title\x07[red]x", "-1.5", "a;=b"]
@@ -98,8 +99,11 @@ def test_serve_brings_back_a_service_that_is_gone(cli, pilot_home, session, mana
     manager.submit_units({"command": "until test -e go; do sleep 0.05; done", "cwd": cli.folder})
     service = psutil.Process(session.status()["service"]["pid"])
     session.detach()
-    for process in (service.parent(), service):
-        assert process in processes_of(pilot_home)
+    both = service.parent(), service
+    assert set(both) <= set(processes_of(pilot_home))
+    for process in both:  # or the survivor would replace the other
+        pause(process)
+    for process in both:
         process.kill()
     eventually(lambda: service not in processes_of(pilot_home))
     (served,) = cli.json("serve")

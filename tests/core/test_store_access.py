@@ -25,6 +25,7 @@ def query(url, table, session, state):
         with pymongo.MongoClient(url) as client:
             return {each["uid"] for each in client.tests[table].find({"session": session, "state": state})}
     with contextlib.closing(apsw.Connection(url.removeprefix("sqlite:///"))) as db:
+        db.set_busy_timeout(10_000)  # the last process to leave locks the file while it folds the log in
         return {uid for (uid,) in db.execute(f"SELECT uid FROM {table} WHERE session=? AND state=?", (session, state))}
 
 
