@@ -20,7 +20,7 @@ from pilot.store.bells import Backoff, Bell, listens, new_uid, service_bell
 from pilot.store.session_store import SessionStore
 
 log = logging.getLogger(__name__)
-_BEATS_PER_CHECK = 3
+_CHECK_EVERY = 8 * BEAT  # within a lease, so it is due as soon as a silence that could count as death is over
 
 
 class Payload(Struct, frozen=True, gc=False):
@@ -117,6 +117,7 @@ class Link:
 
     def _receive(self) -> None:
         position, counter, beaten, backoff, near = None, 0, -BEAT, Backoff(0.1), False
+        checked = time.monotonic()
         while not self.dismissed:
             try:
                 if position is None:
@@ -127,8 +128,8 @@ class Link:
                     self._store.records.beat(
                         Beat(self.uid, Role.AGENT, counter, socket.gethostname(), os.getpid(), position)
                     )
-                    if counter % _BEATS_PER_CHECK == 0:
-                        mark = self._check_in()
+                    if beaten - checked >= _CHECK_EVERY:
+                        mark, checked = self._check_in(), beaten
                 last, orders = self._store.journal.orders(self.uid, position)
                 if orders:
                     self._deliver([(order, self._fetch(order) if isinstance(order, Run) else None) for order in orders])

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from .connection import Connection
     from .handles import ComputeUnit
 
-_PART = 5000
+_FIRST_PART, _LARGEST_PART = 5000, 20_000  # the first starts soon; large ones give many agents whole batches
 _OF_THE_CALL = ("function", "args", "kwargs")
 _FIXED = (*_OF_THE_CALL, "cache")
 
@@ -38,8 +38,10 @@ class Drafter:
     def parts(self, calls: Iterable[tuple[Any, ...]], kwargs: Mapping[str, Any]) -> Iterator[Drafts]:
         """All are drafted before any is sent, so that a bad argument submits nothing. Parts keep batches small."""
         parts: deque[Drafts] = deque()
+        end = 0
         for position, args in enumerate(calls):
-            if position % _PART == 0:
+            if position == end:
+                end += min(max(_FIRST_PART, position), _LARGEST_PART)
                 parts.append(drafts := Drafts())
             self.add(drafts, args, kwargs)
         while parts:  # let go of each, since its records are soon replaced by the journal's
