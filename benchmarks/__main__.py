@@ -24,7 +24,7 @@ OUTPUT = ROOT / "build" / "bench"
 PEERS = ROOT / ".tools" / "peers"
 STORES = ("SQLite", "MongoDB")
 _FULL = "commands=5000 functions=20000 chain=500"
-# The peers get runs of about ten seconds; their rates do not rise with more.
+# The peers get fewer units, to keep a round short. HyperQueue's wait polls once a second, so its runs last ten.
 TURNS = {
     "Pilot, SQLite": ("pilot", f"{_FULL} submits=20000"),
     "Pilot, MongoDB": ("pilot", f"{_FULL} submits=20000"),
