@@ -94,7 +94,7 @@ def test_status_does_not_read_the_units(cli):
     assert cpu_time(30_000) < 1.5 * cpu_time(1) + 0.1
 
 
-def test_serve_brings_back_a_service_that_is_gone(cli, pilot_home, session, manager):
+def test_serve_brings_back_a_service_that_is_gone(url, cli, pilot_home, session, manager):
     manager.get_pilots()[0].wait(ACTIVE)
     manager.submit_units({"command": "until test -e go; do sleep 0.05; done", "cwd": cli.folder})
     service = psutil.Process(session.status()["service"]["pid"])
