@@ -9,6 +9,7 @@ import os
 import resource
 import signal
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 from pilot import linux
 
@@ -21,7 +22,7 @@ _FEW_PIDS = 200
 
 
 class Tree:
-    """A process in a session of its own, with all that descends from it."""
+    """A process in a session or group of its own, with all that descends from it."""
 
     __slots__ = ("code", "folder", "kill_at", "known", "mark", "on_end", "pid", "started", "usage", "warned")
 
@@ -42,7 +43,7 @@ class Processes:
         self._pid, self._mask = os.getpid(), frozenset(linux.affinity())
         self._trees: dict[int, Tree] = {}
         self._marks = map(str, itertools.count())
-        self._pressing = False
+        self._pressing, self._has_setsid = False, True
         reactor.on_signal(signal.SIGCHLD, self._collect)
 
     def __len__(self) -> int:
@@ -60,16 +61,14 @@ class Processes:
         """Start `argv`, giving it `descriptors` (theirs to ours). `on_end` is called once no process of it is left."""
         tree = Tree(next(self._marks), folder, on_end)
         environment[_MARK.encode()] = tree.mark.encode()
-        actions = [(os.POSIX_SPAWN_DUP2, ours, theirs) for theirs, ours in descriptors.items()]
+        actions: list[tuple[int, ...]] = [(os.POSIX_SPAWN_DUP2, ours, theirs) for theirs, ours in descriptors.items()]
         # posix_spawn can set neither folder nor affinity, but the child inherits both from this thread.
         os.chdir(folder)
         narrowed = 0 < len(cores) < len(self._mask)
         if narrowed:
             linux.pin(cores)
         try:
-            tree.pid = os.posix_spawnp(
-                argv[0], list(argv), environment, file_actions=actions, setsid=True, setsigdef=_DEFAULT_SIGNALS
-            )
+            tree.pid = self._spawn_apart(argv, environment, actions)
         finally:
             if narrowed:
                 linux.pin(self._mask.difference(cores))  # or this thread would wait for the child to yield the core
@@ -77,6 +76,17 @@ class Processes:
             os.chdir("/")
         self._trees[tree.pid] = tree
         return tree
+
+    def _spawn_apart(self, argv: Sequence[str], environment: dict[bytes, bytes], actions: list[tuple[int, ...]]) -> int:
+        start = partial(
+            os.posix_spawnp, argv[0], list(argv), environment, file_actions=actions, setsigdef=_DEFAULT_SIGNALS
+        )
+        if self._has_setsid:
+            try:
+                return start(setsid=True)  # the kernel then shares the cores by session, which favours the agent
+            except NotImplementedError:  # a Python built for an old glibc, such as conda's
+                self._has_setsid = False
+        return start(setpgroup=0)
 
     def end(self, tree: Tree, grace: float = GRACE) -> None:
         """TERM for all its processes, and after `grace` KILL."""
@@ -104,7 +114,7 @@ class Processes:
         return found
 
     def _owner(self, child: linux.Process) -> Tree | None:
-        if (tree := self._trees.get(child.session)) is not None:
+        if (tree := self._trees.get(child.session) or self._trees.get(child.group)) is not None:
             return tree
         mark, folder = linux.environment_value(child.pid, _MARK), linux.working_folder(child.pid)
         candidates = [tree for tree in self._trees.values() if tree.started <= child.started + 0.02]

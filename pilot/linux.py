@@ -61,6 +61,7 @@ def pin_process(cores: Iterable[int], pid: int) -> None:
 class Process(NamedTuple):
     pid: int
     parent: int
+    group: int
     session: int
     started: float  # on the clock of `steady_time`, to a hundredth of a second
     memory: int  # resident
@@ -74,7 +75,7 @@ def processes(pids: Iterable[int] | None = None) -> list[Process]:
         # A zombie whose other threads still run is alive.
         if fields and (fields[0] not in b"ZX" or int(fields[17]) > 1):
             started, memory = int(fields[19]) / _TICKS, int(fields[21]) * _PAGE_SIZE
-            found.append(Process(pid, int(fields[1]), int(fields[3]), started, memory))
+            found.append(Process(pid, int(fields[1]), int(fields[2]), int(fields[3]), started, memory))
     return found
 
 

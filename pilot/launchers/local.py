@@ -33,7 +33,7 @@ class LocalLauncher(Launcher):
                 env=origin.environment | {"PILOT_ID": request.pilot},
                 start_new_session=True,
             )
-        return _job(next(iter(linux.processes([self._child.pid])), linux.Process(self._child.pid, 0, 0, 0, 0)))
+        return _job(next(iter(linux.processes([self._child.pid])), linux.Process(self._child.pid, 0, 0, 0, 0, 0)))
 
     def find(self) -> str | None:
         return _job(min(tagged, key=lambda each: (each.started, each.pid))) if (tagged := self._tagged()) else None

@@ -41,6 +41,31 @@ def test_a_units_whole_family_gets_term_then_kill_before_its_slot_is_free(url, s
         assert (unit.stop_time - unit.start_time).total_seconds() >= 3  # the grace
 
 
+WITHOUT_SETSID = """
+import os
+def posix_spawnp(*args, setsid=False, _real=os.posix_spawnp, **options):
+    if setsid:
+        raise NotImplementedError("posix_spawnp: setsid unavailable on this platform")
+    return _real(*args, **options)
+os.posix_spawnp = posix_spawnp
+"""
+
+
+def test_a_python_that_cannot_spawn_into_a_session_still_keeps_units_apart(session, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(WITHOUT_SETSID)
+    manager = manager_with(session, {"cores": 2, "pre_bootstrap": f"export PYTHONPATH={tmp_path}:$PYTHONPATH"})
+    neighbour = manager.submit_units({"command": "sleep 600", "cwd": tmp_path})
+    neighbour.wait(EXECUTING)
+    # Only its group tells whose the orphan is, since both units may have started it.
+    orphan = "(env -i sh -c 'echo $$ >pid; exec sleep 600' &); until [ -s pid ]; do sleep 0.02; done; cat /proc/$$/stat"
+    fields = manager.submit_units({"command": orphan, "cwd": tmp_path}).result().split()
+    pid, group, its_session = fields[0], fields[4], fields[5]
+    assert pid == group != its_session
+    assert not is_running(int((tmp_path / "pid").read_text()))
+    assert neighbour.state == EXECUTING
+    neighbour.cancel()
+
+
 def test_retries_limits_and_retry_units(url, manager):
     hog = "import time; held = bytearray(b'x') * (150 << 20); time.sleep({})"
     lucky, unlucky, slow, greedy, modest = manager.submit_units(
