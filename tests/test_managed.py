@@ -190,7 +190,7 @@ def test_a_second_host_on_the_same_home_never_starts_another(hosts, folder):
             python(hosts, "n1", f"managed.{call}")
     assert Server(folder).processes() == first
 
-    python(hosts, "login", "managed.start(expose=True)")
+    hosts.run("login", sys.executable, "-m", "pilot", "db", "start", "--expose")
     assert count_from(hosts, "n1", python(hosts, "n1", "print(managed.start())")) == 1
     assert hosts.pids("n1") == []
 

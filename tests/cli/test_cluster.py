@@ -1,10 +1,11 @@
-"""The command line on the login node of a real Slurm."""
+"""The command line on a real Slurm and sshd."""
 
+import os
 import sys
 
 import pytest
 
-from tests.servers import require, slurm
+from tests.servers import require, slurm, sshd
 
 
 def test_a_sweep_runs_on_slurm(tmp_path):
@@ -22,3 +23,17 @@ def test_a_sweep_runs_on_slurm(tmp_path):
         with pytest.raises(RuntimeError, match=r"(?is)exited with 2.*partition"):
             pilot("run", *options, "--queue", "no-such-queue", *sweep)
         assert pilot("run", *options, *sweep) == "".join(f"{n} n {tmp_path}\n" for n in range(1, 5))
+
+        across = ["--pilot-gpus", "4", "--max-pilots", "1", "--ranks", "2", "--cores", "2", "--gpus", "4"]
+        show = ["sh", "-c", "echo $(hostname) $CUDA_VISIBLE_DEVICES"]
+        places = pilot("run", "--db", "managed", "--on", "slurm", "--nodes", "2", *across, "--", *show)
+        assert sorted(places.splitlines()) == ["n1 0,1", "n2 0,1"]
+
+
+def test_a_sweep_runs_over_ssh(cli, mongo_url, tmp_path, monkeypatch):
+    require(sshd.missing())
+    with sshd.Sshd(tmp_path / "sshd") as server:
+        monkeypatch.setenv("PATH", f"{server.bin}:{os.environ['PATH']}")
+        sweep = ["--range", "1-2", "-k", "--", "sh", "-c", "echo {} $HOME"]
+        shown = cli("run", "--db", mongo_url, "--on", "ssh://testhost", *sweep).stdout
+        assert shown == f"1 {server.home}\n2 {server.home}\n"
