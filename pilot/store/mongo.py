@@ -1,25 +1,23 @@
 """The MongoDB back end. It uses nothing that a standalone server lacks."""
 
 import re
-import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from pymongo import InsertOne, MongoClient, ReadPreference, ReplaceOne, WriteConcern
+from pymongo import InsertOne, MongoClient, ReplaceOne
 from pymongo.database import Database
-from pymongo.errors import BulkWriteError, ConfigurationError, ConnectionFailure, DuplicateKeyError, PyMongoError
-from pymongo.read_concern import ReadConcern
+from pymongo.errors import BulkWriteError, ConnectionFailure, DuplicateKeyError, PyMongoError
 
-from pilot.model.errors import BadParameter, DatabaseError
+from pilot.model.errors import DatabaseError
 from pilot.model.records import FORMAT_VERSION
 
 from .address import Address
 from .backend import PAGE, TABLES, Above, Bins, Contains, Row, Where, pages
+from .mongo_link import ClientMaker, Document, Link
 
 P = ParamSpec("P")
 T = TypeVar("T")
-Document = dict[str, Any]
 _DUPLICATE_KEY = 11000
 _MANY_ROWS = 8
 _NOT_ALLOWED = (13, 18)  # Unauthorized, AuthenticationFailed
@@ -53,31 +51,13 @@ def _translated(method: Callable[Concatenate["MongoBackend", P], T]) -> Callable
 
 
 class MongoBackend:
-    def __init__(self, address: Address, client_class: Callable[..., MongoClient[Document]] = MongoClient) -> None:
+    def __init__(self, address: Address, make_client: ClientMaker = MongoClient) -> None:
         self.address = address
-        self._client_class = client_class
-        self._opening = threading.Lock()
-        self._database: Database[Document] | None = None
+        self._link = Link(address, make_client)
 
     @property
     def _db(self) -> Database[Document]:
-        with self._opening:
-            if self._database is None:
-                try:
-                    client = self._client_class(
-                        self.address.url, serverSelectionTimeoutMS=5000, connectTimeoutMS=4000, socketTimeoutMS=15000
-                    )
-                    # Nobody may act on an entry that can still roll back.
-                    self._database = client.get_database(
-                        self.address.database,
-                        write_concern=WriteConcern(w="majority", j=True, wtimeout=10000),
-                        read_concern=ReadConcern("majority"),
-                        read_preference=ReadPreference.PRIMARY,
-                    )
-                except (ConfigurationError, ValueError, OSError) as error:
-                    found = self.address.conceal(str(error))
-                    raise BadParameter(f"database_url {self.address} cannot be used: {found}") from None
-            return self._database
+        return self._link.database
 
     @_translated
     def format_version(self) -> int:
@@ -106,7 +86,8 @@ class MongoBackend:
                     documents, stored = self._write_newer(table, documents, stored), None
 
     def _versions(self, table: str, session: str, rows: Sequence[Row]) -> dict[str, int]:
-        return dict(self.find(table, {"session": session, "uid": [row[0] for row in rows]}, ["uid", "version"]))
+        where = {"session": session, "uid": [row[0] for row in rows]}
+        return dict(self._link.settled(lambda: self.find(table, where, ["uid", "version"])))
 
     def _write_newer(self, table: str, documents: list[Document], stored: Collection[str] | None) -> list[Document]:
         """Returns the documents that clashed."""
@@ -196,19 +177,18 @@ class MongoBackend:
         entries = self._entries(session, agent, after, f"orders.{agent}", 0)
         return [(found["number"], found["orders"][agent]) for found in entries]
 
-    def _entries(self, session: str, agent: str, after: int, field: str, limit: int) -> Iterator[Document]:
+    def _entries(self, session: str, agent: str, after: int, field: str, limit: int) -> list[Document]:
         wanted = {"session": session, "agents": agent, "number": {"$gt": after}}
-        return self._db.journal.find(wanted, ["number", field], sort=[("number", 1)], limit=limit)
+        return self._link.settled(
+            lambda: list(self._db.journal.find(wanted, ["number", field], sort=[("number", 1)], limit=limit))
+        )
 
     @_translated
     def trim(self, session: str, through: int) -> None:
         self._db.journal.delete_many({"session": session, "agents": "", "number": {"$lte": through}})
 
     def close(self) -> None:
-        with self._opening:
-            if self._database is not None:
-                self._database.client.close()
-                self._database = None
+        self._link.close()
 
     def _insert(self, table: str, document: Document) -> bool:
         try:

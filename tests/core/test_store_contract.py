@@ -31,6 +31,7 @@ def backend(request, tmp_path, monkeypatch):
         monkeypatch.setattr(  # pymongo passes a `sort` that mongomock does not know
             BulkOperationBuilder, "add_replace", lambda *given, sort=None, **more: add_replace(*given, **more)
         )
+        monkeypatch.setattr(mongomock.Database, "command", lambda *_: {"setName": "mock"})  # it knows no `hello`
         client = mongomock.MongoClient()
         opened = MongoBackend(Address("mongodb://127.0.0.1", "tests"), lambda *_, **__: client)
     elif request.param == "memory":

@@ -1,0 +1,68 @@
+"""A standalone mongod dies with writes that it has not flushed."""
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor, wait
+
+import pymongo
+import pytest
+
+from pilot import DatabaseError
+from pilot.store import connect
+from pilot.store.address import Address
+from pilot.store.mongo_link import Link
+from tests.servers.mongo import Mongod
+from tests.support import eventually
+
+ROWS = [(f"row{n}", 1, b"body") for n in range(20)]
+
+
+@pytest.fixture
+def server(tmp_path):
+    with Mongod(tmp_path, "--setParameter", "enableTestCommands=1") as started:
+        yield started
+
+
+def hold_flushes(server):
+    point = "pauseJournalFlusherBeforeFlush"
+    passed = server.command({"configureFailPoint": point, "mode": "alwaysOn"})["count"]
+    server.command({"waitForFailPoint": point, "timesEntered": passed + 1, "maxTimeMS": 15_000})
+
+
+def test_no_write_is_acknowledged_or_acted_on_before_it_is_flushed(server):
+    with (
+        contextlib.closing(connect(Address.resolve(f"{server.url}/held"))) as backend,
+        pymongo.MongoClient(server.url) as outsider,
+        ThreadPoolExecutor(6) as pool,
+    ):
+        hold_flushes(server)
+        calls = {
+            "send": pool.submit(backend.send, "s", "writer", 1, b"batch"),
+            "append": pool.submit(backend.append, "s", 1, b"entry", {"agent": b"order"}),
+            "put": pool.submit(backend.put, "blobs", "s", ROWS),
+        }
+        shown = {"inbox": 1, "journal": 1, "blobs": len(ROWS)}
+        eventually(lambda: {table: outsider.held[table].count_documents({}) for table in shown} == shown)
+        calls |= {
+            "journal": pool.submit(backend.journal, "s", 0, 10),
+            "orders": pool.submit(backend.orders, "s", "agent", 0),
+            "put again": pool.submit(backend.put, "blobs", "s", ROWS),
+        }
+        wait(calls.values(), timeout=1)  # time for a wrong answer to come
+        answered = [name for name, call in calls.items() if call.done()]
+        server.kill()
+    assert answered == []
+    assert all(isinstance(call.exception(), DatabaseError) for call in calls.values())
+
+
+def test_what_was_read_just_before_a_restart_is_read_again(server):
+    answers = [["kept"], ["lost in the crash"]]
+
+    def read():
+        if len(answers) == 2:
+            server.kill()
+            eventually(lambda: not link.database.client.topology_description.known_servers)
+            server.start()
+        return answers.pop()
+
+    with contextlib.closing(Link(Address.resolve(server.url), pymongo.MongoClient)) as link:
+        assert link.settled(read) == ["kept"]
