@@ -1,5 +1,6 @@
 """The `pilot` command. It loads the client only when a command needs it."""
 
+import atexit
 import os
 import signal
 import sys
@@ -20,6 +21,7 @@ def main() -> None:
         try:
             app(prog_name="pilot")
         finally:
+            _hasten_exit()
             sys.stdout.flush()
     except PilotException as error:
         say(f"pilot: {for_command_line(str(error))}")
@@ -30,3 +32,9 @@ def main() -> None:
     except OSError as error:
         say(f"pilot: {error}")
         sys.exit(Exit.STUCK)
+
+
+def _hasten_exit() -> None:
+    """At exit PyMongo waits half a second for its daemon threads to wake, and has no setting to prevent that."""
+    if wait := getattr(sys.modules.get("pymongo.synchronous.monitor"), "_shutdown_resources", None):
+        atexit.unregister(wait)
