@@ -14,7 +14,7 @@ from pilot.model.records import FORMAT_VERSION
 
 from .address import Address
 from .backend import PAGE, TABLES, Above, Bins, Contains, Row, Where, pages
-from .mongo_link import ClientMaker, Document, Link
+from .mongo_link import ClientMaker, Document, MongoLink
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -53,7 +53,7 @@ def _translated(method: Callable[Concatenate["MongoBackend", P], T]) -> Callable
 class MongoBackend:
     def __init__(self, address: Address, make_client: ClientMaker = MongoClient) -> None:
         self.address = address
-        self._link = Link(address, make_client)
+        self._link = MongoLink(address, make_client)
 
     @property
     def _db(self) -> Database[Document]:

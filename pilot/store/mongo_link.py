@@ -18,7 +18,7 @@ Document = dict[str, Any]
 ClientMaker = Callable[..., MongoClient[Document]]
 
 
-class Link:
+class MongoLink:
     """It connects at first use, and again after `close`."""
 
     def __init__(self, address: Address, make_client: ClientMaker) -> None:
@@ -63,9 +63,11 @@ class Link:
     def settled(self, read: Callable[[], list[T]]) -> list[T]:
         """What `read` finds, once that is on disk. A standalone server shows a write before it has flushed it."""
         database = self.database
+        if not self._is_standalone:
+            return read()
         while True:
-            process = _server_process(database) if self._is_standalone else None
-            if not (found := read()) or not self._is_standalone:
+            process = _server_process(database)
+            if not (found := read()):
                 return found
             database.meta.delete_one({"_id": "nothing"})  # even a write of nothing waits for all earlier ones
             if _server_process(database) == process:  # a restarted server may have lost what was read

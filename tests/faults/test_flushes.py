@@ -9,7 +9,7 @@ import pytest
 from pilot import DatabaseError
 from pilot.store import connect
 from pilot.store.address import Address
-from pilot.store.mongo_link import Link
+from pilot.store.mongo_link import MongoLink
 from tests.servers.mongo import Mongod
 from tests.support import eventually
 
@@ -64,5 +64,5 @@ def test_what_was_read_just_before_a_restart_is_read_again(server):
             server.start()
         return answers.pop()
 
-    with contextlib.closing(Link(Address.resolve(server.url), pymongo.MongoClient)) as link:
+    with contextlib.closing(MongoLink(Address.resolve(server.url), pymongo.MongoClient)) as link:
         assert link.settled(read) == ["kept"]
