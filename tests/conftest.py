@@ -1,10 +1,12 @@
 import contextlib
+import os
 import uuid
 
 import pytest
 
 from pilot import PilotException, Session
 from pilot.client.session import open_sessions
+from tests.servers import require, sshd
 from tests.servers.mongo import Mongod
 from tests.support import end_processes_of, manager_with
 
@@ -69,3 +71,19 @@ def session(request):
 def manager(session):
     """A backfilling UnitManager with a local pilot of two cores."""
     return manager_with(session)
+
+
+@pytest.fixture
+def serve_ssh(tmp_path, monkeypatch):
+    """Starts an sshd, and makes `ssh testhost` lead to it."""
+    require(sshd.missing())
+    servers = []
+
+    def start(**options):
+        servers.append(server := sshd.Sshd(tmp_path / "sshd", **options))
+        monkeypatch.setenv("PATH", f"{server.bin}:{os.environ['PATH']}")
+        return server.start()
+
+    yield start
+    for server in servers:
+        server.stop()

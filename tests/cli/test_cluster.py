@@ -1,11 +1,10 @@
 """The command line on a real Slurm and sshd."""
 
-import os
 import sys
 
 import pytest
 
-from tests.servers import require, slurm, sshd
+from tests.servers import require, slurm
 
 
 def test_a_sweep_runs_on_slurm(tmp_path):
@@ -30,10 +29,8 @@ def test_a_sweep_runs_on_slurm(tmp_path):
         assert sorted(places.splitlines()) == ["n1 0,1", "n2 0,1"]
 
 
-def test_a_sweep_runs_over_ssh(cli, mongo_url, tmp_path, monkeypatch):
-    require(sshd.missing())
-    with sshd.Sshd(tmp_path / "sshd") as server:
-        monkeypatch.setenv("PATH", f"{server.bin}:{os.environ['PATH']}")
-        sweep = ["--range", "1-2", "-k", "--", "sh", "-c", "echo {} $HOME"]
-        shown = cli("run", "--db", mongo_url, "--on", "ssh://testhost", *sweep).stdout
-        assert shown == f"1 {server.home}\n2 {server.home}\n"
+def test_a_sweep_runs_over_ssh(cli, mongo_url, serve_ssh):
+    server = serve_ssh()
+    sweep = ["--range", "1-2", "-k", "--", "sh", "-c", "echo {} $HOME"]
+    shown = cli("run", "--db", mongo_url, "--on", "ssh://testhost", *sweep).stdout
+    assert shown == f"1 {server.home}\n2 {server.home}\n"

@@ -1,11 +1,10 @@
-import os
 import sys
 import textwrap
 from pathlib import Path
 
 import pytest
 
-from tests.servers import require, slurm, sshd
+from tests.servers import require, slurm
 
 _IMPORTS = """
 import os, signal, subprocess, sys, time
@@ -45,19 +44,3 @@ def script(tmp_path):
 def on_login(cluster, script, tmp_path):
     """Runs Python source as a user's script on the cluster's login node. Its assertions are the test's."""
     return lambda source: cluster.run("login", *script(source), cwd=tmp_path, timeout=170)
-
-
-@pytest.fixture
-def serve_ssh(tmp_path, monkeypatch):
-    """Starts an sshd, and makes `ssh testhost` lead to it."""
-    require(sshd.missing())
-    servers = []
-
-    def start(**options):
-        servers.append(server := sshd.Sshd(tmp_path / "sshd", **options))
-        monkeypatch.setenv("PATH", f"{server.bin}:{os.environ['PATH']}")
-        return server.start()
-
-    yield start
-    for server in servers:
-        server.stop()

@@ -1,5 +1,3 @@
-import os
-
 import pytest
 
 from tests.servers import require, sshd
@@ -15,10 +13,9 @@ def here(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def far_host(tmp_path, monkeypatch):
+def far_host(tmp_path, serve_ssh):
     """An ssh host whose folder `hidden` this process cannot see into."""
     require(sshd.missing(private=True))
-    with sshd.Sshd(tmp_path / "sshd", private=tmp_path / "hidden") as server:
-        server.hidden = tmp_path / "hidden"
-        monkeypatch.setenv("PATH", f"{server.bin}{os.pathsep}{os.environ['PATH']}")
-        yield server
+    server = serve_ssh(private=tmp_path / "hidden")
+    server.hidden = tmp_path / "hidden"
+    return server
