@@ -37,14 +37,14 @@ def test_the_journal_is_trimmed_a_reader_below_the_floor_misses_nothing_and_clea
     pause(psutil.Process(watcher.pid))
 
     units = []
-    for _ in range(30):  # every one takes several entries
+    for _ in range(31):  # each takes at least three entries: its order, its retry and its end
         units.append(manager.submit_units({"command": "[ $PILOT_ATTEMPT = 2 ]", "retries": 1}))
         assert units[-1].wait() == DONE
     assert session._connection.mirror.position > position + 90
 
     def only_records_are_left():
         found = rows(store)
-        return found.pop("units") == 30 and found.pop("journal") <= 20 and sum(found.values()) <= 15
+        return found.pop("units") == 31 and found.pop("journal") <= 20 and sum(found.values()) <= 15
 
     eventually(only_records_are_left)
     assert store.journal.marks()[1] > position
