@@ -29,11 +29,11 @@ compiled: .venv/.installed-test
 
 # Fetches one into the user's cache folder, unless one is on PATH.
 mongod: .venv/.installed-test
-	$(BIN)/python -m pilot.store.mongod
+	$(BIN)/python -m pilot.managed_db.fetch
 
 .tools/compose: .tools/compose/.complete
 .tools/compose/.complete: | .venv/.installed-test
-	$(BIN)/python -m pilot.store.mongod docker-compose "$(CURDIR)/.tools/compose"
+	$(BIN)/python -m pilot.managed_db.fetch docker-compose "$(CURDIR)/.tools/compose"
 
 # pip is the last thing that venv makes, so an interrupted set-up starts again.
 $(BIN)/pip:

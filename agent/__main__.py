@@ -6,8 +6,8 @@ import signal
 import sys
 import time
 
-from pilot import linux
-from pilot.forks import live_out
+from pilot.system import linux
+from pilot.system.forks import run_and_exit
 
 _STOP_GRACE = 8  # for an agent that was told to stop: enough to end its units and report
 
@@ -18,7 +18,7 @@ def keep(ticket: str) -> int:
     signal.pthread_sigmask(signal.SIG_BLOCK, linux.STOP_SIGNALS)  # until both sides have their handlers
     if (agent := os.fork()) == 0:
         os.close(keeper_alive)
-        live_out(lambda: _be_agent(ticket, keeper_gone))
+        run_and_exit(lambda: _be_agent(ticket, keeper_gone))
     told = False
 
     def pass_on(number: int, _frame: object) -> None:

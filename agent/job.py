@@ -8,19 +8,19 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 
 from pilot.launchers.base import AgentTicket
-from pilot.linux import steady_time
 from pilot.model.messages import Cause, Run
 from pilot.model.records import Blob, Outcome, profile_of
 from pilot.model.work import Settings, sandbox_path, settings_of
+from pilot.system.linux import steady_time
 
-from .command_line import THREAD_VARIABLES
-from .gpus import MASKS
-from .link import Link, Payload
-from .machine import Machine
+from .commands.command_line import THREAD_VARIABLES
+from .commands.sandbox import Spares
+from .core.slots import Booking
+from .link.link import Link, Payload
+from .node.gpus import MASKS
+from .node.machine import Machine
 from .processes import GRACE, Processes, Tree
 from .reactor import Reactor
-from .sandbox import Spares
-from .slots import Booking
 
 _CODEC = sys.getfilesystemencoding(), sys.getfilesystemencodeerrors()  # os.fsencode, at half the cost
 

@@ -11,7 +11,7 @@ import signal
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
-from pilot import linux
+from pilot.system import linux
 
 from .reactor import Reactor
 

@@ -10,7 +10,7 @@ import signal
 from collections import deque
 from collections.abc import Callable
 
-from pilot.linux import steady_time
+from pilot.system.linux import steady_time
 
 Action = Callable[[], None]
 

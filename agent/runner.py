@@ -11,38 +11,38 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from pilot import linux
 from pilot.launchers.base import AgentTicket
 from pilot.model import messages as m
-from pilot.model.books import demand_of
+from pilot.model.booking import demand_of
 from pilot.model.fit import working_time
 from pilot.model.records import Outcome
 from pilot.model.states import Action
 from pilot.model.work import TAIL_BYTES, Directive
 from pilot.store.session_store import SessionStore
+from pilot.system import linux
 
 from . import staging
-from .allocation import Allocation
-from .commands import CommandJob
-from .convoy import Convoy
+from .commands.job import CommandJob
+from .commands.sandbox import sweep
+from .core.order_queue import Key, OrderQueue
+from .core.slots import Booking, Slots
+from .functions.batching import Convoy
+from .functions.pool import WorkerPool
 from .job import Host, Job, Placeholder
-from .limits import Limits
-from .link import Delivery, Link, Payload
-from .machine import Machine
-from .orders import Key, OrderQueue
+from .link.link import Delivery, Link, Payload
+from .node.allocation import Allocation
+from .node.limits import Limits
+from .node.machine import Machine
 from .processes import GRACE, Processes
 from .reactor import Reactor
-from .sandbox import sweep
-from .slots import Booking, Slots
-from .worker_pool import WorkerPool
 
 log = logging.getLogger(__name__)
 _FLUSH_AFTER = 0.03
 _MOST_FLUSH_DELAYS = 2
 _WATCH_EVERY = 0.1
 _HAND_BACK_AFTER = 1.0  # another pilot may be idle, or the service may want the place for a wider unit
-_REPORT_PATIENCE = 3600.0  # how long a leaving agent keeps its reports for an absent store
-_ORPHAN_PATIENCE = 120.0  # beyond `idle_timeout`, for an idle agent that no service looks after
+_REPORT_TIMEOUT = 3600.0  # how long a leaving agent keeps its reports for an absent store
+_ORPHAN_TIMEOUT = 120.0  # beyond `idle_timeout`, for an idle agent that no service looks after
 
 
 class Runner:
@@ -93,7 +93,7 @@ class Runner:
         self._tidy()
         for done in self._done_sandboxes:
             sweep(*done)
-        deadline = time.monotonic() + _REPORT_PATIENCE
+        deadline = time.monotonic() + _REPORT_TIMEOUT
         while not (self._link.settled or self._link.dismissed or self._forsaken()) and time.monotonic() < deadline:
             time.sleep(0.002)
         return 0
@@ -281,11 +281,11 @@ class Runner:
         return self._ticket.spec.local and not os.path.exists(self._host.ticket_path)
 
     def _check_abandoned(self) -> None:
-        patience = self._ticket.spec.idle_timeout + _ORPHAN_PATIENCE
-        idle = not self._jobs and linux.steady_time() - self._busy_at > patience
+        timeout = self._ticket.spec.idle_timeout + _ORPHAN_TIMEOUT
+        idle = not self._jobs and linux.steady_time() - self._busy_at > timeout
         if self._forsaken():
             self._leave("its Session's folder was removed")
-        elif idle and time.monotonic() - self._link.service_seen > patience:
+        elif idle and time.monotonic() - self._link.service_seen > timeout:
             self._leave("it had no work, and its Session's service was away")
         self._reactor.later(5, self._check_abandoned)
 

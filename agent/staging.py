@@ -3,10 +3,10 @@
 import os
 from collections.abc import Mapping
 
-from pilot.launchers.files import Item, Mover, locate, unit_item
 from pilot.model.errors import StagingError
 from pilot.model.states import Action
 from pilot.model.work import Directive, Settings
+from pilot.staging.local import Item, Mover, locate, unit_item
 
 
 def stage_in(settings: Settings, sandbox: str, root: str, sources: Mapping[str, str]) -> str | None:

@@ -10,15 +10,15 @@ from pathlib import Path
 
 import msgspec
 
-from pilot import linux
 from pilot.launchers.base import AgentTicket
-from pilot.lease import LEASE
 from pilot.model.errors import DatabaseError, PilotException
 from pilot.store import connect
 from pilot.store.session_store import SessionStore
+from pilot.system import linux
+from pilot.system.heartbeat import LEASE
 
-from .allocation import find_allocation
-from .machine import survey
+from .node.allocation import find_allocation
+from .node.machine import survey
 from .runner import Runner
 
 log = logging.getLogger(__name__)

@@ -7,13 +7,13 @@ import os
 import sys
 import time
 
-from pilot.agent.link import Delivery, Link
-from pilot.linux import steady_time
+from pilot.agent.link.link import Delivery, Link
+from pilot.client.connection.addresses import resolve_address
 from pilot.model.messages import Cause, Ended, Hello, Run
 from pilot.model.records import Node, Outcome, Place
 from pilot.store import connect
-from pilot.store.address import Address
 from pilot.store.session_store import SessionStore
+from pilot.system.linux import steady_time
 
 
 def play(store: SessionStore, pilot: str) -> None:
@@ -32,7 +32,7 @@ def play(store: SessionStore, pilot: str) -> None:
 
 
 if __name__ == "__main__":
-    shared = SessionStore(connect(Address.resolve()), sys.argv[1])
+    shared = SessionStore(connect(resolve_address()), sys.argv[1])
     for uid in sys.argv[2:]:
         play(shared, uid)
     sys.stdin.read()

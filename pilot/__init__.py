@@ -4,7 +4,11 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
+from . import released
+
 __version__ = "0.1.0"
+
+released.install()
 
 if TYPE_CHECKING:
     from .api import *  # noqa: F403

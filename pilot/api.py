@@ -1,12 +1,12 @@
 """Every public name. `pilot` loads this on first use, so that agents and workers start without it."""
 
-from .client.descriptions import ComputePilotDescription, ComputeUnitDescription
-from .client.handles import ComputePilot, ComputeUnit
-from .client.overview import Overview
-from .client.pilot_manager import PilotManager
-from .client.resources import Context
-from .client.session import Session, list_sessions
-from .client.unit_manager import UnitManager
+from .client.api.handles import ComputePilot, ComputeUnit
+from .client.api.pilot_manager import PilotManager
+from .client.api.session import Session, list_sessions
+from .client.api.unit_manager import UnitManager
+from .client.describe.descriptions import ComputePilotDescription, ComputeUnitDescription
+from .client.describe.resources import Context
+from .client.views.overview import Overview
 from .constants import (
     ACTIVE,
     ALLOCATING,

@@ -10,6 +10,8 @@ from urllib.parse import unquote, urlsplit
 
 from pydantic import field_validator
 
+from pilot.client.connection.addresses import resolve_address
+
 from . import __version__, api
 from .api import *  # noqa: F403
 from .model.states import State
@@ -111,7 +113,7 @@ class Session(api.Session):  # type: ignore[no-redef]
     ) -> None:
         url = _url(database_url)
         if isinstance(name, str) and name and uid is None and not resume:
-            _delete_if_closed(Address.resolve(url, database_name), name)
+            _delete_if_closed(resolve_address(url, database_name), name)
         super().__init__(url, database_name, uid, name or None, resume)
 
     def close(self, cleanup: bool | None = None, terminate: bool | None = None, delete: bool | None = None) -> None:

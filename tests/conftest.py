@@ -5,7 +5,7 @@ import uuid
 import pytest
 
 from pilot import PilotException, Session
-from pilot.client.session import open_sessions
+from pilot.client.api.session import open_sessions
 from tests.servers import require, sshd
 from tests.servers.mongo import Mongod
 from tests.support import end_processes_of, manager_with

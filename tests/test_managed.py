@@ -13,10 +13,10 @@ import pymongo
 import pytest
 from pymongo.errors import OperationFailure, ServerSelectionTimeoutError
 
+from pilot.managed_db import control, fetch
+from pilot.managed_db.server import Server
+from pilot.managed_db.tls import make_certificates
 from pilot.model.errors import DatabaseError, IncorrectState, PilotException
-from pilot.store import managed, mongod
-from pilot.store.managed_server import Server
-from pilot.store.managed_tls import make_certificates
 from tests.servers import network, require, sshd, wait_for
 
 PRELUDE = "import pymongo, sys; from pilot.store import managed\n"
@@ -42,8 +42,8 @@ def python(hosts, host, code, *arguments, **options):
     return hosts.run(host, sys.executable, "-c", PRELUDE + code, *arguments, **options).strip()
 
 
-def count_from(hosts, host, url, patience=20):
-    return int(python(hosts, host, COUNT, str(patience * 1000), input=url))
+def count_from(hosts, host, url, timeout=20):
+    return int(python(hosts, host, COUNT, str(timeout * 1000), input=url))
 
 
 def add_note(url):
@@ -54,26 +54,26 @@ def add_note(url):
 
 
 def test_data_and_url_outlive_a_stop(folder):
-    assert managed.status().state == "stopped"
-    assert not managed.stop()
-    url = managed.start()
-    running = managed.status()
+    assert control.status().state == "stopped"
+    assert not control.stop()
+    url = control.start()
+    running = control.status()
     assert (running.state, running.exposed, running.port) == ("running", False, urlsplit(url).port)
     assert add_note(url) == 1
-    assert managed.start() == managed.url() == url
-    assert managed.status() == running
+    assert control.start() == control.url() == url
+    assert control.status() == running
 
-    assert managed.stop()
+    assert control.stop()
     assert Server(folder).processes() == ([], [])
-    assert managed.status().state == "stopped"
+    assert control.status().state == "stopped"
     with pytest.raises(IncorrectState, match="pilot db start"):
-        managed.url()
-    assert managed.start() == url
+        control.url()
+    assert control.start() == url
     assert add_note(url) == 2
 
 
 def test_it_is_private(folder):
-    url = managed.start()
+    url = control.start()
     parts = urlsplit(url)
     add_note(url)
     [keeper], [server] = Server(folder).processes()
@@ -87,7 +87,7 @@ def test_it_is_private(folder):
 
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
     assert {stat.S_IMODE((folder / name).stat().st_mode) for name in ("password", "key", "server.pem")} == {0o600}
-    shown = [(folder / "mongod.log").read_text(), managed.status(), managed.remote_access(expose=False)]
+    shown = [(folder / "mongod.log").read_text(), control.status(), control.remote_access(expose=False)]
     shown += [(process.cmdline(), process.environ()) for process in (keeper, server)]
     assert parts.password not in repr(shown)
     assert (folder / "key").read_text().strip() not in repr(shown)
@@ -111,33 +111,33 @@ def test_racing_starts_share_one_server_that_outlives_them(folder):
 
 
 def test_it_comes_back_from_kills_with_its_data(folder):
-    url = managed.start()
+    url = control.start()
     add_note(url)
-    first = managed.status().pid
+    first = control.status().pid
     os.kill(first, signal.SIGKILL)
-    wait_for(lambda: (now := managed.status()).state == "running" and now.pid != first, managed.status)
+    wait_for(lambda: (now := control.status()).state == "running" and now.pid != first, control.status)
     assert add_note(url) == 2
 
     [keeper], _ = Server(folder).processes()
     keeper.kill()
     wait_for(lambda: not Server(folder).processes()[0], lambda: "The keeper lives")
-    assert managed.start() == url
+    assert control.start() == url
     [keeper], [server] = Server(folder).processes()
     assert server.parent() == keeper
 
     keeper.kill()  # as when the host goes down
     server.kill()
-    wait_for(lambda: managed.status().state == "stopped", managed.status)
-    assert managed.start() == url
+    wait_for(lambda: control.status().state == "stopped", control.status)
+    assert control.start() == url
     assert add_note(url) == 3
 
 
 def test_a_deleted_password_is_replaced(folder):
-    old = managed.start()
+    old = control.start()
     add_note(old)
-    managed.stop()
+    control.stop()
     (folder / "password").unlink()
-    assert add_note(managed.start()) == 2
+    assert add_note(control.start()) == 2
     with pytest.raises(OperationFailure, match="Authentication failed"):
         add_note(old)
 
@@ -146,10 +146,10 @@ def test_a_taken_port_is_explained(folder):
     server = Server(folder)
     server.prepare()
     with socket.create_server(("127.0.0.1", server.port)), pytest.raises(DatabaseError, match=r"is taken.*delete"):
-        managed.start()
+        control.start()
     assert server.processes() == ([], [])
     (folder / "port").unlink()
-    assert add_note(managed.start()) == 1
+    assert add_note(control.start()) == 1
 
 
 def test_a_broken_mongod_is_quoted(folder, tmp_path, monkeypatch):
@@ -157,8 +157,8 @@ def test_a_broken_mongod_is_quoted(folder, tmp_path, monkeypatch):
     (tmp_path / "mongod").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(DatabaseError, match="code 127: libssl is absent"):
-        managed.start()
-    assert managed.status().state == "stopped"
+        control.start()
+    assert control.status().state == "stopped"
 
 
 def test_exposing_admits_other_hosts_and_keeps_local_urls(hosts, tmp_path):
@@ -176,10 +176,10 @@ def test_exposing_admits_other_hosts_and_keeps_local_urls(hosts, tmp_path):
     assert count_from(hosts, "n1", remote) == count_from(hosts, "login", local) == 1
 
     with pytest.raises(RuntimeError, match="ServerSelectionTimeoutError"):
-        count_from(hosts, "n1", remote.partition("?")[0], patience=1)
+        count_from(hosts, "n1", remote.partition("?")[0], timeout=1)
     copy.write_bytes(make_certificates()[0])
     with pytest.raises(RuntimeError, match="CERTIFICATE_VERIFY_FAILED"):
-        count_from(hosts, "n1", remote, patience=2)
+        count_from(hosts, "n1", remote, timeout=2)
 
 
 def test_a_second_host_on_the_same_home_never_starts_another(hosts, folder):
@@ -201,8 +201,8 @@ def test_a_second_host_on_the_same_home_never_starts_another(hosts, folder):
 
 def test_a_tunnel_needs_no_exposure(hosts, tmp_path):
     require(sshd.missing())
-    add_note(managed.start())
-    access = managed.remote_access(expose=False)
+    add_note(control.start())
+    access = control.remote_access(expose=False)
     (tmp_path / "copy.pem").write_text(access.certificate)
     with sshd.Sshd(tmp_path / "sshd", cluster=hosts) as server:
         forward = ["-R", f"127.0.0.1:4000:127.0.0.1:{access.port}"]
@@ -214,7 +214,7 @@ def test_a_tunnel_needs_no_exposure(hosts, tmp_path):
         ]
         url = access.url_for(tmp_path / "copy.pem", tunnel_port=4000)
         assert subprocess.check_output(command, input=url, text=True) == "1\n"
-    assert not managed.status().exposed
+    assert not control.status().exposed
 
 
 @pytest.fixture
@@ -228,10 +228,10 @@ def bare_machine(tmp_path, monkeypatch):
 def test_a_missing_extra_is_named(bare_machine, folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "rattler", None)
     with pytest.raises(PilotException, match=r"mongodb.*pilot-jobs\[managed\]"):
-        mongod.find_mongod()
+        fetch.find_mongod()
     monkeypatch.setitem(sys.modules, "cryptography", None)
     with pytest.raises(PilotException, match=r"managed database.*pilot-jobs\[managed\]"):
-        managed.start()
+        control.start()
 
 
 def test_a_fetch_is_made_once_and_a_broken_one_is_never_used(bare_machine, tmp_path, monkeypatch):
@@ -250,11 +250,11 @@ def test_a_fetch_is_made_once_and_a_broken_one_is_never_used(bare_machine, tmp_p
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.setenv("CUT", "1")
     with pytest.raises(PilotException, match="the line dropped"):
-        mongod.find_mongod()
+        fetch.find_mongod()
     with pytest.raises(PilotException, match="no mongod on PATH"):
-        mongod.find_mongod(fetch=False)
+        fetch.find_mongod(fetch=False)
 
     monkeypatch.delenv("CUT")
     with ThreadPoolExecutor() as pool:
-        assert set(pool.map(mongod.find_mongod, [True] * 3)) == {bare_machine / "bin" / "mongod"}
+        assert set(pool.map(fetch.find_mongod, [True] * 3)) == {bare_machine / "bin" / "mongod"}
     assert (bare_machine.parent / "fetches").read_text() == ".."

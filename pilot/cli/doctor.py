@@ -10,15 +10,15 @@ import time
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
-from pilot.home import home
 from pilot.model.errors import PilotException
+from pilot.system.state_folder import home
 
 from .options import Json
 from .store import Store
 from .terminal import Exit, counted, duration, plain, print_json, size, styled
 from .wording import for_command_line
 
-_PATIENCE = 30.0
+_TIMEOUT = 30.0
 _LEAST_DISK = 200 << 20
 _NETWORK_FILE_SYSTEMS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "panfs", "fuse.sshfs", "wekafs")
 
@@ -83,7 +83,7 @@ def _trial(store: Store) -> Iterator[Finding]:
         yield _store(session.as_dict()["database_url"])
         manager.add_pilots(pilot := PilotManager(session).submit_pilots({}))
         unit = manager.submit_units({"executable": "bash", "arguments": ["-c", ""]})
-        if unit.wait(timeout=_PATIENCE) != DONE:
+        if unit.wait(timeout=_TIMEOUT) != DONE:
             detail = f"a trial unit is {unit.state}: {unit.reason}. {' '.join(pilot.log[-3:])}"
             mend = f"See that bash is on $PATH, and that `{sys.executable} -m pip check` finds nothing broken."
             yield Finding("pilot", "problem", detail, mend)
@@ -144,10 +144,10 @@ def _slurm() -> Finding:
             capture_output=True,
             text=True,
             errors="replace",
-            timeout=_PATIENCE,
+            timeout=_TIMEOUT,
         )
     except subprocess.TimeoutExpired:
-        return Finding("Slurm", "problem", f"sinfo gave no answer in {_PATIENCE:g} s", mend)
+        return Finding("Slurm", "problem", f"sinfo gave no answer in {_TIMEOUT:g} s", mend)
     if asked.returncode:
         return Finding("Slurm", "problem", asked.stderr.strip().rpartition("\n")[2] or "sinfo failed", mend)
     if not (up := dict.fromkeys(line.split()[0] for line in asked.stdout.splitlines() if line.split()[1:] == ["up"])):

@@ -16,7 +16,7 @@ from .terminal import counted, print_json, print_table, say, tally
 if TYPE_CHECKING:
     from pilot import Session
 
-_PATIENCE = 60.0
+_TIMEOUT = 60.0
 
 
 def wait(
@@ -28,7 +28,7 @@ def wait(
     as_json: Json = False,
 ) -> None:
     """Wait until a Session's units have ended. Ctrl-C stops only the waiting."""
-    from pilot.client.quantities import timeout_seconds
+    from pilot.client.describe.quantities import timeout_seconds
 
     from .watching import Batch, Watch, explaining_stalls
 
@@ -63,7 +63,7 @@ def cancel(
                 session.get_unit_managers(manager).cancel_units(units)
             for pilot in live:
                 pilot.cancel()
-            deadline, count = time.monotonic() + _PATIENCE, len(unfinished)
+            deadline, count = time.monotonic() + _TIMEOUT, len(unfinished)
             for handle in list[Any]([*unfinished, *live]):
                 handle.wait(timeout=max(0.0, deadline - time.monotonic()))
         else:
@@ -116,7 +116,7 @@ def serve(
 
 def _served(session: "Session") -> dict[str, Any]:
     """Its status, once a service looks after its pilots. Opening it has started one."""
-    deadline = time.monotonic() + _PATIENCE
+    deadline = time.monotonic() + _TIMEOUT
     while (status := session.status())["service"] is None and _has_pilot(status):
         if time.monotonic() > deadline:
             raise IncorrectState(f"The service of {session.uid} did not start. Run `pilot doctor`.")

@@ -13,25 +13,25 @@ from .terminal import Exit, print_fields, print_json, say
 
 def start(expose: Annotated[bool, Option("--expose", help="Let other hosts connect.")] = False) -> None:
     """Start it, or find it running."""
-    from pilot.store import managed
+    from pilot.managed_db import control
 
-    managed.start(expose)
+    control.start(expose)
     status()
     say("To use it, add --db managed to a command, or: export PILOT_DB_URL=managed")
 
 
 def stop() -> None:
     """Stop it. The data, password and port are kept."""
-    from pilot.store import managed
+    from pilot.managed_db import control
 
-    say("The managed database is stopped." if managed.stop() else "The managed database was not running.")
+    say("The managed database is stopped." if control.stop() else "The managed database was not running.")
 
 
 def status(as_json: Json = False) -> None:
     """Show whether it runs, and where."""
-    from pilot.store import managed
+    from pilot.managed_db import control
 
-    found = managed.status()
+    found = control.status()
     if as_json:
         print_json(dataclasses.asdict(found))
     else:
@@ -44,9 +44,9 @@ def status(as_json: Json = False) -> None:
 
 def url(as_json: Json = False) -> None:
     """Print its URL, with the password."""
-    from pilot.store import managed
+    from pilot.managed_db import control
 
-    (print_json if as_json else print)(managed.url())
+    (print_json if as_json else print)(control.url())
 
 
 def dashboard(

@@ -13,7 +13,7 @@ from .options import option
 
 if TYPE_CHECKING:
     from pilot import ComputePilot, ComputeUnit, Session
-    from pilot.client.overview import Overview
+    from pilot.client.views.overview import Overview
 
 _FEW_NAMES = 10  # that are searched for one by one
 
@@ -26,7 +26,7 @@ class Store:
     db_name: Annotated[str | None, option("The store", "NAME", "The MongoDB database, if the URL names none.")] = None
 
     def overview(self) -> "Overview":
-        from pilot.client.overview import Overview
+        from pilot.client.views.overview import Overview
 
         return Overview(self.db, self.db_name)
 

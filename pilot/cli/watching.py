@@ -17,7 +17,7 @@ from .store import Store, pilots_of
 from .terminal import Exit, counted, duration, print_json, say, tally
 from .wording import for_command_line
 
-_STOP_PATIENCE = 10.0
+_STOP_TIMEOUT = 10.0
 _LOCAL = ("localhost", "local.localhost", "allocation")
 
 
@@ -149,5 +149,5 @@ def _stop_local_pilots(session: Session, spared: set[str]) -> set[str]:
     for pilot in local:
         pilot.cancel()
     for pilot in local:
-        pilot.wait(timeout=_STOP_PATIENCE)
+        pilot.wait(timeout=_STOP_TIMEOUT)
     return {pilot.uid for pilot in local}

@@ -13,15 +13,16 @@ from typing import cast
 
 from msgspec.structs import replace
 
-from pilot import running
-from pilot.client import calls, futures, waiting
-from pilot.client.connection import Connection
-from pilot.client.drafts import Drafts
-from pilot.client.handles import ComputeUnit
-from pilot.client.session import Session, open_sessions
-from pilot.client.unit_manager import UnitManager
+from pilot.client.api import calls, futures
+from pilot.client.api.handles import ComputeUnit
+from pilot.client.api.session import Session, open_sessions
+from pilot.client.api.unit_manager import UnitManager
+from pilot.client.connection import waits
+from pilot.client.connection.connection import Connection
+from pilot.client.submit.drafts import Drafts
 from pilot.model.errors import BadParameter
 from pilot.model.states import FINAL, State
+from pilot.values import worker_state
 
 Target = tuple[Connection, str]  # with a manager's uid
 
@@ -34,7 +35,7 @@ def set_nesting_limit(levels: int) -> None:
     """How many levels of units may submit further units, for the calls submitted from now on. 0 forbids it."""
     if isinstance(levels, bool) or not isinstance(levels, int) or not 0 <= levels <= 10**9:
         raise BadParameter(f"The nesting limit must be a whole number of at least 0, not {levels!r}.")
-    running.lineage = replace(running.lineage, nesting_limit=levels)
+    worker_state.lineage = replace(worker_state.lineage, nesting_limit=levels)
 
 
 def innermost_session() -> Session | None:
@@ -49,8 +50,8 @@ def innermost_session() -> Session | None:
 
 
 def default_target() -> Target:
-    if running.ticket_path is not None:
-        return calls.own_session()._connection, running.lineage.manager
+    if worker_state.ticket_path is not None:
+        return calls.own_session()._connection, worker_state.lineage.manager
     if (session := innermost_session()) is not None and (target := _targets.get(session)) is not None:
         return target
     with _choosing:
@@ -200,7 +201,7 @@ def wait_for_all(units: list[ComputeUnit]) -> None:
     """Then raise the first failure. A cancelled unit counts only if none has failed, which would be the cause."""
     for connection in dict.fromkeys(unit._connection for unit in units):
         own = [unit for unit in units if unit._connection is connection]
-        waiting.wait_for_handles(connection, own, lambda record: record.state in FINAL, None, own[0]._stall_test())
+        waits.wait_for_handles(connection, own, lambda record: record.state in FINAL, None, own[0]._stall_test())
     for state in (State.FAILED, State.CANCELED):
         for unit in units:
             if unit.state is state:

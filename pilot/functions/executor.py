@@ -8,19 +8,19 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future
 from typing import Any, TypeVar
 
-from pilot.client.drafts import Template
-from pilot.client.futures import follow
-from pilot.client.handles import ComputeUnit
-from pilot.client.pilot_manager import PilotManager
-from pilot.client.quantities import timeout_seconds
-from pilot.client.session import Session
-from pilot.client.submission import Drafter
-from pilot.client.unit_manager import UnitManager
-from pilot.client.waiting import Deadline
+from pilot.client.api.futures import follow
+from pilot.client.api.handles import ComputeUnit
+from pilot.client.api.pilot_manager import PilotManager
+from pilot.client.api.session import Session
+from pilot.client.api.unit_manager import UnitManager
+from pilot.client.connection.addresses import resolve_address
+from pilot.client.connection.waits import Deadline
+from pilot.client.describe.quantities import timeout_seconds
+from pilot.client.submit.drafts import Template
+from pilot.client.submit.submission import Drafter
 from pilot.model.errors import BadParameter, IncorrectState
 from pilot.model.messages import CancelUnits
 from pilot.model.states import State
-from pilot.store.address import Address
 
 from .context import default_target, end_with_interpreter, innermost_session, private_sessions
 from .tasks import Task, checked_options
@@ -143,7 +143,7 @@ class Executor(concurrent.futures.Executor):
     def _own_manager(self, pilot_fields: dict[str, Any]) -> UnitManager:
         outer, session = innermost_session(), Session.__new__(Session)
         private_sessions.add(session)
-        session._open(Address.resolve(None, None) if outer is None else outer._connection.address, None, None, False)
+        session._open(resolve_address(None, None) if outer is None else outer._connection.address, None, None, False)
         try:
             manager = UnitManager(session)
             manager.add_pilots(PilotManager(session).submit_pilots(pilot_fields))

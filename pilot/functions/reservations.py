@@ -5,16 +5,17 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from pilot import running
-from pilot.client import calls, stalls
-from pilot.client.arguments import uids_of
-from pilot.client.drafts import Drafts, Template
-from pilot.client.handles import ComputePilot, ComputeUnit
+from pilot.client.api import calls
+from pilot.client.api.handles import ComputePilot, ComputeUnit
+from pilot.client.connection import stalls
+from pilot.client.describe.arguments import uids_of
+from pilot.client.submit.drafts import Drafts, Template
 from pilot.model import messages
 from pilot.model.errors import BadParameter, IncorrectState
 from pilot.model.records import Manager
 from pilot.model.states import FINAL, SCHED_DEFAULT, State
 from pilot.model.work import Work
+from pilot.values import worker_state
 
 from .context import default_target
 from .tasks import checked_options
@@ -40,7 +41,7 @@ def reserve(
     asked = {"cores": cores, "memory": memory, "gpus": gpus, "gpu_slots": gpu_slots, "gpu_memory": gpu_memory}
     if not any(asked.values()):
         raise BadParameter(f"reserve() needs something to hold: one of {', '.join(asked)}.")
-    if pilot is None and running.ticket_path is not None:
+    if pilot is None and worker_state.ticket_path is not None:
         connection, uid = calls.own_session()._connection, os.environ["PILOT_ID"]
     else:
         uid = uids_of([pilot], "pilot")[0]

@@ -6,13 +6,13 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
-from pilot import pickling, running
-from pilot.client import stalls, waiting
-from pilot.client.connection import Connection
-from pilot.client.handles import ComputeUnit
-from pilot.client.quantities import timeout_seconds
+from pilot.client.api.handles import ComputeUnit
+from pilot.client.connection import stalls, waits
+from pilot.client.connection.connection import Connection
+from pilot.client.describe.quantities import timeout_seconds
 from pilot.model.errors import BadParameter
-from pilot.store.bells import new_uid
+from pilot.system.uids import new_uid
+from pilot.values import pickling, worker_state
 
 from .context import default_target
 
@@ -119,7 +119,7 @@ class TaskName:
         connection = default_target()[0]
         if (unit := connection.units([self.uid]).get(self.uid)) is not None:
             return unit
-        with running.lending():
+        with worker_state.lending():
             return self._await_spawn(connection, timeout_seconds(timeout))
 
     def result(self, timeout: Any = None) -> Any:
@@ -144,7 +144,7 @@ class TaskName:
             if (unit := connection.units([self.uid]).get(self.uid)) is not None:
                 return unit
             left = None if deadline is None else max(0.0, deadline - time.monotonic())
-            if left == 0 or not waiting.wait_until(connection, lambda: mirror.position > seen, left, stall):  # noqa: B023
+            if left == 0 or not waits.wait_until(connection, lambda: mirror.position > seen, left, stall):  # noqa: B023
                 raise TimeoutError(f"{self.name} has not been spawned after {seconds} s.")
             time.sleep(_LOOK_EVERY)
 
@@ -167,7 +167,7 @@ class TaskNames(list[TaskName]):
         return self._awaited().__await__()
 
     def result(self) -> list[Any]:
-        with running.lending():
+        with worker_state.lending():
             return [name.result() for name in self]
 
     async def _awaited(self) -> list[Any]:

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType
 from typing import Any
 
-from pilot.client.arguments import uids_of
-from pilot.client.code import check_function, name_of
-from pilot.client.drafts import Drafts, Template
-from pilot.client.handles import ComputeUnit
-from pilot.client.submission import Drafter
+from pilot.client.api.handles import ComputeUnit
+from pilot.client.describe.arguments import uids_of
+from pilot.client.submit.drafts import Drafts, Template
+from pilot.client.submit.function_packing import check_function, name_of
+from pilot.client.submit.submission import Drafter
 from pilot.model.errors import BadParameter
 
 from .context import default_target, send

@@ -10,13 +10,13 @@ from enum import Enum
 from types import FunctionType, MethodType
 from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
 
-from pilot.client.arguments import uids_of
-from pilot.client.code import BadCall, check_function, is_importable, name_of
-from pilot.client.connection import Connection
-from pilot.client.descriptions import ComputeUnitDescription
-from pilot.client.drafts import Drafts, Template
-from pilot.client.handles import ComputeUnit
-from pilot.client.submission import Drafter
+from pilot.client.api.handles import ComputeUnit
+from pilot.client.connection.connection import Connection
+from pilot.client.describe.arguments import uids_of
+from pilot.client.describe.descriptions import ComputeUnitDescription
+from pilot.client.submit.drafts import Drafts, Template
+from pilot.client.submit.function_packing import BadCall, check_function, is_importable, name_of
+from pilot.client.submit.submission import Drafter
 from pilot.model.errors import BadParameter, suggest
 
 from .context import default_target, send

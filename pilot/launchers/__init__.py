@@ -1,6 +1,6 @@
 """How a pilot is started, asked about and stopped. Launchers are plug-ins, in the group `pilot.launchers`."""
 
-from pilot import plugins
+from pilot.system import plugins
 
 from .base import JobState, JobStatus, Launch, Launcher
 

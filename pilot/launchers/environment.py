@@ -5,9 +5,9 @@ import pickle
 from pathlib import Path
 from typing import NamedTuple
 
-from pilot import linux
-from pilot.home import write_private
 from pilot.store.address import SECRET_VARIABLES, Address
+from pilot.system import linux
+from pilot.system.state_folder import write_private
 
 UNIT_VARIABLES = ("PILOT_SESSION_ID", "PILOT_ID", "PILOT_UNIT_ID", "PILOT_ATTEMPT", "PILOT_TREE")
 

@@ -6,8 +6,8 @@ import subprocess
 
 import msgspec
 
-from pilot import linux
-from pilot.home import open_private_log, write_private
+from pilot.system import linux
+from pilot.system.state_folder import open_private_log, write_private
 
 from .base import AgentTicket, JobState, JobStatus, Launcher
 

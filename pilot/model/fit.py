@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from .books import Books, demand_of, ranks_of
+from .booking import FreeResources, demand_of, ranks_of
 from .records import Node, Pilot, PilotSpec, Profile, Unit
 from .states import State
 
@@ -16,7 +16,7 @@ def spans_nodes(profile: Profile, spec: PilotSpec) -> bool:
     return (profile.mpi or (kernel is not None and kernel.mpi)) and not profile.gpu_slots
 
 
-def spread(profile: Profile, slots_per_gpu: int, free: Sequence[Books]) -> list[tuple[int, int]] | None:
+def spread(profile: Profile, slots_per_gpu: int, free: Sequence[FreeResources]) -> list[tuple[int, int]] | None:
     """(node, ranks) pairs that hold all of an MPI unit's ranks, on the freest nodes first."""
     left, shares = ranks_of(profile), []
     for node in sorted(range(len(free)), key=lambda node: -free[node].cores):
@@ -64,7 +64,7 @@ def misfit(profile: Profile, uid: str | None, spec: PilotSpec, nodes: Sequence[N
     demand = demand_of(profile, spec.slots_per_gpu)
     if profile.gpu_optional:
         demand = demand.without_gpu()
-    empty = [Books.empty(node) for node in nodes]
+    empty = [FreeResources.empty(node) for node in nodes]
     if any(books.find(demand) is not None for books in empty):
         return None
     spanning = len(nodes) > 1 and spans_nodes(profile, spec)
@@ -85,7 +85,7 @@ def misfit(profile: Profile, uid: str | None, spec: PilotSpec, nodes: Sequence[N
 
 def fits_beside(profile: Profile, pilot: Pilot, running: Iterable[Unit]) -> bool:
     """Whether such a unit could start on an Active pilot that has only these units."""
-    free, slots = [Books.empty(node) for node in pilot.nodes], pilot.spec.slots_per_gpu
+    free, slots = [FreeResources.empty(node) for node in pilot.nodes], pilot.spec.slots_per_gpu
     for unit in running:
         assert unit.assignment is not None
         for place in unit.assignment.places:

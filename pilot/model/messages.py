@@ -238,7 +238,7 @@ class Role(IntEnum):
     UNIT = 3  # a client inside a running unit: it does not keep pilots alive
 
 
-class Beat(Struct, frozen=True, array_like=True):
+class Heartbeat(Struct, frozen=True, array_like=True):
     """A sign of life, overwritten outside the journal."""
 
     uid: str

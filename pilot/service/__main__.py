@@ -12,8 +12,8 @@ import threading
 import time
 from functools import partial
 
-from pilot.forks import live_out
-from pilot.lease import LEASE
+from pilot.system.forks import run_and_exit
+from pilot.system.heartbeat import LEASE
 
 _SETTLED_AFTER = 5  # seconds
 _TELL_AFTER, _GIVE_UP_AFTER = 3, 10  # crashes in a row
@@ -29,7 +29,7 @@ def supervise(folder: str) -> None:
         if (pid := os.fork()) == 0:
             for descriptor in (parent_alive, child_gone):
                 os.close(descriptor)
-            live_out(partial(_serve, folder, parent_gone))
+            run_and_exit(partial(_serve, folder, parent_gone))
         os.close(parent_gone)
         os.close(child_alive)
         status = _wait(pid, child_gone, failing)

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import msgspec
 
-from pilot.home import open_private_log, write_private
 from pilot.launchers.environment import Origin
 from pilot.store.address import Address
-from pilot.store.bells import Bell
+from pilot.system.state_folder import open_private_log, write_private
+from pilot.system.wakeups import Wakeup
 
 _HANDOVER = 2.0  # for a service that is just leaving
 
@@ -23,7 +23,7 @@ class Ticket(msgspec.Struct):
 
     address: Address
     session: str
-    bell: str
+    wakeup: str = msgspec.field(name="bell")  # a released supervisor may restart the service with its own ticket
 
 
 def start(folder: Path, ticket: Ticket) -> None:
@@ -58,21 +58,21 @@ def failure(folder: Path, since: float) -> str | None:
 
 def serve(folder: str) -> None:
     ticket = msgspec.msgpack.decode(Path(folder, "service.ticket").read_bytes(), type=Ticket)
-    if (bell := _claim(ticket.bell)) is None:
+    if (wakeup := _claim(ticket.wakeup)) is None:
         return
-    from .loop import Service
+    from .runtime.loop import Service
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
     gc.set_threshold(50_000, 20, 100)  # a large batch would otherwise set off collection after collection
-    Service(ticket.address, ticket.session, Path(folder), bell).run()
+    Service(ticket.address, ticket.session, Path(folder), wakeup).run()
 
 
-def _claim(uid: str) -> Bell | None:
+def _claim(uid: str) -> Wakeup | None:
     """The bell is the lock too. The service holds it itself, so a paused parent cannot keep a successor out."""
     deadline = time.monotonic() + _HANDOVER
     while time.monotonic() < deadline:
         try:
-            return Bell(uid)
+            return Wakeup(uid)
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
                 raise

@@ -4,18 +4,18 @@ from pilot.model.errors import DatabaseError
 from pilot.model.records import FORMAT_VERSION
 
 from .address import Address
-from .backend import Backend
+from .backends.base import Backend
 
 
 def connect(address: Address) -> Backend:
     """Open a store, setting it up if it is new. Only the driver that it needs is imported."""
     backend: Backend
     if address.path is not None:
-        from .sqlite import SqliteBackend
+        from .backends.sqlite import SqliteBackend
 
         backend = SqliteBackend(address.path)
     else:
-        from .mongo import MongoBackend
+        from .backends.mongo import MongoBackend
 
         backend = MongoBackend(address)
     try:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pilot.model.errors import DoesNotExist
 from pilot.model.records import INLINE_BYTES, Blob, Value
 
-from .backend import Backend
+from .backends.base import Backend
 
 CHUNK = 4 << 20  # well below MongoDB's limit for a document
 
@@ -15,7 +15,7 @@ def content_blob(data: bytes) -> Blob:
     return Blob(hashlib.blake2b(data, digest_size=16).hexdigest(), len(data))
 
 
-def outline(data: bytes, pending: dict[Blob, bytes], key: str | None = None, limit: int = INLINE_BYTES) -> Value:
+def inline_or_blob(data: bytes, pending: dict[Blob, bytes], key: str | None = None, limit: int = INLINE_BYTES) -> Value:
     """`data` itself if it is small. Otherwise its name, with the data added to `pending` for the caller to write.
 
     The name is the content's hash unless `key` is given; only a blob with a key of its own can be deleted safely.

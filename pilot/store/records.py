@@ -6,11 +6,11 @@ from typing import Any
 from msgspec.msgpack import Decoder, encode
 
 from pilot.model.history import first_time
-from pilot.model.messages import Beat, Entry
+from pilot.model.messages import Entry, Heartbeat
 from pilot.model.records import Manager, Pilot, Place, Session, Unit, Writer
 from pilot.model.states import State
 
-from .backend import PAGE, Above, Backend, Row, Where, pages
+from .backends.base import PAGE, Above, Backend, Row, Where, pages
 
 _unit = Decoder(Unit).decode
 _session = Decoder(Session).decode
@@ -81,13 +81,15 @@ class Records:
         for table, records in plain.items():
             self._backend.put(table, self._uid, [(uid, each.entry, encode(each)) for uid, each in records.items()])
 
-    def beat(self, beat: Beat) -> None:
-        self._backend.put("beats", self._uid, [(beat.uid, beat.counter, encode(beat), beat.role.name)])
+    def heartbeat(self, heartbeat: Heartbeat) -> None:
+        self._backend.put(
+            "beats", self._uid, [(heartbeat.uid, heartbeat.counter, encode(heartbeat), heartbeat.role.name)]
+        )
 
-    def beats(self, **where: Any) -> list[Beat]:
-        return self._all("beats", Beat, where)
+    def heartbeats(self, **where: Any) -> list[Heartbeat]:
+        return self._all("beats", Heartbeat, where)
 
-    def drop_beats(self, uids: list[str]) -> None:
+    def drop_heartbeats(self, uids: list[str]) -> None:
         self._backend.delete("beats", {"session": self._uid, "uid": uids})
 
     def _all(self, table: str, kind: type[Any], where: Where | None = None) -> list[Any]:

@@ -1,8 +1,8 @@
 """One Session's part of a store."""
 
-from .backend import LOGS, TABLES, Backend
+from .backends.base import LOGS, TABLES, Backend
 from .blobs import Blobs
-from .logs import Inbox, Journal
+from .journal import Inbox, Journal
 from .records import Records
 
 

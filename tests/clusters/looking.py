@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from pilot.store import managed
+from pilot.managed_db import control
 
 ALLREDUCE = """
 import os, socket
@@ -29,7 +29,7 @@ def queued():
 
 def password_sightings(*folders):
     """The command lines, environments and files that hold the managed store's password, but for its own keeping."""
-    password = urlsplit(managed.url()).password
+    password = urlsplit(control.url()).password
     processes = (each.info for each in psutil.process_iter(["cmdline", "environ"]))
     found = [each["cmdline"] for each in processes if password in str(each)]
     for path in (path for folder in folders for path in Path(folder).rglob("*") if path.is_file()):

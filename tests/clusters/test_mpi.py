@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from pilot import FAILED, UnitFailed
-from pilot.agent.mpi import part
+from pilot.agent.commands.mpi import part
 from tests.servers import lacking, require
 from tests.support import manager_with
 

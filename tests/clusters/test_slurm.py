@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from pilot.store import managed
+from pilot.managed_db import control
 from tests.servers import require
 from tests.support import eventually
 
@@ -120,7 +120,7 @@ def test_a_node_cut_off_from_the_store_for_30_seconds_loses_nothing(cluster, scr
     with subprocess.Popen([*cluster.on("login"), *script(source)], cwd=tmp_path, stdout=subprocess.PIPE) as user:
         try:
             assert user.stdout.readline() == b"running\n"
-            cluster.cut("n2", port := managed.status().port)
+            cluster.cut("n2", port := control.status().port)
             try:
                 (tmp_path / "go").touch()
                 with pytest.raises(subprocess.TimeoutExpired):

@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
-from pilot.agent.allocation import find_allocation
+from pilot.agent.node.allocation import find_allocation
 from pilot.launchers import JobState, JobStatus, Launch, launcher_for
-from pilot.launchers.slurm import sbatch_options
+from pilot.launchers.batch.slurm import sbatch_options
 from pilot.model.errors import PilotException
 from pilot.model.records import PilotSpec
 from pilot.store.address import Address

@@ -10,9 +10,9 @@ import psutil
 import pytest
 
 from pilot import ACTIVE, DONE, FAILED, BadParameter, PilotManager, Session
-from pilot.launchers.shells import ssh_prefix
+from pilot.launchers.ssh.shell import ssh_prefix
+from pilot.managed_db import control
 from pilot.model.records import PilotSpec
-from pilot.store import managed
 from tests.clusters.looking import password_sightings
 from tests.support import eventually, is_running, manager_with
 
@@ -87,7 +87,7 @@ def test_slurm_over_ssh_reaches_a_managed_store_that_stays_on_loopback(cluster, 
         assert len(set(places)) == 4 or len(os.sched_getaffinity(0)) < 2
         sshd.drop_connections()
         assert manager.submit_units(everywhere).wait() == DONE
-        assert not managed.status().exposed
+        assert not control.status().exposed
         assert password_sightings(pilot_home, sshd.folder, cluster.folder) == []
     assert not cluster.jobs()
 

@@ -6,9 +6,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from pilot import DONE, EXECUTING, FAILED, FINAL, BadParameter, PilotManager, UnitManager, linux
-from pilot.agent import gpus, machine
+from pilot import DONE, EXECUTING, FAILED, FINAL, BadParameter, PilotManager, UnitManager
+from pilot.agent.node import gpus, machine
 from pilot.model.records import PilotSpec
+from pilot.system import linux
 from tests.support import manager_with
 
 SHOW_DEVICES = {"command": "echo -n $CUDA_VISIBLE_DEVICES"}

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 
 import pilot
 from pilot import BadParameter, ComputePilotDescription, ComputeUnitDescription
-from pilot.client.drafts import Template
-from pilot.client.fields import MOST_DEPENDENCIES, MOST_METADATA_BYTES, MOST_METADATA_DEPTH, MOST_NAME_LENGTH
+from pilot.client.describe.fields import MOST_DEPENDENCIES, MOST_METADATA_BYTES, MOST_METADATA_DEPTH, MOST_NAME_LENGTH
+from pilot.client.submit.drafts import Template
 from pilot.model.work import Work
 
 

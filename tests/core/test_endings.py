@@ -22,7 +22,7 @@ from pilot import (
     UnitManager,
     list_sessions,
 )
-from pilot.store.backend import LOGS, TABLES
+from pilot.store.backends.base import LOGS, TABLES
 from tests.support import eventually, is_running, manager_with, processes_of, run_script, start_script
 
 

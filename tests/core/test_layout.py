@@ -62,7 +62,7 @@ def test_the_store_knows_none_of_its_users():
 
 
 def test_the_model_the_rules_and_the_schedulers_import_no_io():
-    pure = [*files("pilot/model"), *files("schedulers"), path_of("pilot.service.rules")]
+    pure = [*files("pilot/model"), *files("schedulers"), path_of("pilot.service.rules.core")]
     wrong = []
     for path in pure:
         for name, _ in imports(path):
@@ -70,7 +70,7 @@ def test_the_model_the_rules_and_the_schedulers_import_no_io():
                 wrong.append((path.name, name))
             elif within(name, ["pilot"]) and path_of(name) not in pure:
                 pure.append(path_of(name))
-    assert path_of("pilot.service.lifecycle") in pure
+    assert path_of("pilot.service.rules.lifecycle") in pure
     assert wrong == []
     assert offences("pilot/model", lambda name, _: within(name, ["pilot"]) and not within(name, ["pilot.model"])) == []
 
@@ -85,5 +85,8 @@ def test_importing_pilot_is_light(tmp_path):
         print(json.dumps(list(sys.modules)))
     """
     bare, agent = (set(json.loads(line)) for line in run_script(tmp_path, source).splitlines())
-    assert {name for name in bare if name.partition(".")[0] not in sys.stdlib_module_names} == {"pilot"}
+    assert {name for name in bare if name.partition(".")[0] not in sys.stdlib_module_names} == {
+        "pilot",
+        "pilot.released",
+    }
     assert agent.isdisjoint({"pydantic", "pymongo", "rich", "pilot.client"})

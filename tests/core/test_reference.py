@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 import pilot
-from pilot.agent.command_line import THREAD_VARIABLES
-from pilot.client import drafts, fields
+from pilot.agent.commands.command_line import THREAD_VARIABLES
+from pilot.client.describe import fields
+from pilot.client.submit import drafts
 
 TEXT = (Path(__file__).parents[2] / "docs/reference.md").read_text()
 

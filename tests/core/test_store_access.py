@@ -12,10 +12,11 @@ import pymongo
 import pytest
 
 from pilot import BadParameter, DatabaseError, Session, list_sessions
+from pilot.client.connection.addresses import resolve_address, url_unless_default
 from pilot.launchers.environment import Origin
 from pilot.model.records import FORMAT_VERSION
-from pilot.store.address import Address
-from pilot.store.bells import Bell, listens, new_uid
+from pilot.system.uids import new_uid
+from pilot.system.wakeups import Wakeup, is_listening
 from tests.support import manager_with
 
 
@@ -105,33 +106,33 @@ def test_a_malformed_url_is_refused_without_its_password(template):
 
 def test_how_a_url_is_resolved(tmp_path, pilot_home, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert Address.resolve().path == pilot_home / "pilot.db"
-    assert Address.resolve("sqlite:///a/b.db").path == tmp_path / "a/b.db"
-    assert Address.resolve(f"sqlite:///{pilot_home}/b.db").path == pilot_home / "b.db"
-    assert Address.resolve("mongodb://127.0.0.1").database == "pilot"
+    assert resolve_address().path == pilot_home / "pilot.db"
+    assert resolve_address("sqlite:///a/b.db").path == tmp_path / "a/b.db"
+    assert resolve_address(f"sqlite:///{pilot_home}/b.db").path == pilot_home / "b.db"
+    assert resolve_address("mongodb://127.0.0.1").database == "pilot"
     monkeypatch.setenv("PILOT_DB_URL", "mongodb://ada:s3cret@127.0.0.1/work?authSource=admin")
-    assert Address.resolve().database == "work"
-    assert Address.resolve().unless_default() is None
-    assert Address.resolve(None, "play").unless_default() == "mongodb://ada:***@127.0.0.1/play?authSource=admin"
-    assert "s3cret" not in repr(Address.resolve())
+    assert resolve_address().database == "work"
+    assert url_unless_default(resolve_address()) is None
+    assert url_unless_default(resolve_address(None, "play")) == "mongodb://ada:***@127.0.0.1/play?authSource=admin"
+    assert "s3cret" not in repr(resolve_address())
     for wrong in [("sqlite:///:memory:",), ("",), (5,), (None, "a.b")]:
         with pytest.raises(BadParameter, match="database_"):
-            Address.resolve(*wrong)
+            resolve_address(*wrong)
 
 
 def test_listeners_that_never_read_do_not_silence_a_bell():
     uids = [new_uid() for _ in range(41)]
     with contextlib.ExitStack() as stack:
-        ringer, *_, awake = (stack.enter_context(contextlib.closing(Bell(uid))) for uid in (None, *uids))
-        assert all(ringer.ring(uid) for uid in uids[:-1] * 20)
-        assert (listens(uids[-1]), awake.wait(0)) == (True, False)
-        assert (ringer.ring(uids[-1]), awake.wait(0), awake.wait(0)) == (True, True, False)
-        assert not ringer.ring(new_uid())
+        ringer, *_, awake = (stack.enter_context(contextlib.closing(Wakeup(uid))) for uid in (None, *uids))
+        assert all(ringer.wake(uid) for uid in uids[:-1] * 20)
+        assert (is_listening(uids[-1]), awake.wait(0)) == (True, False)
+        assert (ringer.wake(uids[-1]), awake.wait(0), awake.wait(0)) == (True, True, False)
+        assert not ringer.wake(new_uid())
 
 
 def test_no_variable_with_the_stores_password_is_passed_on(monkeypatch):
     url = "mongodb://ada:s3cret@127.0.0.1/db"
     for name, value in {"PILOT_DB_PASSWORD": "s3cret", "MY_DATABASE": url, "OTHER": "kept"}.items():
         monkeypatch.setenv(name, value)
-    passed = Origin.here(Address.resolve(url)).environment
+    passed = Origin.here(resolve_address(url)).environment
     assert "s3cret" not in str(passed) and passed["OTHER"] == "kept"

@@ -9,14 +9,15 @@ import pytest
 from mongomock.collection import BulkOperationBuilder
 
 from pilot import DoesNotExist, State
+from pilot.client.connection.addresses import resolve_address
 from pilot.model import messages as m
 from pilot.model.records import FORMAT_VERSION, Blob, Manager, Pilot, PilotSpec, Session, Unit
 from pilot.store import connect
 from pilot.store.address import Address
-from pilot.store.backend import TABLES, Above, Contains
+from pilot.store.backends.base import TABLES, Above, Contains
+from pilot.store.backends.mongo import MongoBackend
 from pilot.store.blobs import CHUNK, content_blob
-from pilot.store.logs import Superseded
-from pilot.store.mongo import MongoBackend
+from pilot.store.journal import Superseded
 from pilot.store.records import all_sessions, cached_units, session_of_manager
 from pilot.store.session_store import SessionStore
 from tests.simulation.memory import MemoryBackend
@@ -37,9 +38,9 @@ def backend(request, tmp_path, monkeypatch):
     elif request.param == "memory":
         opened = MemoryBackend()
     elif request.param == "mongod":
-        opened = connect(Address.resolve(request.getfixturevalue("mongo_url")))
+        opened = connect(resolve_address(request.getfixturevalue("mongo_url")))
     else:
-        opened = connect(Address.resolve(f"sqlite:///{tmp_path}/store.db"))
+        opened = connect(resolve_address(f"sqlite:///{tmp_path}/store.db"))
     with contextlib.closing(opened):
         assert opened.format_version() == FORMAT_VERSION
         yield opened
@@ -197,13 +198,13 @@ def test_sessions_are_kept_apart_and_erased_whole(store):
         each.journal.fold()
         each.inbox.send("a", 1, [m.Reopen()])
         each.blobs.write({Blob("key", 1): b"x"})
-        each.records.beat(m.Beat("a", m.Role.SCRIPT, 1, "host", 1))
+        each.records.heartbeat(m.Heartbeat("a", m.Role.SCRIPT, 1, "host", 1))
     other.erase()
     assert {store.backend.count(table, {"session": other.uid}) for table in TABLES} == {0}
     assert other.inbox.read() == other.journal.read(0) == other.journal.orders("a1", 0)[1] == []
     assert [each.uid for each in all_sessions(store.backend) if each.uid.startswith(store.uid)] == [store.uid]
     assert [each.name for each in store.records.units()] == [store.uid]
-    assert len(store.inbox.read()) == len(store.records.beats()) == len(store.journal.read(0)) == 1
+    assert len(store.inbox.read()) == len(store.records.heartbeats()) == len(store.journal.read(0)) == 1
 
 
 def test_a_closed_back_end_opens_again_when_it_is_used(store):

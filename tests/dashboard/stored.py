@@ -5,13 +5,13 @@ import contextlib
 from msgspec.msgpack import encode
 
 from pilot import State
+from pilot.client.connection.addresses import resolve_address
 from pilot.model import history
 from pilot.model.messages import Entry
 from pilot.model.records import Assignment, Attempt, Manager, Node, Outcome, Pilot, PilotSpec, Place, Profile, Unit
 from pilot.model.records import Session as SessionRecord
 from pilot.model.work import Work, encode_settings
 from pilot.store import connect
-from pilot.store.address import Address
 from pilot.store.session_store import SessionStore
 
 START = 1_700_000_000.0
@@ -53,7 +53,7 @@ def store_session(uid, units, folder, cores=4, seconds=None):
     for unit in units:
         counts = managers[unit.manager].counts
         counts[unit.state] = counts.get(unit.state, 0) + 1
-    with contextlib.closing(connect(Address.resolve())) as backend:
+    with contextlib.closing(connect(resolve_address())) as backend:
         store = SessionStore(backend, uid)
         store.records.create(SessionRecord(uid, START, "elsewhere", str(folder)))
         store.journal.append(Entry(1, "service", None, list(managers.values()), [pilot], units, []), {})

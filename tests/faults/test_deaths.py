@@ -107,7 +107,7 @@ def test_a_service_that_keeps_crashing_ends_requests_and_waits_and_loses_nothing
     broken, gate = tmp_path / "broken", Gate(tmp_path)
     source = f"""
         import os
-        from pilot.service.rules import Rules
+        from pilot.service.rules.core import Rules
         Rules.decide = lambda self, decide=Rules.decide: 1 / 0 if os.path.exists({str(broken)!r}) else decide(self)
     """
     tamper(source, "pilot.service")
@@ -185,7 +185,7 @@ def test_an_agent_that_comes_back_after_it_was_written_off_changes_nothing_and_s
 ):
     out_of_reach = """
         from pilot.launchers.local import LocalLauncher
-        from pilot.service import pilots
+        from pilot.service.rules import pilots
         LocalLauncher.cancel, pilots.KILL_GRACE = lambda self, job: None, 0.5
     """
     tamper(out_of_reach, "pilot.service")

@@ -7,9 +7,9 @@ import pymongo
 import pytest
 
 from pilot import DatabaseError
+from pilot.client.connection.addresses import resolve_address
 from pilot.store import connect
-from pilot.store.address import Address
-from pilot.store.mongo_link import MongoLink
+from pilot.store.backends.mongo_connection import MongoConnection
 from tests.servers.mongo import Mongod
 from tests.support import eventually
 
@@ -30,7 +30,7 @@ def hold_flushes(server):
 
 def test_no_write_is_acknowledged_or_acted_on_before_it_is_flushed(server):
     with (
-        contextlib.closing(connect(Address.resolve(f"{server.url}/held"))) as backend,
+        contextlib.closing(connect(resolve_address(f"{server.url}/held"))) as backend,
         pymongo.MongoClient(server.url) as outsider,
         ThreadPoolExecutor(6) as pool,
     ):
@@ -64,5 +64,5 @@ def test_what_was_read_just_before_a_restart_is_read_again(server):
             server.start()
         return answers.pop()
 
-    with contextlib.closing(MongoLink(Address.resolve(server.url), pymongo.MongoClient)) as link:
+    with contextlib.closing(MongoConnection(resolve_address(server.url), pymongo.MongoClient)) as link:
         assert link.settled(read) == ["kept"]

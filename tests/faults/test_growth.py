@@ -6,7 +6,7 @@ from collections import defaultdict
 import psutil
 
 from pilot import DONE, Session, list_sessions
-from pilot.store.backend import LOGS, TABLES
+from pilot.store.backends.base import LOGS, TABLES
 from tests.faults.tools import pause
 from tests.support import eventually, manager_with, processes_of, start_script
 

@@ -13,8 +13,8 @@ import pytest
 from pymongo.errors import PyMongoError
 
 from pilot import ACTIVE, DONE, EXECUTING, FAILED, DatabaseError, Session, UnitManager
-from pilot.store.mongo import MongoBackend
-from pilot.store.sqlite import SqliteBackend
+from pilot.store.backends.mongo import MongoBackend
+from pilot.store.backends.sqlite import SqliteBackend
 from tests.faults.tools import LEASE, Gate, finals, require_namespaces, write_lock
 from tests.servers.mongo import Mongod, ReplicaSet
 from tests.support import eventually, is_running, manager_with, processes_of

@@ -167,7 +167,7 @@ def test_a_retry_is_keyed_by_what_it_runs(name):
 
 KEYS = """
     import dataclasses, enum, functools, numpy, beside, pilot
-    from pilot.client.fingerprint import fingerprint
+    from pilot.client.submit.cache.fingerprint import fingerprint
 
     class Colour(enum.Enum):
         RED = 1

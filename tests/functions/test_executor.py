@@ -7,7 +7,7 @@ import dask
 import pytest
 
 from pilot import CANCELED, Executor, Stalled, UnitManager
-from pilot.client.session import open_sessions
+from pilot.client.api.session import open_sessions
 from tests.support import eventually, is_running, manager_with
 
 

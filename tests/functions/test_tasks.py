@@ -10,7 +10,8 @@ import pytest
 
 import pilot
 from pilot import CANCELED, DONE, EXECUTING, BadParameter, CallPolicy, Session, Stalled, batch, shell, task
-from pilot.client.session import open_sessions
+from pilot.client.api.session import open_sessions
+from pilot.values import worker_state
 from tests.support import eventually, manager_with, run_script, start_script
 
 
@@ -118,7 +119,7 @@ def test_a_batch_is_all_or_none(url, manager):
 
 
 def test_runaway_recursion_is_stopped(url, manager, monkeypatch):
-    monkeypatch.setattr(pilot.running, "lineage", pilot.running.lineage)
+    monkeypatch.setattr(worker_state, "lineage", worker_state.lineage)
 
     @task
     def forever():

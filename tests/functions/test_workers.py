@@ -12,7 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from pilot import CANCELED, DONE, EXECUTING, FAILED, BadParameter, Session, UnitFailed, pickling, task
+from pilot import CANCELED, DONE, EXECUTING, FAILED, BadParameter, Session, UnitFailed, task
+from pilot.values import pickling
 from tests.support import eventually, is_running, manager_with, run_script
 
 

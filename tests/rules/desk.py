@@ -9,10 +9,10 @@ from msgspec.msgpack import decode, encode
 from pilot.model import messages as m
 from pilot.model.records import Manager, Outcome, Pilot, PilotSpec, Session
 from pilot.model.states import FINAL
-from pilot.plugins import load
-from pilot.service.events import JobGone, Launched
-from pilot.service.ledger import Ledger
-from pilot.service.rules import Rules
+from pilot.service.rules.core import Rules
+from pilot.service.rules.events import JobGone, Launched
+from pilot.service.rules.ledger import Ledger
+from pilot.system.plugins import load
 from tests.simulation.machine import Machine, new_unit, nodes_for
 from tests.simulation.oracle import recount, states
 

@@ -4,8 +4,8 @@ import pytest
 
 from pilot.model import messages as m
 from pilot.model.records import Need, Node, PilotSpec, ScalingRule
-from pilot.service.events import JobGone, JobSeen, LaunchFailed, Transferred
-from pilot.service.pilots import KILL_GRACE, START_GRACE, STOP_GRACE
+from pilot.service.rules.events import JobGone, JobSeen, LaunchFailed, Transferred
+from pilot.service.rules.pilots import KILL_GRACE, START_GRACE, STOP_GRACE
 
 from .desk import MANAGER, Desk, ran
 

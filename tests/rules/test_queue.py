@@ -1,6 +1,6 @@
 from random import Random
 
-from pilot.service.queue import UnitQueue
+from pilot.service.rules.queue import UnitQueue
 from tests.simulation.machine import new_unit
 
 

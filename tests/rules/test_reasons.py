@@ -3,7 +3,7 @@ import pytest
 from pilot.model import messages as m
 from pilot.model.reasons import why_stalled, why_waiting
 from pilot.model.records import Need, PilotSpec, ScalingRule
-from pilot.service.events import JobSeen, LaunchFailed
+from pilot.service.rules.events import JobSeen, LaunchFailed
 from tests.simulation.machine import new_unit
 
 from .desk import MANAGER, Desk

@@ -4,7 +4,7 @@ import pytest
 
 from pilot.model import messages as m
 from pilot.model.records import CLOSED, Manager, Need, Unit
-from pilot.service.events import Transferred
+from pilot.service.rules.events import Transferred
 from tests.simulation.machine import new_unit
 
 from .desk import MANAGER, Desk, ran

@@ -7,7 +7,7 @@ from pathlib import Path
 import pymongo
 from pymongo.errors import PyMongoError
 
-from pilot.store.mongod import find_mongod
+from pilot.managed_db.fetch import find_mongod
 from tests.servers import Server, free_port, wait_for
 
 

@@ -6,10 +6,10 @@ from pilot.model.scheduler import Scheduler
 from pilot.model.states import FINAL
 from pilot.schedulers.backfilling import Backfilling
 from pilot.schedulers.round_robin import RoundRobin
-from pilot.service.engine import Engine
-from pilot.service.events import JobGone, JobSeen, Launched, LaunchFailed, Transferred
-from pilot.service.liveness import Liveness
-from pilot.store.logs import Superseded
+from pilot.service.rules.events import JobGone, JobSeen, Launched, LaunchFailed, Transferred
+from pilot.service.runtime.engine import Engine
+from pilot.service.runtime.liveness import Liveness
+from pilot.store.journal import Superseded
 from pilot.store.session_store import SessionStore
 
 from .machine import Machine, nodes_for
@@ -75,10 +75,10 @@ class Writer(Actor):
         self.position = None
         self.sent, self.unsent = [], None
 
-    def beat(self):
+    def heartbeat(self):
         if due := self.world.now - self._beaten >= 1:
             self._beats += 1
-            self.store.records.beat(m.Beat(self.uid, self._role, self._beats, "host", 1, self.position))
+            self.store.records.heartbeat(m.Heartbeat(self.uid, self._role, self._beats, "host", 1, self.position))
             self._beaten = self.world.now
         return due
 
@@ -107,7 +107,7 @@ class Agent(Writer):
         if self.position is None:
             self.position = store.journal.marks()[0]
         mark = 0
-        if self.beat() and self._beats % 3 == 0:
+        if self.heartbeat() and self._beats % 3 == 0:
             if any(pilot.state in FINAL for pilot in store.records.pilots(uid=machine.pilot)):
                 self._dismissed = True
                 machine.leave("it was written off", self.world.now)
@@ -235,7 +235,7 @@ class Client(Writer):
         self.position = 1 << 60  # the Follower reads for it, and may be overtaken
 
     def turn(self):
-        self.beat()
+        self.heartbeat()
         if not self.unsent and (request := self.world.user.next_request()) is not None:
             self.unsent = [request]
             self.world.oracle.requests[self.uid, len(self.sent) + 1] = request

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from msgspec import Struct
 from msgspec.msgpack import decode, encode
 
-from pilot.agent.orders import OrderQueue
-from pilot.agent.slots import Booking, Slots
+from pilot.agent.core.order_queue import OrderQueue
+from pilot.agent.core.slots import Booking, Slots
 from pilot.model import messages as m
-from pilot.model.books import demand_of
+from pilot.model.booking import demand_of
 from pilot.model.fit import checkpoint_notice, working_time
 from pilot.model.records import Node, Outcome, Profile, Unit, profile_of
 

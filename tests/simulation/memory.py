@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from pilot.model.records import FORMAT_VERSION
-from pilot.store.backend import LOGS, TABLES, Above, Contains
+from pilot.store.backends.base import LOGS, TABLES, Above, Contains
 
 
 def _matches(value, condition):

@@ -7,7 +7,7 @@ from msgspec.msgpack import Decoder
 
 from pilot.model import history
 from pilot.model import messages as m
-from pilot.model.books import DEVICE, PARTS
+from pilot.model.booking import DEVICE, PARTS
 from pilot.model.records import Need
 from pilot.model.states import FINAL, POSITION, State
 

@@ -5,9 +5,9 @@ import pytest
 from pilot.model import messages as m
 from pilot.model.records import Manager, Node, Pilot, PilotSpec, Session, Unit
 from pilot.schedulers.backfilling import Backfilling
-from pilot.service.engine import Engine
-from pilot.service.events import Launched
-from pilot.store.logs import Superseded
+from pilot.service.rules.events import Launched
+from pilot.service.runtime.engine import Engine
+from pilot.store.journal import Superseded
 from pilot.store.session_store import SessionStore
 
 from .machine import new_unit
@@ -47,7 +47,7 @@ def test_an_overtaken_service_stops_though_it_has_nothing_to_write(store):
 
 
 def test_a_service_that_is_overtaken_in_mid_step_trims_no_orders_for_a_new_agent(store, monkeypatch):
-    old, new, read_beats = engine(store, "old"), engine(store, "new"), store.records.beats
+    old, new, read_beats = engine(store, "old"), engine(store, "new"), store.records.heartbeats
     old.step(0)
 
     def overtake():
@@ -57,7 +57,7 @@ def test_a_service_that_is_overtaken_in_mid_step_trims_no_orders_for_a_new_agent
         new.events.append(Launched("pilot", "job", "/sandboxes"))
         new.step(0)
         store.inbox.send("client", 3, [m.Reopen()])
-        store.records.beat(m.Beat("client", m.Role.SCRIPT, 1, "host", 1, new.step(0).entry.number))
+        store.records.heartbeat(m.Heartbeat("client", m.Role.SCRIPT, 1, "host", 1, new.step(0).entry.number))
         new.tidy()
         return read_beats()
 

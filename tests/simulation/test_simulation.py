@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from pilot.service.reports import Reports
-from pilot.store.logs import Journal
+from pilot.service.rules.reports import Reports
+from pilot.store.journal import Journal
 
 from .memory import MemoryBackend
 from .oracle import Violation

@@ -9,7 +9,7 @@ from pilot.model.errors import DatabaseError
 from pilot.model.reasons import why_stalled
 from pilot.model.records import Session
 from pilot.model.states import FINAL
-from pilot.service.pilots import KILL_GRACE, START_GRACE
+from pilot.service.rules.pilots import KILL_GRACE, START_GRACE
 from pilot.store.session_store import SessionStore
 
 from .actors import LEASE, SESSION, Agent, Client, Crash, Follower, Service

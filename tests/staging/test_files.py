@@ -11,10 +11,10 @@ from pathlib import Path
 import pytest
 
 from pilot import COPY, LINK, MOVE, TRANSFER
-from pilot.client.directives import parse_directives
-from pilot.launchers import files_remote
-from pilot.launchers.files import Item, Mover, StagingError
-from pilot.launchers.files_remote import HERE, Side, apply_on, carry
+from pilot.client.describe.directives import parse_directives
+from pilot.staging import remote
+from pilot.staging.local import Item, Mover, StagingError
+from pilot.staging.remote import HERE, Side, apply_on, carry
 
 from .trees import ODD_NAMES, make, tree
 
@@ -113,7 +113,7 @@ def test_a_cut_stream_publishes_nothing(tmp_path, size):
 
 
 def test_a_broken_connection_is_tried_again_and_then_reported(tmp_path, monkeypatch):
-    monkeypatch.setattr(files_remote, "_PAUSES", (0, 0))
+    monkeypatch.setattr(remote, "_PAUSES", (0, 0))
     make(tmp_path, {"a": "a"})
     flaky = Side("far", ("sh", "-c", f'mkdir {tmp_path}/once 2>&- && exit 255; eval "$0"'))
     carry([Item(f"{tmp_path}/a", f"{tmp_path}/b")], HERE, flaky, Mover())

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from pilot import BadParameter, ComputePilotDescription, Context, DoesNotExist
-from pilot.client.resources import Resources
+from pilot.client.describe.resources import Resources
 from pilot.model.records import Kernel
 from pilot.store.address import Address
 from tests.support import manager_with

@@ -20,12 +20,12 @@ from pilot import (
     Session,
     UnitManager,
 )
-from pilot.client.descriptions import ComputeUnitDescription
-from pilot.client.drafts import Template
+from pilot.client.describe.descriptions import ComputeUnitDescription
+from pilot.client.submit.drafts import Template
 from pilot.model.records import Attempt, Pilot, PilotSpec
 from pilot.model.work import Work
-from pilot.service.events import Transfer
-from pilot.service.transfers import carry_out
+from pilot.service.rules.events import Transfer
+from pilot.service.runtime.transfers import carry_out
 from tests.support import eventually, manager_with, run_script
 
 from .trees import ODD_NAMES, make, tree

@@ -1,0 +1,1 @@
+"""Runs units that are programs or shell lines."""

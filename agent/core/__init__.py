@@ -1,0 +1,1 @@
+"""The agent's decisions: orders and events in, actions and reports out. Nothing here does I/O."""

@@ -1,0 +1,1 @@
+"""Runs units that are Python functions, in worker processes."""

@@ -1,0 +1,275 @@
+"""The worker process: it runs the calls that its agent sends, one at a time. It imports little, to start quickly."""
+
+import contextlib
+import ctypes
+import io
+import os
+import pickle
+import resource
+import select
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from types import AsyncGeneratorType, CoroutineType, FunctionType, GeneratorType
+from typing import Any
+
+from pilot.system import linux
+from pilot.values import pickling, worker_state
+
+from .protocol import DESCRIPTOR, HEADER, TRAIL, Answer, Call, Lend, Reclaim, Reply, Skipped, decode_order, frame
+
+_MOST_CALLS = 200_000  # the C library never frees the text of a variable, and each call sets one
+_MOST_REASON = 500
+_MOST_TRACEBACK = 32 << 10
+
+
+class Channel:
+    def __init__(self) -> None:
+        # Copies that the unit's child processes do not inherit.
+        private, self._trail, *self._outputs = map(os.dup, (DESCRIPTOR, TRAIL, 1, 2))
+        os.close(DESCRIPTOR)
+        os.close(TRAIL)
+        self._reader = io.BufferedReader(io.FileIO(private, "r"), 1 << 16)
+        self._writer = io.BufferedWriter(io.FileIO(private, "w", closefd=False))
+        self._lock, self._pid = threading.Lock(), os.getpid()
+        self._waiters = 0
+        self._calling = self._has_lent = False
+
+    @property
+    def forked(self) -> bool:
+        return os.getpid() != self._pid
+
+    @property
+    def lent(self) -> bool:
+        return self._waiters > 0
+
+    def next_call(self) -> Call | None:
+        call: Call | None = self._receive()
+        self._calling, self._has_lent = True, False
+        return call
+
+    def pass_by(self, reply: Reply) -> bool:
+        """Put a reply on the trail, unless the agent has to act on it before another call starts."""
+        if reply.spent or reply.failure is not None or self._has_lent or not all(map(linux.is_drained, self._outputs)):
+            return False
+        if len(reply.value or b"") > select.PIPE_BUF - 100:  # up to this size a write is all or nothing
+            return False
+        try:
+            os.write(self._trail, frame(reply))
+        except BlockingIOError:
+            return False
+        return True
+
+    def reply(self, reply: Reply | Skipped) -> None:
+        with self._lock:
+            self._calling = False
+            self._send(reply)
+
+    @contextlib.contextmanager
+    def lending(self) -> Iterator[None]:
+        """The cores are lent for as long as any of the unit's threads is in here."""
+        if self.forked or not self._calling:
+            yield
+            return
+        with self._lock:
+            self._waiters += 1
+            if self._waiters == 1 and self._calling:
+                self._has_lent = True
+                self._send(Lend())
+        try:
+            yield
+        finally:
+            with self._lock:
+                if self._waiters == 1 and self._calling:
+                    self._send(Reclaim())
+                    self._receive()
+                self._waiters -= 1
+
+    def _send(self, message: Answer) -> None:
+        self._writer.write(frame(message))
+        self._writer.flush()
+
+    def _receive(self) -> Any:
+        header = self._reader.read(HEADER.size)
+        return decode_order(self._reader.read(HEADER.unpack(header)[0])) if header else None
+
+
+class Worker:
+    def __init__(self, fixed: list[str]) -> None:
+        """`fixed` are the variables that the agent counts on when it chooses this worker."""
+        self._channel = Channel()
+        # The dict behind os.environ, whose own look-ups would take a quarter of a brief call.
+        self._variables: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
+        self._fixed = {name: self._variables[name] for name in map(os.fsencode, fixed)}
+        self._packed: dict[str, pickling.Packed | bytes] = {}
+        self._functions: dict[str, Callable[..., Any]] = {}
+        self._streams = sys.stdout, sys.stderr
+        self._flush_c_streams = ctypes.CDLL(None).fflush
+        self._place = 0, b""
+        self._cpu_time, self._peak, self._calls = _usage()[0], 0, 0
+        worker_state.lender = self._channel.lending
+
+    def serve(self) -> None:
+        while (call := self._channel.next_call()) is not None:
+            self._channel.reply(answer := self._run_all(call))
+            if isinstance(answer, Reply) and answer.spent:
+                return
+            del call, answer
+
+    def _run_all(self, call: Call) -> Reply | Skipped:
+        reply = self._run(call)
+        call.function, call.forget = None, False
+        for follower in call.followers:
+            if reply.ended >= call.until or not self._channel.pass_by(reply):
+                break
+            if linux.steady_time() >= call.until:  # the agent may have looked at the trail before that reply was on it
+                return Skipped()
+            call.uid, call.arguments = follower
+            reply = self._run(call)
+        return reply
+
+    def _run(self, call: Call) -> Reply:
+        reply = self._answer(call)
+        self._flush()
+        if self._channel.forked:  # a child that the function forked has returned from it too
+            os._exit(reply.failure is not None)
+        cpu_time, peak = _usage()
+        # The kernel's peak is the whole process's, so it is this call's only if it has risen.
+        reply.cpu_time, reply.peak_memory = cpu_time - self._cpu_time, peak if peak > self._peak else 0
+        self._cpu_time, self._peak, self._calls = cpu_time, peak, self._calls + 1
+        reply.spent, reply.ended = self._calls == _MOST_CALLS or self._is_spent(), linux.steady_time()
+        return reply
+
+    def _answer(self, call: Call) -> Reply:
+        context = "it cannot be loaded: "
+        try:
+            function = self._function(call)
+            args, kwargs = _arguments(call)
+            context = ""
+            value = function(*args, **kwargs)
+            if isinstance(value, CoroutineType):
+                import asyncio
+
+                value = asyncio.run(value)
+            context = "its result cannot be sent back: "
+            if isinstance(value, GeneratorType | AsyncGeneratorType):
+                raise TypeError("a generator cannot leave its process. Return a list")
+            reply = Reply(pickling.dumps(value))
+            if len(reply.value or b"") >= 1 << 32:
+                raise ValueError("it takes more than 4 GiB. Write it to a file")
+        except BaseException as error:
+            reply = self._failure(error, context)
+        if worker_state.session is not None and not self._channel.forked:
+            worker_state.session._connection.settle()  # what it has submitted is safe before it counts as ended
+        return reply
+
+    def _function(self, call: Call) -> Callable[..., Any]:
+        if call.forget:
+            self._packed.clear()
+            self._functions.clear()
+        if call.function is not None:
+            self._packed[call.key] = call.function
+        os.chdir(call.folder)
+        os.environ["PILOT_UNIT_ID"] = call.uid
+        if self._place != (place := (call.number, call.folder)):
+            self._place = place
+            os.environ.update(PILOT_ATTEMPT=str(call.number), PWD=os.fsdecode(call.folder))
+        if isinstance(packed := self._packed[call.key], bytes):
+            packed = self._packed[call.key] = pickling.prepare(packed)
+        assert packed.lineage is not None
+        worker_state.lineage = packed.lineage
+        if (function := self._functions.get(call.key)) is None:
+            function = pickle.loads(packed.pickle)
+            # Globals last from call to call, as a module's do. A closure or an object is a fresh copy each time.
+            if isinstance(function, FunctionType) and function.__closure__ is None:
+                self._functions[call.key] = function
+        return function
+
+    def _failure(self, error: BaseException, context: str) -> Reply:
+        import traceback
+
+        trace = error.__traceback__
+        while trace is not None and trace.tb_frame.f_globals is globals():
+            trace = trace.tb_next
+        error = error.with_traceback(trace)
+        self._flush()
+        text = "".join(_shortened(part, _MOST_TRACEBACK) for part in traceback.format_exception(error))
+        with contextlib.suppress(OSError), open(2, "wb", closefd=False) as stderr:
+            stderr.write(text.encode(errors="backslashreplace"))
+        try:
+            said = str(error)[: 2 * _MOST_REASON].strip()
+        except Exception:
+            said = ""
+        summary = f"{type(error).__name__}: {_shortened(said, _MOST_REASON)}".removesuffix(": ")
+        # SystemExit and its like would end the script that asks for the result.
+        pickled = _pickled_error(error) if isinstance(error, Exception) else None
+        return Reply(pickled, f"{context or 'it raised '}{summary}")
+
+    def _flush(self) -> None:
+        for stream in (sys.stdout, sys.stderr, *self._streams):
+            try:  # noqa: SIM105 (suppress() would take longer than the flush)
+                stream.flush()
+            except Exception:
+                pass
+        sys.stdout, sys.stderr = self._streams
+        self._flush_c_streams(None)
+
+    def _is_spent(self) -> bool:
+        if self._channel.lent or self._streams[0].closed or self._streams[1].closed:
+            return True
+        if not self._fixed.items() <= self._variables.items():
+            return True
+        try:
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        except ChildProcessError:
+            return False
+        return True  # the call has left processes, which must end before its slots are free
+
+
+def _arguments(call: Call) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if not call.arguments:
+        return (), {}
+    if not call.inputs:
+        return pickle.loads(call.arguments)  # type: ignore[no-any-return]
+    loaded = {}
+
+    def result_of(uid: str, position: int) -> Any:
+        if uid not in loaded:
+            if (data := call.inputs[position]) is not None:
+                loaded[uid] = pickle.loads(data)
+            else:  # a long output, which is in a file; or a dropped result, for which this raises
+                from pilot.client.api.calls import unit_named
+
+                loaded[uid] = unit_named(os.environ["PILOT_SESSION_ID"], uid).result()
+        return loaded[uid]
+
+    return pickling.loads(call.arguments, result_of)  # type: ignore[no-any-return]
+
+
+def _pickled_error(error: Exception) -> bytes | None:
+    from tblib import pickling_support
+
+    try:
+        pickling_support.install(error)
+        return pickling.dumps(error)
+    except Exception:
+        return None
+
+
+def _shortened(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[:most]} [...]{text[-1] if text[-1].isspace() else ''}"
+
+
+def _usage() -> tuple[float, int]:
+    own, children = resource.getrusage(resource.RUSAGE_SELF), resource.getrusage(resource.RUSAGE_CHILDREN)
+    return own.ru_utime + own.ru_stime + children.ru_utime + children.ru_stime, own.ru_maxrss * 1024
+
+
+def main() -> None:
+    worker_state.ticket_path, *fixed = sys.argv[1:]
+    del sys.argv[1:]
+    linux.adopt_orphans()  # so that a call's leftovers show as children
+    for stream in (sys.stdout, sys.stderr):
+        assert isinstance(stream, io.TextIOWrapper)
+        stream.reconfigure(line_buffering=True)
+    Worker(fixed).serve()

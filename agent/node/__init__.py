@@ -1,0 +1,1 @@
+"""What this node has, and the limits on what runs there."""

@@ -1,0 +1,108 @@
+"""The ways in which a script ends a Session's work, and what it tells the user then."""
+
+import contextlib
+import shlex
+import shutil
+import sys
+import time
+from collections import Counter
+
+from pilot.client.connection import waits
+from pilot.client.connection.addresses import url_unless_default
+from pilot.client.connection.connection import Connection
+from pilot.model import messages
+from pilot.model.errors import DoesNotExist, PilotException
+from pilot.model.reasons import label
+from pilot.model.states import FINAL, State
+
+_CLOSE_TIMEOUT = 60.0
+_ERASE_TIMEOUT = 600.0
+_INTERRUPT_TIMEOUT = 5.0
+
+
+def terminate(connection: Connection, cleanup: bool) -> None:
+    """Cancel all that is unfinished, and wait until it has stopped."""
+    try:
+        connection.refresh()
+        if not connection.mirror.session.closed or connection.has_work():
+            connection.request(messages.Close())
+        if not _await_pilots(connection, _CLOSE_TIMEOUT):
+            _say(connection, f"some pilots are still stopping. To check: {_command(connection, 'status')}")
+        waits.await_callbacks(connection, None)
+        if cleanup:
+            _erase(connection)
+        else:
+            connection.mirror.fold()  # so that the records are complete for queries and the cache
+    except KeyboardInterrupt:
+        _say(connection, f"closing goes on in the background. To check: {_command(connection, 'status')}")
+        raise
+
+
+def interrupt(connection: Connection) -> None:
+    """Stop the pilots on this machine and cancel nothing, whatever goes wrong meanwhile."""
+    stopped = False
+    try:
+        with contextlib.suppress(PilotException), connection.hurry(_INTERRUPT_TIMEOUT):
+            connection.request(messages.StopLocalPilots())
+            stopped = True
+            _await_pilots(connection, _INTERRUPT_TIMEOUT, only_local=True)
+    finally:
+        mirror = connection.mirror
+        units = sum(manager.unfinished for manager in mirror.manager_records())
+        pilots = sum(pilot.live for pilot in mirror.pilot_records())
+        url = url_unless_default(connection.address)
+        going_on = f"{pilots} pilots go on" if pilots != 1 else "1 pilot goes on"
+        _say(
+            connection,
+            f"{units} unfinished {'unit is' if units == 1 else 'units are'} kept"
+            f"{'; local pilots are stopped' if stopped else ''}{f'; {going_on}' if pilots else ''}. "
+            f"To resume: Session({f'{url!r}, ' if url else ''}name={connection.store.uid!r}, resume=True). "
+            f"To cancel: {_command(connection, 'cancel')}",
+        )
+
+
+def sum_up_failures(connection: Connection) -> None:
+    counts = connection.mirror.unit_counts()
+    if not counts[State.FAILED]:
+        return
+    connection.mirror.fold()
+    failed = connection.store.records.unit_page({"state": str(State.FAILED)}, order="serial", limit=10_000)
+    causes = Counter((unit.reason or "").partition("\n")[0] for unit in failed)
+    examples = {(unit.reason or "").partition("\n")[0]: label(unit) for unit in reversed(failed)}
+    lines = [f"\n  {times} x {cause} (first: {examples[cause]})" for cause, times in causes.most_common(5)]
+    _say(connection, f"{counts[State.FAILED]} of {counts.total()} units failed:{''.join(lines)}")
+
+
+def _await_pilots(connection: Connection, timeout: float, only_local: bool = False) -> bool:
+    pilots = [each for each in list(connection.mirror.pilots.values()) if each._record.spec.local or not only_local]
+    return waits.wait_until(connection, lambda: all(pilot.state in FINAL for pilot in pilots), timeout)
+
+
+def rescue_handles(connection: Connection) -> None:
+    """Fetch what the live handles name, so that they stay readable once the Session is deleted."""
+    with connection.mirror.changed:
+        units = list(connection.mirror.units.values())
+    for unit in units:
+        unit._rescue()
+
+
+def _erase(connection: Connection) -> None:
+    rescue_handles(connection)
+    folder = connection.folder
+    with contextlib.suppress(DoesNotExist):  # it may be gone before its answer is read
+        connection.request(messages.Close(erase=True))
+    deadline = time.monotonic() + _ERASE_TIMEOUT
+    while connection.store.records.session() is not None and time.monotonic() < deadline:
+        time.sleep(0.01)
+    connection.close()
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def _say(connection: Connection, text: str) -> None:
+    shown = "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)
+    print(f"pilot: Session {connection.store.uid}: {shown}", file=sys.stderr, flush=True)
+
+
+def _command(connection: Connection, verb: str) -> str:
+    url = url_unless_default(connection.address)
+    return (f"PILOT_DB_URL={shlex.quote(url)} " if url else "") + shlex.join(["pilot", verb, connection.store.uid])

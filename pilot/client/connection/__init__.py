@@ -1,0 +1,1 @@
+"""One process's link to a Session: requests out, journal entries in, and the waits on them."""

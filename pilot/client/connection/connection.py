@@ -1,0 +1,309 @@
+"""What all the objects of one open Session share: the store, the mirror, the outbox and the way to the service."""
+
+import atexit
+import contextlib
+import itertools
+import logging
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import TypeVar
+
+from pilot.client.api.handles import ComputePilot, ComputeUnit
+from pilot.client.submit.drafts import Drafts
+from pilot.model import errors
+from pilot.model.errors import DatabaseError, DoesNotExist, IncorrectState, Stalled
+from pilot.model.messages import Heartbeat, Request, Role
+from pilot.model.records import Blob, Unit
+from pilot.model.states import FINAL
+from pilot.service import startup
+from pilot.store.address import Address
+from pilot.store.session_store import SessionStore
+from pilot.system.heartbeat import HEARTBEAT_INTERVAL
+from pilot.system.state_folder import home, private_folder
+from pilot.system.uids import new_uid
+from pilot.system.wakeups import Backoff, Wakeup, is_listening, service_wakeup
+
+from .mirror import Mirror
+from .outbox import Outbox
+from .retrying import retrying
+
+T = TypeVar("T")
+log = logging.getLogger("pilot")
+_SERVICE_START = 3.0  # before another start is tried
+_REMOTE_SERVICE_TIMEOUT = 10.0
+_FULL_DISK_TIMEOUT = 5.0
+_TIMEOUT = 90.0  # with a store that is away, or a journal that does not move
+_MOST_AHEAD = 8  # requests that may follow one whose answer is unread: the journal keeps only the latest few refusals
+
+
+class Connection:
+    def __init__(self, address: Address, store: SessionStore) -> None:
+        self.address, self.uid = address, new_uid()
+        self._direct = store  # for what must not wait
+        self.store = SessionStore(retrying(store.backend, self.persist), store.uid)
+        self._follower = threading.Thread(target=self._follow, name="pilot-journal", daemon=True)
+        self.closed, self._timeout = False, _TIMEOUT
+        self.error: DatabaseError | DoesNotExist | None = None  # the last attempt to follow the journal met this
+        self._opened = time.time()
+        self._pid, self._serial = os.getpid(), itertools.count()
+        self._wakeup = Wakeup(self.uid)
+        self.mirror = Mirror(
+            self.store, self.uid, lambda unit: ComputeUnit(self, unit), lambda each: ComputePilot(self, each)
+        )
+        session = self.mirror.session
+        self._service = service_wakeup(session.uid, session.created)
+        self.inside_unit = os.environ.get("PILOT_SESSION_ID") == session.uid and "PILOT_UNIT_ID" in os.environ
+        self.outbox = Outbox(store, self.uid, self._rouse, self.spawner)
+        self._attached = self._remote = False
+        self._attaching = threading.RLock()
+        self._asking, self._asked, self._unread = threading.Condition(), 0, set[int]()  # these two by batch number
+        self._beats, self._started_at = 0, -_SERVICE_START
+        self._service_beats: set[tuple[str, int]] = set()
+        self._service_seen = time.monotonic()
+        self._follower.start()
+        atexit.register(self._at_exit)
+
+    @property
+    def folder(self) -> Path:
+        """The Session's private folder on this host."""
+        session = self.mirror.session
+        if session.host == socket.gethostname() or os.path.isdir(session.folder):
+            with contextlib.suppress(OSError):
+                return private_folder(Path(session.folder))
+        return private_folder(home() / "sessions" / os.path.basename(session.folder))
+
+    @property
+    def service_failure(self) -> str | None:
+        return startup.failure(Path(self.mirror.session.folder), self._opened)
+
+    def new_unit_uid(self) -> str:
+        return f"unit.{self.uid}.{next(self._serial):06d}"
+
+    def spawner(self) -> str | None:
+        return os.environ.get("PILOT_UNIT_ID") if self.inside_unit else None
+
+    def require_open(self) -> None:
+        if self.closed:
+            uid = self.store.uid
+            raise IncorrectState(f"The Session {uid!r} has been closed or detached here. Use Session(uid={uid!r}).")
+        if isinstance(self.error, DoesNotExist):
+            raise DoesNotExist(str(self.error))
+        if os.getpid() != self._pid:
+            raise IncorrectState(f"A Session cannot cross a fork. In the child, use Session(uid={self.store.uid!r}).")
+
+    def request(self, request: Request, blobs: dict[Blob, bytes] | None = None) -> None:
+        """Return once the journal has accepted the request, or raise its refusal."""
+        self.require_open()
+        self.attach()
+        self.persist(self.outbox.flush)  # a failure up to here has sent nothing of this request
+        number = 0
+        try:
+            with self._asking:
+                self._asking.wait_for(lambda: self._asked - min(self._unread, default=self._asked) < _MOST_AHEAD)
+                self.require_open()
+                self._asked = number = self.outbox.enqueue(request, blobs)
+                self._unread.add(number)
+            self.persist(self.outbox.flush, "The request will be sent before the next one, if there is one. ")
+            self.await_answer(number)
+        finally:
+            with self._asking:
+                self._unread.discard(number)
+                self._asking.notify_all()
+
+    def submit(self, drafts: Drafts) -> list[ComputeUnit]:
+        """Submit all or none, and return once the journal has them."""
+        handles = self.mirror.adopt(drafts.units)
+        self.request(self.outbox.submission(drafts, self.spawner()), drafts.blobs)
+        return handles
+
+    def submit_later(self, drafts: Drafts) -> list[ComputeUnit]:
+        """Submit in the background. A unit that would have been refused fails instead."""
+        self.require_open()
+        if not self._attached:
+            self.attach()
+        handles = self.mirror.adopt(drafts.units)
+        self.outbox.hold(drafts)
+        return handles
+
+    def settle(self) -> None:
+        """Return once the journal has answered all that this process has submitted, and the mirror is up to date."""
+        if not self.closed:
+            if not self.outbox.empty:
+                self.persist(self.outbox.flush)
+            if self.mirror.writer.cursor < self.outbox.sent:
+                self.await_answer(self.outbox.sent, raising=False)
+
+    def refresh(self) -> None:
+        """Settle, and read what others have done meanwhile."""
+        if not self.closed:
+            self.settle()
+            self.mirror.catch_up()
+
+    def await_answer(self, number: int, raising: bool = True) -> None:
+        mirror, position, since = self.mirror, -1, 0.0
+        with mirror.changed:
+            while mirror.writer.cursor < number:
+                if position != mirror.position:
+                    position, since = mirror.position, time.monotonic()
+                if isinstance(self.error, DoesNotExist):
+                    raise self.error
+                lasting = self.error is not None and self.error.lasting
+                if time.monotonic() - since > min(self._timeout, _FULL_DISK_TIMEOUT if lasting else _TIMEOUT):
+                    why = self.error or f"Its service does not answer; see {self.folder / 'service.log'}."
+                    raise DatabaseError(f"The request is stored, and will take effect when the Session goes on. {why}")
+                if not mirror.changed.wait(1) and (failure := self.service_failure):
+                    raise Stalled(f"The request is stored, but {failure}.")
+                self.require_open()
+            for refusal in mirror.writer.refusals if raising else ():
+                if refusal.batch == number:
+                    raise getattr(errors, refusal.error)(refusal.message)
+
+    def units(self, uids: Iterable[str]) -> dict[str, ComputeUnit]:
+        """The handles of those among `uids` that exist."""
+        known = {uid: self.mirror.units.get(uid) for uid in uids}
+        if missing := [uid for uid, handle in known.items() if handle is None]:
+            self.settle()
+            known |= {each.uid: each for each in self.mirror.load(lambda: self.store.records.units_named(missing))}
+        return {uid: handle for uid, handle in known.items() if handle is not None}
+
+    def lookup(self, uid: str) -> Unit | None:
+        handle = self.units([uid]).get(uid)
+        return None if handle is None else handle._record
+
+    def has_work(self) -> bool:
+        """Whether a service would find something to do."""
+        managers = list(self.mirror.managers.values())
+        return (
+            self.mirror.session.erase
+            or any(pilot.state not in FINAL for pilot in self.mirror.pilot_records())
+            or any(manager.unfinished > manager.waiting for manager in managers)
+            or any(manager.unfinished and rule.can_launch for manager in managers for rule in manager.rules)
+            or bool(self.store.backend.count("inbox", {"session": self.store.uid}))
+        )
+
+    def attach(self) -> None:
+        """From now on keep a service running, and local pilots with it."""
+        with self._attaching:
+            if not self._attached and not self.closed:
+                self._attached = True
+                # The follower tries again and tells. Meanwhile a store on a full disk can still be read.
+                with contextlib.suppress(DatabaseError):
+                    self._beat()
+                    self._ensure_service()
+
+    def close(self) -> None:
+        """Stop following. What is held is sent first."""
+        if self.closed or os.getpid() != self._pid:
+            return
+        try:
+            self.persist(self.outbox.flush)
+        finally:
+            self.closed = True
+            atexit.unregister(self._at_exit)
+            self.outbox.stop()
+            self._wakeup.wake()
+            self._follower.join(1)
+            self.mirror.callbacks.stop()
+            self.mirror.notify()
+            with contextlib.suppress(DatabaseError):
+                if self._attached and self.error is None:
+                    self._direct.records.drop_heartbeats([self.uid])
+            self._wakeup.close()
+            with contextlib.closing(Wakeup()) as wakeup:
+                wakeup.wake(self._service)
+            self.store.backend.close()
+
+    @contextlib.contextmanager
+    def hurry(self, seconds: float) -> Iterator[None]:
+        """Give up on an absent store or service this soon."""
+        self._timeout = seconds
+        try:
+            yield
+        finally:
+            self._timeout = _TIMEOUT
+
+    def _at_exit(self) -> None:
+        if os.getpid() == self._pid:
+            self.settle()
+            self.close()
+
+    def persist(self, action: Callable[[], T], note: str = "") -> T:
+        """Ride out a short outage, such as a restart or an election."""
+        deadline = time.monotonic() + self._timeout
+        while True:
+            try:
+                return action()
+            except DatabaseError as error:
+                if threading.current_thread() is self._follower:  # it tells of the outage, and has its own loop
+                    raise
+                if time.monotonic() > deadline or error.lasting:
+                    raise DatabaseError(f"{note}{error}") from None
+                time.sleep(0.25)
+
+    def _rouse(self) -> None:
+        self._remote = not self._wakeup.wake(self._service)
+        if self._remote:
+            self._wakeup.wake()  # the follower has to poll for the answer
+
+    def _beat(self) -> None:
+        self._beats += 1
+        role = Role.UNIT if self.inside_unit else Role.SCRIPT
+        self._direct.records.heartbeat(
+            Heartbeat(self.uid, role, self._beats, socket.gethostname(), os.getpid(), self.mirror.position)
+        )
+
+    def _ensure_service(self) -> None:
+        with self._attaching:
+            now = time.monotonic()
+            self._remote = not is_listening(self._service)  # or still starting, and cannot ring yet
+            if not self._remote:
+                self._started_at = now if self.service_failure else -_SERVICE_START
+                return
+            # A service that a unit started would end with that unit, and be far from the user's files and keys.
+            if self.inside_unit or now - self._started_at < _SERVICE_START or self.closed:
+                return
+            here = socket.gethostname()
+            services = self._direct.records.heartbeats(role="SERVICE")
+            heartbeats = {(each.uid, each.counter) for each in services if each.host != here}
+            if heartbeats - self._service_beats:
+                self._service_seen = now
+            self._service_beats = heartbeats
+            if not heartbeats or now - self._service_seen > _REMOTE_SERVICE_TIMEOUT:
+                self._started_at = now
+                try:
+                    startup.start(self.folder, startup.Ticket(self.address, self.store.uid, self._service))
+                except OSError as error:
+                    raise DatabaseError(
+                        f"The Session's service cannot be started: {error}. Check $PILOT_HOME and its free disk space."
+                    ) from None
+
+    def _follow(self) -> None:
+        backoff, beaten, looked = Backoff(0.2), time.monotonic(), 0.0
+        while not self.closed:
+            news = False
+            try:
+                news = self.mirror.catch_up()
+                if time.monotonic() - beaten >= HEARTBEAT_INTERVAL:
+                    self.mirror.require_same(self.store.records.session())
+                    if self._attached:
+                        self._beat()
+                    beaten = time.monotonic()  # only now, so that `error` stays while the store takes no writes
+                if self._attached and (self._remote or not news) and time.monotonic() - looked >= 0.5:
+                    looked = time.monotonic()
+                    self._ensure_service()
+                self.error = None
+            except (DatabaseError, DoesNotExist) as error:
+                if self.error is None and isinstance(error, DatabaseError) and not self.closed:
+                    log.warning("%s Still trying.", error)
+                self.error = error
+                self.mirror.notify()
+                if isinstance(error, DoesNotExist):
+                    return
+                time.sleep(0.25)
+            rung = self._attached and not self._remote
+            if not self.closed and self._wakeup.wait(1.0 if rung else backoff.after(news)):
+                backoff.after(True)

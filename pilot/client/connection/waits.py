@@ -1,0 +1,174 @@
+"""Every blocking wait: it ends on its condition, its timeout, a callback's `sys.exit()`, or a stall."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from pilot.model import history
+from pilot.model.errors import BadParameter, DatabaseError, DoesNotExist, Stalled, suggest
+from pilot.model.records import Pilot, Unit
+from pilot.model.states import FINAL, PILOT_STATES, POSITION, UNIT_STATES, State
+
+if TYPE_CHECKING:
+    from pilot.client.api.handles import Handle
+
+    from .connection import Connection
+
+_STALL_AFTER = 1.0  # between looks; a stall must be seen twice, since another thread may be about to add a pilot
+_LOOK_WHILE_BUSY = 10.0  # the longest that a look is put off because the journal moves
+_LOG_LINES = 12
+
+# A function worker replaces this, to lend the cores of a unit that waits for other units.
+around_blocking: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+
+
+class Deadline:
+    def __init__(self, seconds: float | None) -> None:
+        self._at = None if seconds is None else time.monotonic() + seconds
+
+    @property
+    def left(self) -> float | None:
+        return None if self._at is None else max(0.0, self._at - time.monotonic())
+
+
+def parse_states(state: object, of_units: bool) -> frozenset[State]:
+    known = {each.lower(): each for each in (UNIT_STATES if of_units else PILOT_STATES)}
+    given = list(state) if isinstance(state, Iterable) and not isinstance(state, str) else [state]
+    for each in given or [state]:
+        if str(each).lower() not in known:
+            kind = "unit" if of_units else "pilot"
+            raise BadParameter(f"A {kind} has no state {each!r}. {suggest(str(each), map(str, known.values()))}")
+    return frozenset(known[str(each).lower()] for each in given)
+
+
+def reached(state: object, of_units: bool) -> Callable[[Unit | Pilot], bool]:
+    """A test for a record that is in one of these states, has passed one, or is final."""
+    earliest = min(POSITION[each] for each in parse_states(FINAL if state is None else state, of_units))
+    if earliest >= POSITION[State.DONE]:
+        return lambda record: record.state in FINAL
+    return lambda record: (
+        record.state in FINAL or any(POSITION[each] >= earliest for each in history.since_reopening(record.history))
+    )
+
+
+def wait_until(
+    connection: "Connection",
+    done: Callable[[], bool],
+    timeout: float | None,
+    stall: Callable[[], str | None] = lambda: None,
+    on_progress: Callable[[], None] | None = None,
+) -> bool:
+    """Say whether `done`, which runs under the mirror's lock, came true. `stall` says why it never can."""
+    mirror = connection.mirror
+    with mirror.changed:
+        _raise_exit(connection)
+        if done():
+            return True
+    if timeout == 0:
+        return False
+    connection.attach()
+    now = time.monotonic()
+    deadline, look_at, suspected = now + (timeout or float("inf")), now + _STALL_AFTER, False
+    position, looked = mirror.position, now
+    with around_blocking():
+        while True:
+            with mirror.changed:
+                if not done():
+                    connection.require_open()
+                    mirror.changed.wait(max(0.0, min(deadline, look_at) - time.monotonic()))
+                _raise_exit(connection)
+                if done():
+                    return True
+            if isinstance(connection.error, DoesNotExist):
+                raise connection.error
+            if on_progress is not None:
+                on_progress()
+            if (now := time.monotonic()) >= deadline:
+                return False
+            if now >= look_at and not suspected and position != mirror.position and now - looked < _LOOK_WHILE_BUSY:
+                position, look_at = mirror.position, now + _STALL_AFTER / 2
+            elif now >= look_at:
+                looked = now
+                reason = _look(connection, stall) if timeout is None else None
+                if reason is not None and suspected:
+                    raise Stalled(f"This wait cannot end: {reason}.{_last_words(connection)}")
+                suspected = reason is not None
+                # A look at a large graph is costly, so it gets a small share of the time.
+                look_at = time.monotonic() + (0.5 if suspected else max(_STALL_AFTER, 20 * (time.monotonic() - now)))
+
+
+def wait_for_handles(
+    connection: "Connection",
+    handles: Sequence["Handle[Any]"],
+    test: Callable[[Any], bool],
+    timeout: float | None,
+    stall: Callable[[list[Any]], str | None],
+    on_progress: Callable[[], None] | None = None,
+) -> bool:
+    """Wait until every handle passes `test` and the callbacks for that have run."""
+    pending, mirror, deadline = list(reversed(handles)), connection.mirror, Deadline(timeout)
+
+    def done() -> bool:
+        # A record that was read from the store can be ahead of the journal, and so of its callbacks.
+        while (
+            pending and test(record := pending[-1]._record) and (record.entry <= mirror.position or connection.closed)
+        ):
+            pending.pop()
+        return not pending
+
+    if not connection.outbox.empty:
+        connection.settle()
+    while wait_until(connection, done, deadline.left, lambda: stall([h._record for h in pending[::-1]]), on_progress):
+        await_callbacks(connection, deadline.left)
+        if mirror.callbacks.posted:  # a callback may have retried one of them
+            pending.extend(handle for handle in handles if not test(handle._record))
+        if not pending:
+            return True
+    return False
+
+
+def await_callbacks(connection: "Connection", timeout: float | None) -> None:
+    """Wait for the callbacks posted so far, unless this is one of them."""
+    callbacks = connection.mirror.callbacks
+    with connection.mirror.changed:  # an entry's changes may be visible before its callbacks are posted
+        target = callbacks.posted
+    if target > callbacks.finished and not callbacks.is_current and not connection.closed:
+        callbacks.awaited.add(target)
+        try:
+            wait_until(connection, lambda: callbacks.finished >= target, timeout)
+        finally:
+            if callbacks.finished >= target:
+                callbacks.awaited.discard(target)
+    _raise_exit(connection)
+
+
+def _look(connection: "Connection", stall: Callable[[], str | None]) -> str | None:
+    if failure := connection.service_failure:
+        return failure
+    mirror = connection.mirror
+    # Requests and callbacks that are under way may change everything.
+    busy = mirror.callbacks.posted > mirror.callbacks.finished and not mirror.callbacks.is_current
+    if connection.error or busy or not connection.outbox.empty or mirror.writer.cursor < connection.outbox.sent:
+        return None
+    try:
+        return stall()
+    except DatabaseError:
+        return None
+
+
+def _last_words(connection: "Connection") -> str:
+    ended = [pilot for pilot in connection.mirror.pilot_records() if pilot.state in FINAL]
+    if not ended:
+        return ""
+    pilot = max(ended, key=lambda each: each.entry)
+    lines = "".join(f"\n  {line}" for line in pilot.log.splitlines()[-_LOG_LINES:])
+    return f"\nThe last pilot to end, {pilot.uid}, is {pilot.state}: {pilot.reason}{lines and '. Its log ends:'}{lines}"
+
+
+def _raise_exit(connection: "Connection") -> None:
+    callbacks = connection.mirror.callbacks
+    if callbacks.exit is not None and threading.current_thread() is threading.main_thread():
+        request, callbacks.exit = callbacks.exit, None
+        raise request

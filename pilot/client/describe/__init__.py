@@ -1,0 +1,1 @@
+"""What users ask for: descriptions, their fields and resource configs."""

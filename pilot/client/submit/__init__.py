@@ -1,0 +1,1 @@
+"""Turns descriptions and calls into the unit records that are submitted."""

@@ -1,0 +1,1 @@
+"""Reuses the outcomes of earlier units."""

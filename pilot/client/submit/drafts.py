@@ -1,0 +1,162 @@
+"""Turns a unit's description into the record that is submitted, and a record back into a description."""
+
+import json
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec.msgpack import decode, encode
+
+from pilot.client.describe.directives import UnitFile
+from pilot.model.errors import BadParameter
+from pilot.model.records import Blob, Edge, Need, Profile, Unit
+from pilot.model.states import Action
+from pilot.model.work import Settings, Work, encode_settings
+from pilot.store.blobs import inline_or_blob
+
+MOST_SETTINGS_BYTES = 4 << 20  # more than Linux passes to a program
+MOST_PARENTS_BYTES = 12 << 20  # a unit's record is one MongoDB document, of 16 MiB at most
+_FEW_PARENTS = 100
+DEPENDENCIES = {
+    "depends_on": Need.DONE,
+    "after_any": Need.FINAL,
+    "after_failure": Need.FAILED,
+    "after_start": Need.STARTED,
+}
+_KINDS = ("executable", "command", "function", "kernel")
+_PROFILE, _SETTINGS = frozenset(Profile.__struct_fields__), frozenset(Settings.__struct_fields__)
+_STAGING = ("input_staging", "output_staging")
+_ONLY_WITH = {
+    "arguments": ("executable", "kernel"),
+    "args": ("function",),
+    "kwargs": ("function",),
+    "isolate": ("function",),
+    "ranks": ("mpi", "kernel"),
+    "checkpoint_before": ("checkpoint_signal",),
+    "gpu_optional": ("gpus", "gpu_slots", "gpu_memory"),
+}
+
+
+@dataclass
+class Drafts:
+    """Units on their way to the store, with the blobs that they name."""
+
+    units: list[Unit] = field(default_factory=list)
+    blobs: dict[Blob, bytes] = field(default_factory=dict)
+    derived: list[str] = field(default_factory=list)  # these three as in SubmitUnits
+    refresh: list[str] = field(default_factory=list)
+    singletons: list[str] = field(default_factory=list)
+
+    def extend(self, other: "Drafts") -> None:
+        self.units += other.units
+        self.blobs.update(other.blobs)
+        self.derived += other.derived
+        self.refresh += other.refresh
+        self.singletons += other.singletons
+
+
+class Template:
+    """Checked description fields, encoded once for any number of units."""
+
+    def __init__(self, chosen: dict[str, Any], folder: str | None = None) -> None:
+        _check_together(chosen)
+        self.chosen = chosen
+        self.folder = folder or os.getcwd()
+        needs = {name: value for name, value in chosen.items() if name in _PROFILE}
+        settings = {name: value for name, value in chosen.items() if name in _SETTINGS}
+        parents = [(uid, need) for name, need in DEPENDENCIES.items() for uid in chosen.get(name, ())]
+        if "tags" in needs:
+            needs["tags"] = tuple(sorted(set(needs["tags"])))
+        if "checkpoint_signal" in needs:
+            needs["checkpoint_signal"] = int(needs["checkpoint_signal"])
+        if chosen.get("estimate"):
+            needs["estimated"] = True
+        for name, flag in zip(_STAGING, ("stages_in", "stages_out"), strict=True):
+            if name in settings:
+                needs[flag], settings[name] = True, [_stored(each) for each in settings[name]]
+                parents += [(each["unit"], Need.FILE) for each in settings[name] if "unit" in each]
+        if "cwd" in settings:
+            settings["cwd"] = os.path.join(self.folder, os.path.expanduser(settings["cwd"]))
+        if "function" in chosen or "stages_in" in needs or "stages_out" in needs:
+            settings["folder"] = self.folder
+        self.profile, self.settings = encode(Profile(**needs)), encode_settings(settings)
+        if len(self.settings) > MOST_SETTINGS_BYTES:
+            raise BadParameter(
+                f"A unit's arguments, environment and directives take {len(self.settings) >> 20} MiB, above the limit "
+                f"of {MOST_SETTINGS_BYTES >> 20}. Pass the data in a file."
+            )
+        self.parents: tuple[Edge, ...] = tuple(dict.fromkeys(parents))
+        self.metadata = json.dumps(chosen["metadata"]).encode() if "metadata" in chosen else None
+
+    def unit(self, uid: str, manager: str, work: Work, blobs: dict[Blob, bytes], inputs: Iterable[str] = ()) -> Unit:
+        """`inputs` are the units whose results the call takes, in order."""
+        chosen = self.chosen
+        parents = (*self.parents, *((parent, Need.RESULT) for parent in inputs)) if inputs else self.parents
+        if len(parents) > _FEW_PARENTS and len(encode(parents)) > MOST_PARENTS_BYTES:
+            raise BadParameter(
+                f"A unit depends on {len(parents):,} others, whose uids take more than the limit of "
+                f"{MOST_PARENTS_BYTES >> 20} MiB. Gather them in two levels."
+            )
+        return Unit(
+            uid,
+            manager,
+            self.profile,
+            inline_or_blob(encode(work), blobs),
+            parents=parents,
+            name=chosen.get("name"),
+            priority=chosen.get("priority", 0),
+            estimate=chosen.get("estimate"),
+            metadata=self.metadata,
+        )
+
+
+def chosen_fields(unit: Unit, work: Work) -> dict[str, Any]:
+    """The description fields that made a record, but for a function and its arguments."""
+    derived = ("estimated", "stages_in", "stages_out", "held_by", "folder")
+    chosen = {
+        name: value for name, value in (decode(unit.profile) | json.loads(work.settings)).items() if name not in derived
+    }
+    for name in _STAGING:
+        if name in chosen:
+            chosen[name] = [_given(each) for each in chosen[name]]
+    for name, wanted in DEPENDENCIES.items():
+        if uids := [uid for uid, need in unit.parents if need is wanted]:
+            chosen[name] = uids
+    own = {"name": unit.name, "priority": unit.priority or None, "estimate": unit.estimate}
+    chosen |= {name: value for name, value in own.items() if value is not None}
+    if unit.metadata is not None:
+        chosen["metadata"] = json.loads(unit.metadata)
+    return chosen
+
+
+def _stored(directive: dict[str, Any]) -> dict[str, Any]:
+    source = directive["source"]
+    return directive | {"source": source.name, "unit": source.unit} if isinstance(source, UnitFile) else directive
+
+
+def _given(stored: dict[str, Any]) -> dict[str, Any]:
+    source = UnitFile(stored["unit"], stored["source"]) if "unit" in stored else stored["source"]
+    return {"source": source, "target": stored["target"], "action": Action(stored["action"])}
+
+
+def _check_together(chosen: dict[str, Any]) -> None:
+    kinds = [kind for kind in _KINDS if kind in chosen]
+    if len(kinds) != 1:
+        found = " and ".join(kinds) or "none"
+        raise BadParameter(f"A unit needs exactly one of executable, command, function and kernel; this has {found}.")
+    for name in chosen.keys() & _ONLY_WITH:
+        if not any(other in chosen for other in _ONLY_WITH[name]):
+            raise BadParameter(
+                f"A unit's {name} has no meaning without {' or '.join(_ONLY_WITH[name])}. Set that too, or drop it."
+            )
+    if "gpus" in chosen and "gpu_slots" in chosen:
+        raise BadParameter("A unit takes gpus or gpu_slots, not both.")
+    if (gpus := chosen.get("gpus", 0)) > 1 and gpus != int(gpus):
+        raise BadParameter(f"gpus={gpus} is neither whole devices nor a fraction of one. Round it up.")
+    if any(isinstance(each["source"], UnitFile) for each in chosen.get("output_staging", ())):
+        raise BadParameter("unit.file() is a source for input_staging; output_staging takes the unit's own files.")
+    if "function" in chosen and (wrong := [name for name in ("mpi", "pre_exec", "post_exec") if name in chosen]):
+        raise BadParameter(
+            f"A function runs in a worker, without a shell or launcher, so it takes no {wrong[0]}. Use an executable."
+        )

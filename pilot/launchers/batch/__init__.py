@@ -1,0 +1,1 @@
+"""Pilots that are jobs of a batch system."""

@@ -1,0 +1,165 @@
+"""What launchers share that work through a shell: on this host, or over ssh on one with another file system."""
+
+import base64
+import contextlib
+import shlex
+import sys
+import time
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import quote
+
+import msgspec
+
+from pilot.launchers.base import LOG_BYTES, AgentTicket, JobState, JobStatus, Launch, Launcher
+from pilot.model.errors import PilotException
+from pilot.model.work import file_name
+from pilot.store.address import Address
+
+from . import routes
+from .install_advice import install_command
+from .shell import Shell, ssh_prefix
+from .tunnel import Tunnel
+
+_VENV = "~/.local/share/pilot/venv"
+_HAS_PILOT = "import importlib.util as u, sys; sys.exit(not u.find_spec('pilot.agent'))"
+
+
+class FarHost(NamedTuple):
+    name: str
+    home: str
+    state: str  # Pilot's folder there
+
+
+class ShellLauncher(Launcher):
+    """The resource decides: with `://host` all is done over ssh."""
+
+    def __init__(self, launch: Launch) -> None:
+        super().__init__(launch)
+        self._ssh = ssh_prefix(launch.spec) if "ssh" in launch.spec.resource.partition("://")[0] else None
+        self._shell = Shell(self.environment(), self._ssh)
+        self._tunnel = self._ssh and Tunnel(self._ssh, self._shell.environment, launch.folder / "tunnel")
+        self._made = time.monotonic()
+
+    def environment(self) -> dict[str, str]:
+        return self.origin().environment
+
+    def shell(self) -> list[str] | None:
+        return self._ssh
+
+    def run(self, script: str, timeout: float = 60) -> str:
+        if self._tunnel:
+            self._tunnel.resume()
+        # A young job is asked about often, since most failures come early. An old one must not burden the cluster.
+        self.poll_interval = min(30.0, max(1.0, (time.monotonic() - self._made) / 10))
+        return self._shell.run(script, timeout)
+
+    def close(self) -> None:
+        if self._tunnel:
+            self._tunnel.close()
+
+    @cached_property
+    def folder(self) -> str:
+        """The pilot's private folder on its own side."""
+        here = self.request.folder
+        return f"{self._far.state}/remote/{here.parent.parent.name}/pilots/{here.name}" if self._ssh else str(here)
+
+    def file(self, name: str) -> str:
+        """A path in `folder`, as a shell word."""
+        return shlex.quote(f"{self.folder}/{name}")
+
+    def root(self) -> str:
+        if not self._ssh:
+            return super().root()
+        if (sandbox := self.request.spec.sandbox) is None:
+            return str(Path(self.folder).parent.parent / "sandboxes")
+        return str(Path(self._far.home, self._from_home(sandbox), file_name(self.request.session)))
+
+    def log(self) -> str:
+        with contextlib.suppress(PilotException):
+            return self._shell.run(f"tail -c {LOG_BYTES} {self.file('agent.log')}")
+        return ""
+
+    def gone(self, reason: str | None = None, crashed: bool = False) -> JobStatus:
+        """The status of a job that is no more. Its ticket, which may hold a password, goes with it."""
+        with contextlib.suppress(PilotException):
+            self._shell.run(f"rm -f {self.file('ticket')}")
+        return JobStatus(JobState.GONE, reason, crashed)
+
+    def prepare(self, prefix: str = "", prologue: str = "", neighbours: bool = False) -> None:
+        """Put the ticket and the script `start` into `folder`. `neighbours`: the agents run on other hosts there."""
+        request, ticket = self.request, f"{self.folder}/ticket"
+        if self._ssh:
+            if not request.spec.pre_bootstrap:  # which may provide the interpreter, and may only work on a node
+                self._shell.run(self._find_python())
+            files, address = self._route(neighbours)
+            start = "#!/bin/bash -l\n" + self.bootstrap(
+                ticket, f"{self._find_python()}\n{prologue}", prefix, '"$python"'
+            )
+        else:
+            files, address = {}, routes.for_nodes(request.address)
+            start = "#!/bin/bash\n" + self.bootstrap(ticket, prologue, prefix)
+        files["start"] = start.encode(errors="surrogateescape")
+        files["ticket"] = msgspec.msgpack.encode(
+            AgentTicket(address, request.session, request.pilot, request.spec, self.root())
+        )
+        lines = ["set -e; umask 077", f"mkdir -p {shlex.quote(self.folder)}", f": >>{self.file('agent.log')}"]
+        for name, data in files.items():  # printf is built in, so no command line shows the data
+            draft = self.file(f".{name}")
+            lines.append(f"printf %s {base64.b64encode(data).decode()} | base64 -d >{draft}")
+            lines.append(f"mv {draft} {self.file(name)}")
+        self._shell.run("\n".join(lines))
+
+    @cached_property
+    def _far(self) -> FarHost:
+        state = "${PILOT_HOME:-${XDG_STATE_HOME:-$HOME/.local/state}/pilot}"
+        return FarHost(*self._shell.run(f'uname -n; echo "$HOME"; echo "{state}"').split("\n"))
+
+    def _from_home(self, path: str) -> str:
+        return self._far.home + path[1:] if path.partition("/")[0] == "~" else path
+
+    def _find_python(self) -> str:
+        """Lines that set `python` to an interpreter that has Pilot, or fail with the command that installs it."""
+        assert self._ssh is not None
+        host = self._ssh[-1]
+        if chosen := self.request.spec.python:
+            candidates, install = [chosen], f"{chosen} -m pip install"
+        else:
+            candidates = ["python3", f"{_VENV}/bin/python", sys.executable]
+            install = f"python3 -m venv {_VENV} && {_VENV}/bin/pip install"
+        command = install_command([word for word in self._ssh if not word.startswith(("-o", "-T"))], install)
+        advice = (
+            f"Pilot is not installed for {chosen or 'python3'} on {host}. With Python 3.11 or later there, run:\n"
+            f"  {command}\nOr set `python` or `pre_bootstrap` to reach an environment that has it."
+        )
+        return (
+            f"for python in {shlex.join(map(self._from_home, candidates))} ''; do\n"
+            f'  [ -n "$python" ] || {{ echo {shlex.quote(advice)} >&2; exit 1; }}\n'
+            f'  "$python" -P -c {shlex.quote(_HAS_PILOT)} 2>/dev/null && break\n'
+            "done"
+        )
+
+    def _route(self, neighbours: bool) -> tuple[dict[str, bytes], Address]:
+        """The files that agents on the far side need for the store, and its address from there."""
+        assert self._tunnel
+        address, server = self.request.address, routes.server_of(self.request.address)
+        if server is None or not (address.managed or server.is_loopback or self._cannot_reach(server)):
+            return {}, address
+        if neighbours and not routes.has_password(address):
+            raise PilotException(
+                f"The cluster cannot reach {address}, and a tunnel would open this store, which has no password, to "
+                'all of its users. Use Session("managed"), or a MongoDB URL with a password.'
+            )
+        entrance = routes.Endpoint(self._far.name if neighbours else "127.0.0.1", self._tunnel.open(server, neighbours))
+        if not address.managed:
+            return {}, routes.rerouted(address, entrance)
+        from pilot.managed_db import control
+
+        options = {"tlsCAFile": quote(f"{self.folder}/authority.pem"), "tlsAllowInvalidHostnames": "true"}
+        certificate = control.remote_access(expose=False).certificate.encode()
+        return {"authority.pem": certificate}, routes.rerouted(address, entrance, **options)
+
+    def _cannot_reach(self, server: routes.Endpoint) -> bool:
+        probe = shlex.join(["timeout", "5", "bash", "-c", ': <"/dev/tcp/$0/$1"', server.host, str(server.port)])
+        return self._shell.run(f"{probe} 2>/dev/null || echo no") == "no"

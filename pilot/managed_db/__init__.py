@@ -1,0 +1,1 @@
+"""The private MongoDB behind `Session("managed")` and `pilot db`."""

@@ -1,0 +1,1 @@
+"""The service's decisions. Nothing here does I/O, and time is passed in."""

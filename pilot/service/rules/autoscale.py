@@ -1,0 +1,100 @@
+"""Keeps pilots coming while units that fit them wait."""
+
+import math
+
+from pilot.model.booking import DEVICE, PARTS, demand_of
+from pilot.model.fit import expected_nodes
+from pilot.model.messages import Autoscale
+from pilot.model.reasons import rule_misfit
+from pilot.model.records import Manager, Pilot, ScalingRule, Unit
+from pilot.model.states import State
+
+from .dispatch import Dispatch
+from .ledger import Ledger
+from .pilots import Pilots
+
+MOST_FAILURES = 3
+
+
+class Autoscaler:
+    def __init__(self, ledger: Ledger, dispatch: Dispatch, pilots: Pilots) -> None:
+        self._ledger, self._dispatch, self._pilots = ledger, dispatch, pilots
+
+    def configure(self, request: Autoscale) -> None:
+        """Set the rule for one kind of pilot, in place of an earlier one for that kind; or drop all."""
+        manager, new = self._ledger.manager(request.manager), request.rule
+        rules = []
+        for rule in manager.rules if new is not None else ():
+            assert new is not None
+            if rule.spec.description == new.spec.description:
+                new.uid, new.nodes, new.earlier = rule.uid, rule.nodes, rule.earlier + rule.launched
+            else:
+                rules.append(rule)
+        manager.rules = (*rules, new) if new is not None else ()
+        self._ledger.touch(manager)
+
+    def stop(self, reason: str, only_local: bool = False) -> None:
+        for manager in self._ledger.managers.values():
+            for rule in manager.rules:
+                if rule.spec.local or not only_local:
+                    rule.stopped = reason
+                    self._ledger.touch(manager)
+
+    def run(self) -> None:
+        ended, self._pilots.ended = self._pilots.ended, []
+        for manager in self._ledger.managers.values():
+            for rule in manager.rules:
+                for pilot in ended:
+                    if pilot.rule == rule.uid:
+                        self._learn(manager, rule, pilot)
+                if rule.can_launch:
+                    self._scale(manager, rule)
+
+    def _learn(self, manager: Manager, rule: ScalingRule, pilot: Pilot) -> None:
+        if pilot.useful:
+            rule.failures = 0
+        elif pilot.state is State.FAILED or (pilot.state is State.DONE and self._demand(manager, rule)):
+            rule.failures += 1
+            if rule.failures >= MOST_FAILURES:
+                rule.stopped = f"{rule.failures} pilots in a row ended without running a unit; the last: {pilot.reason}"
+        self._ledger.touch(manager)
+
+    def _scale(self, manager: Manager, rule: ScalingRule) -> None:
+        pilots = [site.pilot for site in self._dispatch.sites.values() if site.pilot.rule == rule.uid]
+        live = [pilot for pilot in pilots if pilot.live]
+        active = [pilot for pilot in live if pilot.state is State.ACTIVE]
+        if active and not rule.nodes:
+            rule.nodes = active[0].nodes
+            self._ledger.touch(manager)
+        if len(pilots) >= rule.max_pilots:
+            return
+        # Pilots for which the scheduler has no use would only idle, end and be replaced.
+        demand = 0 if manager.problem else self._demand(manager, rule)
+        wanted = max(rule.min_pilots - len(live), demand - (len(live) - len(active)))
+        for _ in range(min(wanted, rule.max_pilots - len(pilots))):
+            if rule.can_launch:
+                rule.launched += 1
+                uid = f"{rule.uid}.{rule.earlier + rule.launched}"
+                self._pilots.launch(Pilot(uid, None, rule.spec, serves=(manager.uid,), rule=rule.uid))
+                self._ledger.touch(manager)
+
+    def _demand(self, manager: Manager, rule: ScalingRule) -> int:
+        """How many such pilots the waiting units would fill, as far as it matters."""
+        pilots = 0.0
+        for count, sample in self._dispatch.ready[manager.uid].kinds():
+            if unit := next((unit for unit in sample if rule_misfit(unit, rule) is None), None):
+                pilots += count * _share(unit, rule)
+                if pilots >= rule.max_pilots:
+                    break
+        return math.ceil(round(pilots, 9))
+
+
+def _share(unit: Unit, rule: ScalingRule) -> float:
+    """The part of one pilot that the unit takes, by its scarcest resource. Next to none while the size is unknown."""
+    nodes, demand = rule.nodes or expected_nodes(rule.spec), demand_of(unit.needs, rule.spec.slots_per_gpu)
+    return max(
+        1e-8,
+        demand.cores / PARTS / sum(node.cores for node in nodes),
+        demand.memory / max(1, sum(node.memory for node in nodes)),
+        demand.devices * demand.share / DEVICE / max(1, sum(len(node.gpus) for node in nodes)),
+    )

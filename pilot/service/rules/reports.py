@@ -1,0 +1,249 @@
+"""What becomes of a unit when its agent reports, or is lost."""
+
+from pilot.model.fit import working_time
+from pilot.model.messages import Cause, Ended, Lending, Recall, Returned, Started
+from pilot.model.reasons import rule_misfit
+from pilot.model.records import Assignment, Attempt, Place, Unit
+from pilot.model.states import FINAL, State
+
+from .dispatch import STAGING_IN, Dispatch
+from .events import Transferred
+from .ledger import Ledger
+from .lifecycle import Lifecycle
+from .pilot_load import PilotLoad
+from .scheduling import Scheduling
+
+MOST_LOSSES = 3
+_ATTEMPTS_KEPT = 100
+_LONGER = 1.1  # a pilot with less than this much of another's life is no better
+_EVICTED = "its pilot was removed with drain=False"
+
+
+class Reports:
+    def __init__(self, ledger: Ledger, dispatch: Dispatch, lifecycle: Lifecycle, scheduling: Scheduling) -> None:
+        self._ledger, self._dispatch, self._lifecycle, self._scheduling = ledger, dispatch, lifecycle, scheduling
+
+    def apply(self, report: Started | Lending | Ended | Returned) -> None:
+        unit = self._ledger.units.get(report.uid)
+        if unit is None or unit.assignment is None or not self._is_current(unit, report.attempt):
+            return
+        site = self._dispatch.sites[unit.pilot or ""]
+        if isinstance(report, Ended):
+            self._ended(unit, unit.assignment, site, report)
+        elif isinstance(report, Started):
+            self._started(unit, unit.assignment, site, report)
+        elif isinstance(report, Lending):
+            self._lending(unit, unit.assignment, site, report.lending)
+        elif unit.assignment.started is None:
+            self._returned(unit, unit.assignment, site)
+
+    def _is_current(self, unit: Unit, attempt: int) -> bool:
+        """The fence against reports from superseded orders."""
+        return unit.attempt == attempt
+
+    def _started(self, unit: Unit, assignment: Assignment, site: PilotLoad, report: Started) -> None:
+        if assignment.started is not None:
+            return
+        site.unbook(unit, assignment)
+        node = report.place.node
+        assignment.places = tuple(report.place if place.node == node else place for place in assignment.places)
+        assignment.unbooked = tuple(each for each in assignment.unbooked if each != node)
+        self._ledger.touch_unit(unit)
+        if not assignment.unbooked:
+            if len(assignment.places) > 1:
+                self._dispatch.tell(unit, self._dispatch.run_order(unit, site, assignment.places))
+            assignment.started = self._begin(unit, site, site.pilot.nodes[node].epoch + report.time)
+        site.book(unit, assignment, self._ledger.now)
+        if assignment.evicted:
+            self._lifecycle.cancel(unit, _EVICTED)
+
+    def _begin(self, unit: Unit, site: PilotLoad, time: float) -> float:
+        unit.tries += 1
+        unit.reason = None
+        self._ledger.move(unit, State.ALLOCATING, time)
+        self._ledger.move(unit, State.EXECUTING, time)
+        if not site.pilot.useful:
+            site.pilot.useful = True
+            self._ledger.touch(site.pilot)
+        self._lifecycle.wake_children(unit)
+        return time
+
+    def _lending(self, unit: Unit, assignment: Assignment, site: PilotLoad, lending: bool) -> None:
+        if assignment.started is not None and assignment.lending != lending:
+            site.unbook(unit, assignment)
+            assignment.lending = lending
+            site.book(unit, assignment, self._ledger.now)
+            manager = self._ledger.managers[unit.manager]
+            manager.lending += 1 if lending else -1
+            self._ledger.touch(manager)
+            self._ledger.touch_unit(unit)
+
+    def _ended(self, unit: Unit, assignment: Assignment, site: PilotLoad, report: Ended) -> None:
+        if assignment.unbooked:
+            self._returned(unit, assignment, site)
+            return
+        room = site.rooms[report.place.node]
+        if report.place.node != assignment.places[0].node:
+            return  # a node that only held slots is leaving; the one with the command will report
+        started, stopped = room.node.epoch + report.started, room.node.epoch + report.stopped
+        if assignment.started is None:
+            self._begin(unit, site, started)
+        room.observe(unit.profile, stopped - started, self._ledger.now)
+        places = assignment.places if len(assignment.places) > 1 else (report.place,)
+        self._record(
+            unit, site, assignment.started or started, stopped, places, report.outcome.exit_code, report.reason
+        )
+        if report.cause is Cause.SUCCEEDED and unit.needs.stages_out and assignment.cancel is None:
+            unit.outcome = report.outcome
+            self._dispatch.withdraw(unit)
+            self._dispatch.stage_out(unit)
+        elif (verdict := self._verdict(unit, assignment, site, report)) is None:
+            self._dispatch.unbind(unit)
+        else:
+            unit.outcome = report.outcome
+            self._lifecycle.finish(unit, *verdict, stopped)
+
+    def _verdict(
+        self, unit: Unit, assignment: Assignment, site: PilotLoad, report: Ended
+    ) -> tuple[State, str | None] | None:
+        """The final state and its reason, or None to run the unit again."""
+        if report.cause is Cause.SUCCEEDED and not unit.needs.stages_out:
+            return State.DONE, None  # even if a cancel is on its way: the work is done
+        if assignment.cancel is not None:
+            return State.CANCELED, assignment.cancel
+        if report.cause is Cause.CHECKPOINTED:
+            unit.resumes = site.pilot.uid
+            return None
+        if report.cause is not Cause.INTERRUPTED:
+            unit.failures += 1
+            return None if unit.failures <= unit.needs.retries else (State.FAILED, report.reason)
+        if not unit.needs.restartable:
+            return State.FAILED, f"{report.reason}, and it is not restartable"
+        if len(assignment.places) > 1:
+            site.interrupted.append(unit)
+        seconds = report.stopped - report.started
+        if unit.needs.checkpoint_signal is None and (life := self._life_used_up(site, seconds)):
+            if not self._has_longer(unit, site, _LONGER * life):
+                return State.FAILED, (
+                    f"it ran for {seconds:.0f} s, the whole life of {site.pilot.uid}, without "
+                    "ending. Give the pilot a longer runtime, or the unit a checkpoint_signal"
+                )
+            unit.estimate = max(unit.estimate or 0, _LONGER * life)  # which keeps it off pilots as short as this one
+        return None
+
+    def _life_used_up(self, site: PilotLoad, seconds: float) -> float | None:
+        """The pilot's working time, if a try of this length has just taken all of it."""
+        pilot = site.pilot
+        if pilot.ends_at is None or not pilot.spec.seconds or self._ledger.now < pilot.ends_at - 1:
+            return None
+        if pilot.active_at is None or seconds < 0.9 * (pilot.ends_at - pilot.active_at):
+            return None
+        return working_time(pilot.spec.seconds)
+
+    def _has_longer(self, unit: Unit, site: PilotLoad, least: float) -> bool:
+        """Whether a live or coming pilot could run the unit for so long."""
+        now = self._ledger.now
+        others = [each for each in self._dispatch.sites.values() if each is not site and each.pilot.live]
+        lives = [each.time_left(now) for each in others if unit.manager in each.pilot.serves and each.suits(unit)]
+        rules = [each for each in self._ledger.managers[unit.manager].rules if each.can_launch]
+        rules = [rule for rule in rules if rule_misfit(unit, rule) is None]
+        lives += [rule.spec.seconds and working_time(rule.spec.seconds) for rule in rules]
+        return any(life is None or life >= least for life in lives)
+
+    def _returned(self, unit: Unit, assignment: Assignment, site: PilotLoad) -> None:
+        site.rooms[assignment.places[0].node].observe(unit.profile, float("inf"), self._ledger.now)
+        scheduler = self._scheduling.scheduler_of(self._ledger.managers[unit.manager])
+        if assignment.cancel is not None:
+            self._lifecycle.finish(unit, State.CANCELED, assignment.cancel)
+        elif assignment.recalled or not site.pilot.live:
+            self._dispatch.unbind(unit)
+        elif scheduler is not None and scheduler.late_binding and not unit.needs.stages_in:
+            self._dispatch.unbind(unit, visibly=False)
+        else:
+            self._dispatch.revoke(unit, site)
+            site.queue.add(unit)
+
+    def recall(self, unit: Unit, evict: bool) -> None:
+        """Move a bound unit to another pilot if it has not started. If it has, `evict` cancels it."""
+        assignment = unit.assignment
+        if assignment is None or assignment.unbooked:
+            self._dispatch.unbind(unit)
+            return
+        assignment.recalled, assignment.evicted = True, evict
+        self._ledger.touch_unit(unit)
+        if assignment.started is None:
+            self._dispatch.tell(unit, Recall(unit.uid, unit.attempt))
+        elif evict:
+            self._lifecycle.cancel(unit, _EVICTED)
+
+    def lose(self, unit: Unit, site: PilotLoad, why: str, orderly: bool) -> None:
+        """Its pilot is gone without a word on it."""
+        assignment = unit.assignment
+        if assignment is None or assignment.unbooked:
+            self._dispatch.unbind(unit)
+            return
+        why = _lost(site, why)
+        if assignment.started is not None:
+            self._record(unit, site, assignment.started, self._ledger.now, assignment.places, None, why)
+        if assignment.queued and assignment.started is None:
+            # It probably never ran. But if it did, and kills pilots, the next loss will be counted.
+            unit.suspect = True
+        elif not orderly:
+            unit.losses += 1
+        if assignment.cancel is not None:
+            self._lifecycle.finish(unit, State.CANCELED, assignment.cancel)
+        elif not unit.needs.restartable:
+            self._lifecycle.finish(unit, State.FAILED, f"outcome unknown: {why}, and it is not restartable")
+        elif unit.losses > MOST_LOSSES:
+            self._lifecycle.finish(unit, State.FAILED, _lost_too_often(unit, why))
+        else:
+            self._dispatch.unbind(unit)
+
+    def blame_interrupted(self, site: PilotLoad, why: str) -> None:
+        """A node has died. A unit that spanned nodes was stopped in good order on the others, but may be the cause."""
+        for unit in site.interrupted:
+            if unit.state not in FINAL:
+                unit.losses += 1
+                self._ledger.touch_unit(unit)
+                if unit.losses > MOST_LOSSES and unit.assignment is None:
+                    self._lifecycle.finish(unit, State.FAILED, _lost_too_often(unit, _lost(site, why)))
+
+    def transferred(self, event: Transferred) -> None:
+        # One that was begun before the rules were last loaded has been queued again.
+        lane = self._dispatch.transferring.pop((event.uid, event.attempt), None)
+        unit = self._ledger.units.get(event.uid)
+        if lane is None or unit is None or unit.attempt != event.attempt:
+            return
+        if event.error is not None:
+            unit.failures += 1
+            if unit.failures > unit.needs.retries:
+                self._lifecycle.finish(unit, State.FAILED, event.error)
+            else:
+                unit.outcome = None
+                self._dispatch.unbind(unit)
+        elif unit.state in STAGING_IN:
+            self._ledger.move(unit, State.PENDING_EXECUTION)
+            self._dispatch.sites[unit.pilot or ""].queue.add(unit)
+        else:
+            self._lifecycle.finish(unit, State.DONE)
+
+    def _record(
+        self,
+        unit: Unit,
+        site: PilotLoad,
+        started: float,
+        stopped: float,
+        places: tuple[Place, ...],
+        exit_code: int | None,
+        reason: str | None,
+    ) -> None:
+        attempt = Attempt(site.pilot.uid, started, max(started, stopped), places, exit_code, reason)
+        unit.attempts = (*unit.attempts[1 - _ATTEMPTS_KEPT :], attempt)
+
+
+def _lost(site: PilotLoad, why: str) -> str:
+    return f"its pilot {site.pilot.uid} was lost ({why})"
+
+
+def _lost_too_often(unit: Unit, why: str) -> str:
+    return f"{why}. That makes {unit.losses} pilots lost under it"

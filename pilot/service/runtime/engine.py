@@ -1,0 +1,167 @@
+"""Runs the rules against a store, one step at a time. It has no thread or clock of its own."""
+
+import logging
+from collections.abc import Callable, Iterator
+
+from msgspec.structs import replace
+
+from pilot.model.errors import DatabaseError, DoesNotExist
+from pilot.model.messages import Batch, Heartbeat, Role
+from pilot.model.records import Unit
+from pilot.model.states import UNFINISHED
+from pilot.service.rules.core import Rules
+from pilot.service.rules.events import Event
+from pilot.service.rules.ledger import Ledger, Step
+from pilot.service.rules.scheduling import Guard, SchedulerMaker
+from pilot.store.journal import Superseded
+from pilot.store.session_store import SessionStore
+
+from .liveness import Liveness
+
+log = logging.getLogger(__name__)
+_TRIM_EVERY = 200  # entries
+_MOST_LAG = 20_000  # entries that are kept for a slow client, which can also catch up from the records
+
+
+class Engine:
+    """Any method may raise DatabaseError, and is then simply called again. Superseded means: stop for good."""
+
+    def __init__(
+        self,
+        store: SessionStore,
+        uid: str,
+        make_scheduler: SchedulerMaker,
+        guard: Guard = iter,
+        liveness: Liveness | None = None,
+        is_present: Callable[[Heartbeat, bool], bool] = lambda heartbeat, beating: beating,
+    ) -> None:
+        """`is_present` may overrule a client's lease where it can see the process itself."""
+        self._store, self._uid, self._make_scheduler, self._guard = store, uid, make_scheduler, guard
+        self._liveness, self._is_present = liveness or Liveness(), is_present
+        self.rules: Rules | None = None
+        self.events: list[Event] = []  # the caller adds to these
+        self.clients: set[str] = set()
+        self._unwritten: Step | None = None
+        self._answering: list[tuple[str, int]] = []
+        self._answered: set[tuple[str, int]] = set()  # batches that `tidy` may delete
+        self._poison: set[tuple[str, int]] = set()
+        self._dead_beats: list[str] = []
+        self._unread = 0  # no agent or client needs entries up to this one
+        self.written = self.mark = self._floor = 0
+
+    @property
+    def unfolded(self) -> int:
+        """How many ended units are held until the records have them."""
+        return 0 if (rules := self.rules) is None else len(rules.ledger.retired)
+
+    def step(
+        self, now: float, tick: bool = False, on_written: Callable[[Step], None] = lambda step: None
+    ) -> Step | None:
+        """Read the inbox, decide, and write the entry. With `tick`, judge liveness and timeouts too.
+
+        `on_written` is called before the entry is known to count, and so may only give hints.
+        """
+        try:
+            if self._unwritten is None:
+                self._unwritten = self._decide(self.rules or self._load(now), now, tick)
+            if (step := self._unwritten) is not None:
+                self._store.journal.append(step.entry, step.orders)
+                on_written(step)
+                self._store.journal.confirm(step.entry.number)
+                self._unwritten, self.written = None, step.entry.number
+        except DatabaseError:
+            self._liveness.start_afresh()
+            raise
+        self._answered.update(self._answering)
+        self._answering = []
+        return step
+
+    def _load(self, now: float) -> Rules:
+        store, records = self._store, self._store.records
+        self.written = self.mark = store.journal.fold()
+        if (session := records.session()) is None:
+            raise DoesNotExist(f"The Session {store.uid!r} has been deleted.")
+        ledger = Ledger(self._uid, self.mark, now, session, records.managers(), records.pilots(), records.writers())
+        units = list(self._unfinished_and_parents())
+        self._ensure_alone()  # or else the records that were read belong to different moments
+        self.rules = Rules(ledger, units, self._make_scheduler, self._guard)
+        return self.rules
+
+    def _ensure_alone(self) -> None:
+        if self._store.journal.read(self.written) != []:
+            raise Superseded
+
+    def _unfinished_and_parents(self) -> Iterator[Unit]:
+        units = {unit.uid: unit for unit in self._store.records.units(state=[str(state) for state in UNFINISHED])}
+        parents = {uid for unit in units.values() for uid, _ in unit.parents if uid not in units}
+        yield from self._store.records.units_named(parents)
+        yield from units.values()
+
+    def _decide(self, rules: Rules, now: float, tick: bool) -> Step | None:
+        # All reading comes first, so that a failure leaves the rules as they were. Events were gathered before
+        # the inbox is read, so an agent's last reports count before the news that it is gone.
+        heartbeats = None
+        if tick:
+            self._ensure_alone()  # one that has been overtaken may have nothing to write, and so never clash
+            heartbeats = self._store.records.heartbeats()
+        batches = self._store.inbox.read(self._answered.copy())
+        rules.lifecycle.forget(self.mark)
+        rules.recall(self._store.records.units_named(rules.unknown(batches)))
+        rules.ledger.now = now
+        for batch in batches:
+            if not self._apply(rules, batch):
+                return None
+        rules.ledger.heard_until = now
+        for event in self.events:
+            rules.hear(event)
+        self.events = []
+        if heartbeats is not None:
+            self._judge(rules, self._liveness.observe(heartbeats, rules.pilots.agents, now))
+        return rules.decide()
+
+    def _apply(self, rules: Rules, batch: Batch) -> bool:
+        key = batch.writer, batch.number
+        try:
+            rules.apply(replace(batch, messages=None) if key in self._poison else batch)
+        except Exception:
+            # The rules may be half way through a change. Start again from the store, and refuse this batch.
+            self.rules, self._answering = None, []
+            self._ensure_alone()  # the batch is not to blame if the rules were out of date
+            log.exception("Batch %s of %s cannot be applied", batch.number, batch.writer)
+            self._poison.add(key)
+            return False
+        if batch.number <= rules.cursor(batch.writer):
+            self._answering.append(key)
+        return True
+
+    def _judge(self, rules: Rules, silent: set[str]) -> None:
+        heartbeats, agents = self._liveness.heartbeats, rules.pilots.agents
+        clients = {
+            uid: heartbeat
+            for uid, heartbeat in heartbeats.items()
+            if heartbeat.role in (Role.SCRIPT, Role.UNIT) and self._is_present(heartbeat, uid not in silent)
+        }
+        self.clients = set(clients)
+        self._dead_beats = [uid for uid in heartbeats if uid in silent and uid not in clients and uid not in agents]
+        rules.tick(silent, clients, any(heartbeat.role is Role.SCRIPT for heartbeat in clients.values()))
+        positions = [heartbeats[agent].position if agent in heartbeats else 0 for agent in agents]
+        positions += [max(heartbeat.position, self.written - _MOST_LAG) for heartbeat in clients.values()]
+        # Later entries may hold orders for agents of which this service has not heard.
+        self._unread = min([self.written, *positions])
+
+    def tidy(self, thorough: bool = False, fold: bool = True) -> None:
+        """Fold the journal, and delete what is no longer needed. It may run on another thread than `step`."""
+        store = self._store
+        until = self.written if fold else 0
+        while self.mark < until:  # a part at a time, so that the rules can let go of each
+            self.mark = store.journal.fold(self.mark + 1)
+        if answered := self._answered.copy():
+            store.inbox.discard(answered)
+            self._answered -= answered
+        if dead := self._dead_beats:
+            store.records.drop_heartbeats(dead)
+            self._dead_beats = []
+        floor = min(self._unread, self.mark - 1)
+        if floor - self._floor >= (1 if thorough else _TRIM_EVERY):
+            store.journal.trim(floor)
+            self._floor = floor

@@ -1,0 +1,103 @@
+"""One thread per pilot talks to its launcher, so that a slow `sbatch` or `ssh` holds up nothing else."""
+
+import logging
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from pilot.launchers import JobState, Launch, Launcher, launcher_for
+from pilot.model.errors import PilotException
+from pilot.model.records import Pilot
+from pilot.model.states import FINAL
+from pilot.service.rules.events import Event, JobGone, JobSeen, Launched, LaunchFailed
+from pilot.store.address import Address
+
+log = logging.getLogger(__name__)
+_CANCEL_TRIES_AFTER_END = 10
+
+
+class Tender(threading.Thread):
+    def __init__(
+        self, pilot: Pilot, address: Address, session: str, folder: Path, emit: Callable[[Event], None], fresh: bool
+    ) -> None:
+        """Unless the pilot is `fresh`, an earlier service may have launched it without getting to say so."""
+        super().__init__(name=pilot.uid, daemon=True)
+        self._launch = Launch(session, pilot.uid, pilot.spec, address, folder / "pilots" / pilot.uid)
+        self._emit, self._fresh, self._job = emit, fresh, pilot.job
+        self._news = threading.Event()
+        self._ending = self._kill = self._written_off = False
+        self.update(pilot)
+
+    def update(self, pilot: Pilot) -> None:
+        """Take in a record that is in the journal."""
+        wishes = pilot.ending is not None, pilot.kill, pilot.state in FINAL
+        if wishes != (self._ending, self._kill, self._written_off):
+            self._ending, self._kill, self._written_off = wishes
+            self._news.set()
+
+    def run(self) -> None:
+        uid = self._launch.pilot
+        try:
+            launcher = launcher_for(self._launch)
+        except Exception as error:
+            self._emit(LaunchFailed(uid, _describe(error)))
+            return
+        try:
+            if job := self._job or self._start(launcher):
+                self._watch(launcher, job)
+        finally:
+            launcher.close()
+
+    def _start(self, launcher: Launcher) -> str | None:
+        uid, job = self._launch.pilot, None
+        while not self._fresh and not self._written_off:
+            try:
+                job = launcher.find()
+                break
+            except Exception as error:  # "could not ask" is not "not there"
+                self._emit(JobSeen(uid, False, _describe(error)))
+                self._news.wait(launcher.poll_interval)
+        if job is None and (self._kill or self._written_off):
+            self._emit(JobGone(uid, "it was never launched"))
+            return None
+        try:
+            job = job or launcher.launch()
+            self._emit(Launched(uid, job, launcher.root()))
+        except Exception as error:
+            self._emit(LaunchFailed(uid, _describe(error)))
+            self._kill = self._written_off = True  # in case the job exists
+        return job
+
+    def _watch(self, launcher: Launcher, job: str) -> None:
+        uid, seen, pause, late_tries = self._launch.pilot, None, 0.005, 0
+        while late_tries < _CANCEL_TRIES_AFTER_END:
+            late_tries += self._written_off
+            try:
+                if self._kill:
+                    launcher.cancel(job)
+                status = launcher.status(job)
+                if status.state is JobState.GONE:
+                    if self._launch.spec.cleanup:
+                        from .transfers import clear_delivered
+
+                        clear_delivered(self._launch)
+                    reason = status.reason or "its agent ended unasked"
+                    self._emit(JobGone(uid, reason, launcher.log(), status.crashed))
+                    return
+                if status.state is not JobState.UNKNOWN and status != seen:
+                    seen = status
+                    self._emit(JobSeen(uid, status.state is JobState.RUNNING, status.reason))
+            except Exception:
+                log.exception("The launcher of %s failed", uid)
+            # A pilot that is ending is asked about sooner, since someone is probably waiting for it.
+            pause = min(max(pause * 1.3, launcher.poll_interval / 100), launcher.poll_interval)
+            if self._news.wait(pause if self._ending else launcher.poll_interval):
+                self._news.clear()
+                pause = 0.0
+
+
+def _describe(error: Exception) -> str:
+    if not isinstance(error, PilotException):
+        log.error("A launcher failed", exc_info=error)
+    text = str(error) if isinstance(error, PilotException) else f"{type(error).__name__}: {error}"
+    return text.encode(errors="backslashreplace").decode()

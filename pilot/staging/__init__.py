@@ -1,0 +1,1 @@
+"""Copies, links and moves units' files, on one host or over SSH."""

@@ -1,0 +1,233 @@
+"""Files on either side of an ssh connection. The far side needs only bash, tar and the GNU file tools."""
+
+import contextlib
+import os
+import re
+import shlex
+import subprocess
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import IO
+from urllib.parse import urlsplit
+
+from pilot.launchers import Launch, launcher_for
+from pilot.model.errors import StagingError
+from pilot.model.states import Action
+
+from .local import Item, Mover, remove
+
+# Scripts arrive on stdin, so that the user's login shell, whatever it is, never sees a file name.
+_READ_SCRIPT = ["bash", "-c", 'IFS= read -r -d "" script && eval "$script"']
+_MARK = "pilot-data-follows"  # start-up files may print to stdout first
+_MEMBER = "pilot-item-"  # and a number: the name under which an item travels
+_UNREACHABLE = 255  # ssh's own failure
+_PAUSES = (1, 2, 4, 8, 16, 32)
+
+_PRELUDE = f"""
+set -euo pipefail; shopt -s nullglob dotglob; export LC_ALL=C; unset TAR_OPTIONS CDPATH
+fail() {{ echo "{_MARK}$1" >&2; exit 1; }}
+clear_on_exit() {{ trap 'cd /; rm -rf -- "$work"' EXIT; trap 'exit 1' HUP PIPE TERM; }}
+"""
+# The second archive is sent only if the first is whole: tar alone takes some cut streams for complete.
+_PACK = """
+work=$(mktemp -d); clear_on_exit; cd "$work"
+offer() {{
+    if [[ -f $2 || -d $2 ]]; then ln -s -- "$2" "$1"
+    elif [[ -e $2 ]]; then fail "$3 is neither a file nor a folder"
+    elif [[ $4 == True ]]; then : >"$1"
+    else fail "$3 does not exist"; fi
+}}
+{lines}
+echo {mark}
+find -L * '(' -type f -o -type d ')' -print0 | tar -chf - --hard-dereference --mode=u+w --no-recursion --null -T -
+: >whole; tar -cf - whole
+"""
+_UNPACK = """
+while IFS= read -r line || exit 1; [[ $line != *{mark} ]]; do :; done
+folder={folder}; mkdir -p -- "$folder" || mkdir -p -- "$folder"  # an agent may remove a parent that it finds empty
+[[ ! -d {first} ]] || folder={first}  # the folder around it may be closed to us
+work=$(mktemp -d -p "$folder" .pilot-XXXXXXXX.part); clear_on_exit; cd "$work"
+tar -xipf - --no-same-owner --warning=no-timestamp
+[[ -e whole ]] || fail "the data was cut short"
+{sync}
+rename() {{
+    if [[ ${{2%/*}} == "$folder" ]]; then mv -fT -- "$1" "$2"; return; fi
+    local near=${{2%/*}}/${{work##*/}}~  # this may be another file system, to which mv copies
+    mv -T -- "$1" "$near" || {{ rm -rf -- "$near"; exit 1; }}
+    mv -fT -- "$near" "$2" || {{ mv -T -- "$near" "$1"; return 1; }}
+}}
+publish() {{
+    if [[ ! -d $1 || ! -d $2 ]]; then
+        rename "$1" "$2" && return
+        [[ -d $1 && -d $2 ]]  # another unit has just made it
+    fi
+    local each; for each in "$1"/*; do publish "$each" "$2/${{each##*/}}"; done
+}}
+land() {{ if [[ ! -d $1 && -d $2 ]]; then publish "$1" "$2/$3"; else publish "$1" "$2"; fi; }}
+{lines}
+"""
+_LINK = """
+[[ -e {source} ]] || fail {missing}
+[[ ! {source} -ef {target} && ! {source} -ef {inside} ]] || exit 0
+target={target}; mkdir -p -- "${{target%/*}}/"; ln -sfn -- {source} "$target"
+"""
+
+
+class _Unreachable(StagingError):
+    pass
+
+
+@dataclass(frozen=True)
+class Side:
+    """A file system: this host's, or the one that `shell` logs in to."""
+
+    host: str | None = None
+    shell: tuple[str, ...] = field(default=(), compare=False)
+    environment: Mapping[str, str] | None = field(default=None, compare=False, repr=False)
+
+    @classmethod
+    def of(cls, launch: Launch) -> "Side":
+        """A pilot's."""
+        if launch.spec.local:
+            return HERE
+        with contextlib.closing(launcher_for(launch)) as launcher:
+            if (shell := launcher.shell()) is None:
+                return HERE
+            return cls(urlsplit(launch.spec.resource).netloc, tuple(shell), launcher.origin().environment)
+
+    def show(self, path: str) -> str:
+        return f"{path!r} on {self.host}" if self.host else repr(path)
+
+    def read(self, path: str) -> bytes:
+        if not self.shell:
+            with open(path, "rb") as file:
+                return file.read()
+        return self.run(f"echo {_MARK}; cat -- {_quoted(path)}").partition(f"{_MARK}\n".encode())[2]
+
+    def remove(self, paths: Sequence[str]) -> None:
+        if self.shell:
+            self.run(f"printf '%s\\0' {' '.join(map(_quoted, paths))} | xargs -0 rm -rf --")
+        else:
+            for path in paths:
+                remove(path)
+
+    def run(self, script: str) -> bytes:
+        with _Script(self, script, subprocess.PIPE) as running:
+            output = running.process.communicate()[0]
+            _check(f"a command on {self.host} failed", [running])
+        return output
+
+
+HERE = Side()
+
+
+def carry(items: Iterable[Item], origin: Side, destination: Side, mover: Mover) -> None:
+    """Copy from one side to the other, or within one. A broken connection is tried again for about a minute."""
+    folders = defaultdict(list)  # one connection serves all that go to one folder
+    for item in items:
+        if origin == destination == HERE:
+            mover.apply(Action.TRANSFER, item)
+        else:
+            folders[os.path.dirname(item.destination)].append(item)
+    for folder, group in folders.items():
+        for pause in (*_PAUSES, None):
+            try:
+                _stream(group, folder, origin, destination)
+                break
+            except _Unreachable:
+                if pause is None:
+                    raise
+                time.sleep(pause)
+
+
+def apply_on(side: Side, action: Action, item: Item) -> None:
+    """COPY, LINK or MOVE on a pilot's side, without its agent."""
+    source, target = _quoted(item.source), _quoted(item.destination)
+    inside = _quoted(f"{item.destination}/{item.name}")
+    if side == HERE:
+        Mover().apply(action, item)
+    elif action is Action.LINK:
+        missing = shlex.quote(f"{side.show(item.source)} does not exist")
+        side.run(_LINK.format(source=source, target=target, inside=inside, missing=missing))
+    else:
+        carry([item], side, side, Mover())
+        if action is Action.MOVE:
+            side.run(f"[[ {source} -ef {target} || {source} -ef {inside} ]] || rm -rf -- {source}")
+
+
+def _stream(items: list[Item], folder: str, origin: Side, destination: Side) -> None:
+    offers, landings = [], []
+    for number, item in enumerate(items):
+        member, shown = f"{_MEMBER}{number}", shlex.quote(origin.show(item.source))
+        offers.append(f"offer {member} {_quoted(item.source)} {shown} {item.optional}")
+        landings.append(f"land {member} {_quoted(item.destination)} {shlex.quote(item.name)}")
+    pack = _PACK.format(lines="\n".join(offers), mark=_MARK)
+    sync = "find . -type f -exec sync {} +" if destination == HERE else ""  # the original may be removed next
+    first = _quoted(items[0].destination)
+    unpack = _UNPACK.format(lines="\n".join(landings), mark=_MARK, folder=_quoted(folder), first=first, sync=sync)
+    more = f" and {len(items) - 1} more" if len(items) > 1 else ""
+    what = f"cannot transfer {origin.show(items[0].source)}{more} to {destination.show(folder)}"
+    if origin == destination:  # the data need not travel
+        with _Script(origin, f"({pack}) | ({unpack})", subprocess.DEVNULL) as both:
+            _check(what, [both], items)
+        return
+    with (
+        _Script(destination, unpack, subprocess.DEVNULL) as receiver,
+        _Script(origin, pack, receiver.process.stdin) as sender,
+    ):
+        _check(what, [sender, receiver], items)
+
+
+class _Script:
+    """A bash script that has been started on one side. What follows on its stdin is its own."""
+
+    def __init__(self, side: Side, script: str, stdout: int | IO[bytes] | None) -> None:
+        self.side = side
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
+        command = [*side.shell, shlex.join(_READ_SCRIPT)] if side.shell else _READ_SCRIPT
+        self.process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=stdout, stderr=self._errors, env=side.environment
+        )
+        assert self.process.stdin is not None
+        self._stdin = self.process.stdin
+        with contextlib.suppress(BrokenPipeError):  # its exit code will say why
+            self._stdin.write(os.fsencode(_PRELUDE + script) + b"\0")
+            self._stdin.flush()
+
+    def __enter__(self) -> "_Script":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.process.terminate()
+        self.wait()
+        self._errors.close()
+
+    def wait(self) -> int:
+        with contextlib.suppress(BrokenPipeError):
+            self._stdin.close()
+        return self.process.wait()
+
+    def complaints(self) -> list[str]:
+        self._errors.seek(max(0, self._errors.seek(0, os.SEEK_END) - 8192))
+        return self._errors.read().decode(errors="replace").splitlines()
+
+
+def _check(what: str, scripts: list[_Script], items: Sequence[Item] = ()) -> None:
+    if not (failed := [script for script in scripts if script.wait()]):
+        return
+    lines = [script.complaints() for script in failed]
+    said = "; ".join(line.replace(_MARK, "").strip() for each in lines for line in each[-2:] if line.strip())
+    sources = {f"{_MEMBER}{number}": item.source for number, item in enumerate(items)}
+    said = re.sub(rf"{_MEMBER}\d+", lambda member: sources.get(member[0], member[0]), said)
+    if any(script.side.shell and script.wait() == _UNREACHABLE for script in failed):
+        raise _Unreachable(f"{what}: {said or 'the connection broke'}")
+    if missing := [line for line in lines[0] if _MARK in line and line.endswith("does not exist")]:
+        raise StagingError(missing[0].partition(_MARK)[2])
+    raise StagingError(f"{what}: {said or f'exit code {failed[0].wait()}'}")
+
+
+def _quoted(path: str) -> str:
+    return f'"$HOME"{shlex.quote(path[1:])}' if path == "~" or path.startswith("~/") else shlex.quote(path)

@@ -1,0 +1,230 @@
+"""The MongoDB back end. It uses nothing that a standalone server lacks."""
+
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from pymongo import InsertOne, MongoClient, ReplaceOne
+from pymongo.database import Database
+from pymongo.errors import BulkWriteError, ConnectionFailure, DuplicateKeyError, PyMongoError
+
+from pilot.model.errors import DatabaseError
+from pilot.model.records import FORMAT_VERSION
+from pilot.store.address import Address
+
+from .base import PAGE, TABLES, Above, Bins, Contains, Row, Where, pages
+from .mongo_connection import ClientMaker, Document, MongoConnection
+
+P = ParamSpec("P")
+T = TypeVar("T")
+_DUPLICATE_KEY = 11000
+_MANY_ROWS = 8
+_NOT_ALLOWED = (13, 18)  # Unauthorized, AuthenticationFailed
+_DETAILS = re.compile(r", Timeout:| \(configured timeouts|, full error:")
+_INDEXES: list[tuple[str, list[str], dict[str, Any]]] = [
+    *((table, ["session"], {}) for table in (*TABLES, "inbox") if table != "units"),
+    ("units", ["session", "state", "serial"], {}),
+    ("units", ["session", "serial"], {}),
+    ("units", ["cache_key"], {"sparse": True}),
+    ("journal", ["session", "agents", "number"], {}),
+]
+
+
+def _translated(method: Callable[Concatenate["MongoBackend", P], T]) -> Callable[Concatenate["MongoBackend", P], T]:
+    @wraps(method)
+    def call(self: "MongoBackend", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return method(self, *args, **kwargs)
+        except PyMongoError as error:
+            found = self.address.conceal(_DETAILS.split(str(error))[0])[:500]
+            advice = (
+                "Check that the server runs and can be reached from here."
+                if isinstance(error, ConnectionFailure)
+                else "Check the URL, the user's rights and the server's free disk space."
+            )
+            failure = DatabaseError(f"The store {self.address} cannot be used: {found.rstrip('.')}. {advice}")
+            failure.lasting = getattr(error, "code", None) in _NOT_ALLOWED
+            raise failure from None
+
+    return call
+
+
+class MongoBackend:
+    def __init__(self, address: Address, make_client: ClientMaker = MongoClient) -> None:
+        self.address = address
+        self._link = MongoConnection(address, make_client)
+
+    @property
+    def _db(self) -> Database[Document]:
+        return self._link.database
+
+    @_translated
+    def format_version(self) -> int:
+        if found := self._db.meta.find_one({"_id": "format"}):
+            return int(found["version"])
+        for table, names, options in _INDEXES:
+            self._db[table].create_index([(name, 1) for name in names], **options)
+        if self._insert("meta", {"_id": "format", "version": FORMAT_VERSION}):
+            return FORMAT_VERSION
+        return self.format_version()
+
+    @_translated
+    def insert(self, table: str, session: str, row: Row) -> bool:
+        return self._insert(table, _document(table, session, row))
+
+    @_translated
+    def put(self, table: str, session: str, rows: Sequence[Row]) -> None:
+        for page in pages(rows):
+            # An upsert costs the server five times what an insert does, so for many rows it pays to look first.
+            stored = self._versions(table, session, page) if len(page) >= _MANY_ROWS else None
+            newer = page if stored is None else [row for row in page if stored.get(row[0], -1) < row[1]]
+            documents = [_document(table, session, row) for row in newer]
+            # A clash means that the row is there: as new, or written this instant by another. So try once more.
+            for _ in range(2):
+                if documents:
+                    documents, stored = self._write_newer(table, documents, stored), None
+
+    def _versions(self, table: str, session: str, rows: Sequence[Row]) -> dict[str, int]:
+        where = {"session": session, "uid": [row[0] for row in rows]}
+        return dict(self._link.settled(lambda: self.find(table, where, ["uid", "version"])))
+
+    def _write_newer(self, table: str, documents: list[Document], stored: Collection[str] | None) -> list[Document]:
+        """Returns the documents that clashed."""
+        requests: list[InsertOne[Document] | ReplaceOne[Document]] = [
+            InsertOne(document)
+            if stored is not None and document["uid"] not in stored
+            else ReplaceOne({"_id": document["_id"], "version": {"$lt": document["version"]}}, document, upsert=True)
+            for document in documents
+        ]
+        try:
+            self._db[table].bulk_write(requests, ordered=False)
+        except BulkWriteError as error:
+            failures = error.details["writeErrors"]
+            if error.details.get("writeConcernErrors") or any(found["code"] != _DUPLICATE_KEY for found in failures):
+                raise PyMongoError((error.details.get("writeConcernErrors") or failures)[0]["errmsg"]) from None
+            return [documents[found["index"]] for found in failures]
+        return []
+
+    @_translated
+    def find(
+        self,
+        table: str,
+        where: Where,
+        fields: Sequence[str],
+        order: str | None = None,
+        descending: bool = False,
+        limit: int | None = None,
+        skip: int = 0,
+    ) -> list[Row]:
+        if limit == 0:  # which MongoDB takes for no limit
+            return []
+        projection = {"_id": False} | dict.fromkeys(fields, True)
+        cursor = self._db[table].find(_filter(where), projection, skip=skip, limit=limit or 0, batch_size=10 * PAGE)
+        if order:
+            cursor = cursor.sort(order, -1 if descending else 1)
+        return [tuple(map(document.get, fields)) for document in cursor]
+
+    @_translated
+    def count(self, table: str, where: Where) -> int:
+        return self._db[table].count_documents(_filter(where))
+
+    @_translated
+    def histogram(self, table: str, where: Where, field: str, bins: Bins, weights: Sequence[str]) -> list[Row]:
+        offset = {"$subtract": [f"${field}", bins.origin]}
+        position = {"$max": [-1, {"$min": [bins.size, {"$floor": {"$divide": [offset, bins.width]}}]}]}
+        terms = [1, *(term for weight in weights for term in (f"${weight}", {"$multiply": [f"${weight}", offset]}))]
+        sums = {f"sum{index}": {"$sum": term} for index, term in enumerate(terms)}
+        groups = self._db[table].aggregate(
+            [{"$match": _filter({**where, field: Above(0)})}, {"$group": {"_id": [position, "$state"], **sums}}]
+        )
+        return [(int(group["_id"][0]), group["_id"][1], *(group[name] for name in sums)) for group in groups]
+
+    @_translated
+    def delete(self, table: str, where: Where) -> None:
+        # In pages, so that no single call outlasts the socket's timeout.
+        while keys := [found["_id"] for found in self._db[table].find(_filter(where), ["_id"], limit=10 * PAGE)]:
+            self._db[table].delete_many({"_id": {"$in": keys}})
+            if len(keys) < 10 * PAGE:
+                return
+
+    @_translated
+    def send(self, session: str, writer: str, number: int, body: bytes) -> None:
+        document = {"session": session, "writer": writer, "number": number, "body": body}
+        self._insert("inbox", {"_id": _key(session, writer, number), **document})
+
+    @_translated
+    def inbox(self, session: str, known: Collection[tuple[str, int]]) -> list[tuple[str, int, bytes]]:
+        found = self._db.inbox.find({"session": session, "_id": {"$nin": list(_batch_keys(session, known))}})
+        return [(batch["writer"], batch["number"], batch["body"]) for batch in found.batch_size(PAGE)]
+
+    @_translated
+    def discard(self, session: str, batches: Collection[tuple[str, int]]) -> None:
+        self._db.inbox.delete_many({"_id": {"$in": list(_batch_keys(session, batches))}})
+
+    @_translated
+    def append(self, session: str, number: int, body: bytes, orders: Mapping[str, bytes]) -> bool:
+        # Agents' uids are random hex, so they can be field names. The empty one lists the entry for its readers.
+        document = {"session": session, "number": number, "body": body, "agents": ["", *orders], "orders": dict(orders)}
+        return self._insert("journal", {"_id": _key(session, number), **document})
+
+    @_translated
+    def journal(self, session: str, after: int, limit: int) -> list[tuple[int, bytes]]:
+        return [(found["number"], found["body"]) for found in self._entries(session, "", after, "body", limit)]
+
+    @_translated
+    def orders(self, session: str, agent: str, after: int) -> list[tuple[int, bytes]]:
+        entries = self._entries(session, agent, after, f"orders.{agent}", 0)
+        return [(found["number"], found["orders"][agent]) for found in entries]
+
+    def _entries(self, session: str, agent: str, after: int, field: str, limit: int) -> list[Document]:
+        wanted = {"session": session, "agents": agent, "number": {"$gt": after}}
+        return self._link.settled(
+            lambda: list(self._db.journal.find(wanted, ["number", field], sort=[("number", 1)], limit=limit))
+        )
+
+    @_translated
+    def trim(self, session: str, through: int) -> None:
+        self._db.journal.delete_many({"session": session, "agents": "", "number": {"$lte": through}})
+
+    def close(self) -> None:
+        self._link.close()
+
+    def _insert(self, table: str, document: Document) -> bool:
+        try:
+            self._db[table].insert_one(document)
+        except DuplicateKeyError:
+            return False
+        return True
+
+
+def _key(session: str, *rest: object) -> str:
+    return "\n".join((session, *map(str, rest)))  # no name has a line break
+
+
+def _batch_keys(session: str, batches: Collection[tuple[str, int]]) -> Iterator[str]:
+    return (f"{session}\n{writer}\n{number}" for writer, number in batches)
+
+
+def _document(table: str, session: str, row: Row) -> Document:
+    fields = zip(("uid", "version", "body", *TABLES[table]), row, strict=True)
+    return {"_id": f"{session}\n{row[0]}", "session": session} | {
+        name: value for name, value in fields if value is not None
+    }
+
+
+def _filter(where: Where) -> Document:
+    wanted: Document = {}
+    if "session" in where and isinstance(where.get("uid"), str | list):
+        uids = where["uid"] if isinstance(where["uid"], list) else [where["uid"]]
+        wanted["_id"] = {"$in": [_key(where["session"], uid) for uid in uids]}
+        where = {name: value for name, value in where.items() if name not in ("session", "uid")}
+    for name, value in where.items():
+        if isinstance(value, Above):
+            wanted[name] = {"$gt": value.value}
+        elif isinstance(value, Contains):
+            pattern = {"$regex": re.escape(value.text).replace("\0", r"\x00"), "$options": "i"}
+            wanted["$or"] = [{each: pattern} for each in (name, *value.also)]
+        else:
+            wanted[name] = {"$in": value} if isinstance(value, list) else {"$eq": value}
+    return wanted

@@ -1,0 +1,7 @@
+"""Random identifiers."""
+
+import os
+
+
+def new_uid() -> str:
+    return os.urandom(6).hex()

@@ -1,0 +1,1 @@
+"""Carries users' functions, arguments and results between interpreters."""

@@ -1,0 +1,43 @@
+"""What a worker process knows of the unit that it runs. Elsewhere these keep their defaults."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+
+if TYPE_CHECKING:
+    from pilot.client.api.session import Session
+
+
+class Lineage(Struct, frozen=True, array_like=True):
+    """Where a call comes from. The units that it submits inherit this."""
+
+    # A worker serves one script, or it would run that script's calls with another's version of a module.
+    script: str
+    manager: str = ""
+    nesting: int = 0  # how many units lie between the script and the caller
+    nesting_limit: int = 32
+
+
+lineage = Lineage(os.urandom(8).hex())
+ticket_path: str | None = None  # of the agent, if this is a worker
+lender: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+session: "Session | None" = None  # the unit's own, once it has been needed
+
+
+def lending() -> contextlib.AbstractContextManager[object]:
+    """Let other units use the cores of the running one meanwhile."""
+    return lender()
+
+
+def lineage_under(manager: str) -> Lineage:
+    """For the calls that this process submits to a manager."""
+    nesting = lineage.nesting + (ticket_path is not None)
+    if nesting > lineage.nesting_limit:
+        raise RecursionError(
+            f"Units are submitting units {nesting} levels deep, above the limit of {lineage.nesting_limit}. "
+            "If that is meant, call pilot.set_nesting_limit() in the script."
+        )
+    return Lineage(lineage.script, manager, nesting, lineage.nesting_limit)
