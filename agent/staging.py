@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from pilot.model.errors import StagingError
 from pilot.model.states import Action
 from pilot.model.work import Directive, Settings
-from pilot.staging.local import Item, Mover, locate, unit_item
+from pilot.staging.local import Item, LocalStager, locate, unit_item
 
 
 def stage_in(settings: Settings, sandbox: str, root: str, sources: Mapping[str, str]) -> str | None:
     """`sources` has the sandboxes of the units whose files are asked for."""
-    here, mover = settings.cwd or sandbox, Mover()
+    here, stager = settings.cwd or sandbox, LocalStager()
     try:
         for directive in _own(settings.input_staging):
             target = locate(directive.target, here, root)
@@ -22,18 +22,18 @@ def stage_in(settings: Settings, sandbox: str, root: str, sources: Mapping[str, 
                 if item.source == item.destination or not os.path.exists(item.source):  # no earlier directive's
                     item = Item(locate(directive.source, settings.folder, root), target)
             if directive.action is not Action.MOVE or not _moved_by_earlier_try(item.expanded()):
-                mover.apply(directive.action, item)
+                stager.apply(directive.action, item)
     except StagingError as error:
         return f"input staging failed: {error}"
     return None
 
 
 def stage_out(settings: Settings, sandbox: str, root: str) -> str | None:
-    folder, mover = settings.folder if os.path.isdir(settings.folder) else sandbox, Mover(durable=True)
+    folder, stager = settings.folder if os.path.isdir(settings.folder) else sandbox, LocalStager(durable=True)
     try:
         for directive in _own(settings.output_staging):
             target = locate(directive.target, folder, root)
-            mover.apply(directive.action, unit_item(directive.source, target, sandbox, root, settings.cwd))
+            stager.apply(directive.action, unit_item(directive.source, target, sandbox, root, settings.cwd))
     except StagingError as error:
         return f"output staging failed: {error}"
     return None

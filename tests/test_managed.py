@@ -19,7 +19,7 @@ from pilot.managed_db.tls import make_certificates
 from pilot.model.errors import DatabaseError, IncorrectState, PilotException
 from tests.servers import network, require, sshd, wait_for
 
-PRELUDE = "import pymongo, sys; from pilot.store import managed\n"
+PRELUDE = "import pymongo, sys; from pilot.managed_db import control as managed\n"
 COUNT = "print(pymongo.MongoClient(input(), timeoutMS=int(sys.argv[1])).work.notes.count_documents({}))"
 
 

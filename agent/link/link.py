@@ -154,7 +154,7 @@ class Link:
     def _join(self) -> int:
         if (session := self._store.records.session()) is None:
             raise DoesNotExist(self._store.uid)
-        self._service, mark = service_wakeup(session.uid, session.created), self._store.journal.marks()[0]
+        self._service, mark = service_wakeup(session.uid, session.created), self._store.journal.folded_through()
         threading.Thread(target=self._send, daemon=True).start()  # only now, so that no order can precede the mark
         return mark
 
@@ -168,7 +168,7 @@ class Link:
         if heartbeats - self._service_beats:
             self.service_seen = time.monotonic()
         self._service_beats = heartbeats
-        return self._store.journal.marks()[0]
+        return self._store.journal.folded_through()
 
     def _dismiss(self) -> None:
         self.dismissed = True

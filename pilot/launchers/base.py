@@ -14,7 +14,7 @@ from pilot.model.records import PilotSpec
 from pilot.model.work import file_name
 from pilot.store.address import Address
 
-from .environment import Origin
+from .environment import SubmitEnvironment
 
 LOG_BYTES = 8192
 
@@ -98,8 +98,8 @@ class Launcher(ABC):
     def close(self) -> None:  # noqa: B027
         """Let go of what this object holds. The job is not affected."""
 
-    def origin(self) -> Origin:
-        return Origin.load(self.request.spec.origin)
+    def origin(self) -> SubmitEnvironment:
+        return SubmitEnvironment.load(self.request.spec.origin)
 
     def shell(self) -> list[str] | None:
         """The words that go before one shell line to run it on the pilot's side; None if that has this host's files."""

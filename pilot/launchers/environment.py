@@ -12,12 +12,12 @@ from pilot.system.state_folder import write_private
 UNIT_VARIABLES = ("PILOT_SESSION_ID", "PILOT_ID", "PILOT_UNIT_ID", "PILOT_ATTEMPT", "PILOT_TREE")
 
 
-class Origin(NamedTuple):
+class SubmitEnvironment(NamedTuple):
     environment: dict[str, str]
     affinity: list[int]
 
     @classmethod
-    def here(cls, store: Address | None = None) -> "Origin":
+    def capture(cls, store: Address | None = None) -> "SubmitEnvironment":
         """This process's, without the store's password and without the marks of a unit that it may run in."""
         kept = {name: value for name, value in os.environ.items() if name not in (*SECRET_VARIABLES, *UNIT_VARIABLES)}
         if store is not None and store.conceal(store.url) != store.url:
@@ -27,12 +27,12 @@ class Origin(NamedTuple):
         return cls(kept, linux.affinity())
 
     @classmethod
-    def load(cls, path: str | None) -> "Origin":
+    def load(cls, path: str | None) -> "SubmitEnvironment":
         """The saved one; or this process's, if it was saved on another host."""
         try:
-            return cls(*pickle.loads(Path(path).read_bytes())) if path else cls.here()
+            return cls(*pickle.loads(Path(path).read_bytes())) if path else cls.capture()
         except OSError:
-            return cls.here()
+            return cls.capture()
 
     def save(self, path: Path) -> str:
         write_private(path, pickle.dumps(tuple(self)))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 
-from pilot.launchers.environment import Origin
+from pilot.launchers.environment import SubmitEnvironment
 from pilot.store.address import Address
 from pilot.system.state_folder import open_private_log, write_private
 from pilot.system.wakeups import Wakeup
@@ -36,7 +36,7 @@ def start(folder: Path, ticket: Ticket) -> None:
             stdout=log,
             stderr=log,
             cwd="/",
-            env=Origin.here(ticket.address).environment | {"PILOT_DETACH": "1"},
+            env=SubmitEnvironment.capture(ticket.address).environment | {"PILOT_DETACH": "1"},
             start_new_session=True,
             check=False,
         )

@@ -53,7 +53,7 @@ def unit_item(name: str, target: str, sandbox: str, root: str, cwd: str | None =
     return Item(locate(name, cwd or sandbox, root), target)
 
 
-class Mover:
+class LocalStager:
     """`owner` and `attempt` name its drafts, so that it can clear away those of a killed predecessor."""
 
     def __init__(self, owner: str | None = None, attempt: int = 0, durable: bool = False) -> None:
@@ -136,7 +136,7 @@ class Mover:
                 return
             except OSError as error:
                 if error.errno == errno.EXDEV:
-                    Mover(durable=True)._copy(Item(whole, target))
+                    LocalStager(durable=True)._copy(Item(whole, target))
                     remove(whole)
                     return
                 if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):  # or else another unit has just made it

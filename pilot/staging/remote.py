@@ -11,13 +11,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import IO
-from urllib.parse import urlsplit
 
-from pilot.launchers import Launch, launcher_for
 from pilot.model.errors import StagingError
 from pilot.model.states import Action
 
-from .local import Item, Mover, remove
+from .local import Item, LocalStager, remove
 
 # Scripts arrive on stdin, so that the user's login shell, whatever it is, never sees a file name.
 _READ_SCRIPT = ["bash", "-c", 'IFS= read -r -d "" script && eval "$script"']
@@ -81,22 +79,12 @@ class _Unreachable(StagingError):
 
 
 @dataclass(frozen=True)
-class Side:
+class FileSystem:
     """A file system: this host's, or the one that `shell` logs in to."""
 
     host: str | None = None
     shell: tuple[str, ...] = field(default=(), compare=False)
     environment: Mapping[str, str] | None = field(default=None, compare=False, repr=False)
-
-    @classmethod
-    def of(cls, launch: Launch) -> "Side":
-        """A pilot's."""
-        if launch.spec.local:
-            return HERE
-        with contextlib.closing(launcher_for(launch)) as launcher:
-            if (shell := launcher.shell()) is None:
-                return HERE
-            return cls(urlsplit(launch.spec.resource).netloc, tuple(shell), launcher.origin().environment)
 
     def show(self, path: str) -> str:
         return f"{path!r} on {self.host}" if self.host else repr(path)
@@ -121,15 +109,15 @@ class Side:
         return output
 
 
-HERE = Side()
+LOCAL = FileSystem()
 
 
-def carry(items: Iterable[Item], origin: Side, destination: Side, mover: Mover) -> None:
+def copy_files(items: Iterable[Item], origin: FileSystem, destination: FileSystem, stager: LocalStager) -> None:
     """Copy from one side to the other, or within one. A broken connection is tried again for about a minute."""
     folders = defaultdict(list)  # one connection serves all that go to one folder
     for item in items:
-        if origin == destination == HERE:
-            mover.apply(Action.TRANSFER, item)
+        if origin == destination == LOCAL:
+            stager.apply(Action.TRANSFER, item)
         else:
             folders[os.path.dirname(item.destination)].append(item)
     for folder, group in folders.items():
@@ -143,29 +131,29 @@ def carry(items: Iterable[Item], origin: Side, destination: Side, mover: Mover) 
                 time.sleep(pause)
 
 
-def apply_on(side: Side, action: Action, item: Item) -> None:
+def apply_on(side: FileSystem, action: Action, item: Item) -> None:
     """COPY, LINK or MOVE on a pilot's side, without its agent."""
     source, target = _quoted(item.source), _quoted(item.destination)
     inside = _quoted(f"{item.destination}/{item.name}")
-    if side == HERE:
-        Mover().apply(action, item)
+    if side == LOCAL:
+        LocalStager().apply(action, item)
     elif action is Action.LINK:
         missing = shlex.quote(f"{side.show(item.source)} does not exist")
         side.run(_LINK.format(source=source, target=target, inside=inside, missing=missing))
     else:
-        carry([item], side, side, Mover())
+        copy_files([item], side, side, LocalStager())
         if action is Action.MOVE:
             side.run(f"[[ {source} -ef {target} || {source} -ef {inside} ]] || rm -rf -- {source}")
 
 
-def _stream(items: list[Item], folder: str, origin: Side, destination: Side) -> None:
+def _stream(items: list[Item], folder: str, origin: FileSystem, destination: FileSystem) -> None:
     offers, landings = [], []
     for number, item in enumerate(items):
         member, shown = f"{_MEMBER}{number}", shlex.quote(origin.show(item.source))
         offers.append(f"offer {member} {_quoted(item.source)} {shown} {item.optional}")
         landings.append(f"land {member} {_quoted(item.destination)} {shlex.quote(item.name)}")
     pack = _PACK.format(lines="\n".join(offers), mark=_MARK)
-    sync = "find . -type f -exec sync {} +" if destination == HERE else ""  # the original may be removed next
+    sync = "find . -type f -exec sync {} +" if destination == LOCAL else ""  # the original may be removed next
     first = _quoted(items[0].destination)
     unpack = _UNPACK.format(lines="\n".join(landings), mark=_MARK, folder=_quoted(folder), first=first, sync=sync)
     more = f" and {len(items) - 1} more" if len(items) > 1 else ""
@@ -184,7 +172,7 @@ def _stream(items: list[Item], folder: str, origin: Side, destination: Side) -> 
 class _Script:
     """A bash script that has been started on one side. What follows on its stdin is its own."""
 
-    def __init__(self, side: Side, script: str, stdout: int | IO[bytes] | None) -> None:
+    def __init__(self, side: FileSystem, script: str, stdout: int | IO[bytes] | None) -> None:
         self.side = side
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         command = [*side.shell, shlex.join(_READ_SCRIPT)] if side.shell else _READ_SCRIPT

@@ -109,14 +109,14 @@ class Journal:
         body = _spill(self._spills, key, encode(entry), version=entry.number)
         if not self._backend.append(self._session, entry.number, body, parts):
             found = self._backend.journal(self._session, entry.number - 1, 1)
-            if not found and self.marks()[1] < entry.number:
+            if not found and self.trimmed_through() < entry.number:
                 raise DatabaseError(f"Journal entry {entry.number} is taken, and not yet durable.")
             if found != [(entry.number, body)]:  # a body names its author, so an equal one is this very write
                 raise Superseded
 
     def confirm(self, number: int) -> None:
         """Raise Superseded if the entry just written took a number that trimming had set free."""
-        if self.marks()[1] >= number:
+        if self.trimmed_through() >= number:
             raise Superseded
 
     def read(self, after: int) -> Page | None:
@@ -134,7 +134,7 @@ class Journal:
         except DoesNotExist:
             return None
         # Read after the entries: below the floor may also stand what a superseded service wrote.
-        if self.marks()[1] > after:
+        if self.trimmed_through() > after:
             return None
         self._page_length = len(bodies) + 1 if size > _BYTES_PER_READ else min(_ENTRIES_PER_READ, 2 * limit)
         try:
@@ -154,20 +154,26 @@ class Journal:
         orders = [order for _, body in rows for order in _orders(_whole(self._spills, body))]
         return rows[-1][0] if rows else after, orders
 
-    def marks(self) -> tuple[int, int]:
-        """The mark and the floor."""
-        found: dict[str, int] = dict(self._backend.find("marks", {"session": self._session}, ["uid", "version"]))
-        return found.get("mark", 0), found.get("floor", 0)
+    def folded_through(self) -> int:
+        """The number of the last entry that the records include."""
+        return self._positions().get("mark", 0)
+
+    def trimmed_through(self) -> int:
+        """The number of the last entry that may have been deleted."""
+        return self._positions().get("floor", 0)
+
+    def _positions(self) -> dict[str, int]:
+        return dict(self._backend.find("marks", {"session": self._session}, ["uid", "version"]))
 
     def fold(self, until: int | None = None) -> int:
         """Bring the records up to the journal's end, or at least to `until`, and return the new mark.
 
         Entries hold whole records and a record yields only to a newer one, so anyone may do this at any time.
         """
-        mark = self.marks()[0]
+        mark = self.folded_through()
         while until is None or mark < until:
             if (entries := self._read_merged(mark)) is None:
-                if (risen := self.marks()[0]) <= mark:
+                if (risen := self.folded_through()) <= mark:
                     raise DoesNotExist(f"The Session {self._session!r} has been deleted.")
                 mark = risen
                 continue

@@ -127,10 +127,10 @@ def _latest_try(unit: Unit) -> Row:
     ended, earlier = (
         (None, len(unit.attempts)) if unit.assignment else (unit.attempts[-1].stopped, len(unit.attempts) - 1)
     )
-    return (ended, *held(unit, latest.places), earlier or None)
+    return (ended, *held_resources(unit, latest.places), earlier or None)
 
 
-def held(unit: Unit, places: Sequence[Place]) -> tuple[float, float | None, int | None]:
+def held_resources(unit: Unit, places: Sequence[Place]) -> tuple[float, float | None, int | None]:
     """The cores, GPUs and GPU slots that a try of the unit holds in these places."""
     needs = unit.needs
     if not (places and places[0].devices):

@@ -13,7 +13,7 @@ import pytest
 
 from pilot import BadParameter, DatabaseError, Session, list_sessions
 from pilot.client.connection.addresses import resolve_address, url_unless_default
-from pilot.launchers.environment import Origin
+from pilot.launchers.environment import SubmitEnvironment
 from pilot.model.records import FORMAT_VERSION
 from pilot.system.uids import new_uid
 from pilot.system.wakeups import Wakeup, is_listening
@@ -134,5 +134,5 @@ def test_no_variable_with_the_stores_password_is_passed_on(monkeypatch):
     url = "mongodb://ada:s3cret@127.0.0.1/db"
     for name, value in {"PILOT_DB_PASSWORD": "s3cret", "MY_DATABASE": url, "OTHER": "kept"}.items():
         monkeypatch.setenv(name, value)
-    passed = Origin.here(resolve_address(url)).environment
+    passed = SubmitEnvironment.capture(resolve_address(url)).environment
     assert "s3cret" not in str(passed) and passed["OTHER"] == "kept"

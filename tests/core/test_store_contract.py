@@ -143,7 +143,7 @@ def test_folding_brings_the_records_up_to_the_journal_and_never_back(store, name
     first = append(store, 1, unit(1, 1), unit(2, 1, cache_key=name), managers=[manager], pilots=[pilot])
     done = append(store, 2, unit(1, 2, State.DONE, cache_key=name, pilot=pilot.uid)).units[0]
     assert store.records.count_units() == 0
-    assert store.journal.fold() == 2 == store.journal.marks()[0]
+    assert store.journal.fold() == 2 == store.journal.folded_through()
     store.records.put([first])  # as a slow second folder would
     assert list(store.records.units()) == [done, first.units[1]]
     assert (store.records.managers(), store.records.pilots()) == ([manager], [pilot])

@@ -47,7 +47,7 @@ def test_the_journal_is_trimmed_a_reader_below_the_floor_misses_nothing_and_clea
         return found.pop("units") == 31 and found.pop("journal") <= 20 and sum(found.values()) <= 15
 
     eventually(only_records_are_left)
-    assert store.journal.marks()[1] > position
+    assert store.journal.trimmed_through() > position
 
     psutil.Process(watcher.pid).resume()
     seen = defaultdict(list)

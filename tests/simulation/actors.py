@@ -105,13 +105,13 @@ class Agent(Writer):
         machine, store = self.machine, self.store
         machine.advance(self.world.now)
         if self.position is None:
-            self.position = store.journal.marks()[0]
+            self.position = store.journal.folded_through()
         mark = 0
         if self.heartbeat() and self._beats % 3 == 0:
             if any(pilot.state in FINAL for pilot in store.records.pilots(uid=machine.pilot)):
                 self._dismissed = True
                 machine.leave("it was written off", self.world.now)
-            mark = store.journal.marks()[0]
+            mark = store.journal.folded_through()
         last, orders = store.journal.orders(self.uid, self.position)
         self.position = max(last, mark)
         if orders:
@@ -222,7 +222,7 @@ class Follower(Actor):
             entries = self.store.journal.read(self.position)
             if entries is None:
                 self.world.oracle.seen["a reader was overtaken by trimming"] += 1
-                self.position = self.store.journal.marks()[0]
+                self.position = self.store.journal.folded_through()
                 return
             expected = self.world.oracle.entries[self.position :][: len(entries)]
             require(entries == expected, "a client read entries that are not the journal's")

@@ -76,7 +76,7 @@ class World:
             self.note("a service wrote below the floor")
         elif name == "put" and arguments[0] in ("units", "marks") and arguments[2]:
             versions = {uid: row["version"] for (_, uid), row in self.backend.tables["units"].items()}
-            self.oracle.folded(self._store.journal.marks()[0], versions)
+            self.oracle.folded(self._store.journal.folded_through(), versions)
         return result
 
     def hazard(self, actor, call, moment):

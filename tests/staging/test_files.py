@@ -13,21 +13,21 @@ import pytest
 from pilot import COPY, LINK, MOVE, TRANSFER
 from pilot.client.describe.directives import parse_directives
 from pilot.staging import remote
-from pilot.staging.local import Item, Mover, StagingError
-from pilot.staging.remote import HERE, Side, apply_on, carry
+from pilot.staging.local import Item, LocalStager, StagingError
+from pilot.staging.remote import LOCAL, FileSystem, apply_on, copy_files
 
 from .trees import ODD_NAMES, make, tree
 
 # Like ssh, it hands one line to a shell, whose start-up files chatter.
-FAR = Side("far", ("sh", "-c", 'printf "Welcome\\nto far"; eval "$0"'))
-WAYS = {"local": (HERE, HERE), "up": (HERE, FAR), "down": (FAR, HERE), "within": (FAR, FAR)}
+FAR = FileSystem("far", ("sh", "-c", 'printf "Welcome\\nto far"; eval "$0"'))
+WAYS = {"local": (LOCAL, LOCAL), "up": (LOCAL, FAR), "down": (FAR, LOCAL), "within": (FAR, FAR)}
 
 
 @pytest.fixture(params=WAYS)
 def send(request, tmp_path):
     def send(*pairs):
         items = [Item(f"{tmp_path}/from/{source}", f"{tmp_path}/to/{target}") for source, target in pairs]
-        carry(items, *WAYS[request.param], Mover())
+        copy_files(items, *WAYS[request.param], LocalStager())
 
     return send
 
@@ -106,21 +106,21 @@ def test_a_write_that_fails_half_way_leaves_the_old_file(send, tmp_path):
 def test_a_cut_stream_publishes_nothing(tmp_path, size):
     make(tmp_path, {"from/d/a": "a", "from/d/b": "b"})
     size += len("pilot-data-follows\n")
-    cut = Side("far", ("sh", "-c", f'eval "$0" | head -c {size}'))
+    cut = FileSystem("far", ("sh", "-c", f'eval "$0" | head -c {size}'))
     with pytest.raises(StagingError):
-        carry([Item(f"{tmp_path}/from/d", f"{tmp_path}/to/d")], cut, HERE, Mover())
+        copy_files([Item(f"{tmp_path}/from/d", f"{tmp_path}/to/d")], cut, LOCAL, LocalStager())
     assert os.listdir(tmp_path / "to") == []
 
 
 def test_a_broken_connection_is_tried_again_and_then_reported(tmp_path, monkeypatch):
     monkeypatch.setattr(remote, "_PAUSES", (0, 0))
     make(tmp_path, {"a": "a"})
-    flaky = Side("far", ("sh", "-c", f'mkdir {tmp_path}/once 2>&- && exit 255; eval "$0"'))
-    carry([Item(f"{tmp_path}/a", f"{tmp_path}/b")], HERE, flaky, Mover())
+    flaky = FileSystem("far", ("sh", "-c", f'mkdir {tmp_path}/once 2>&- && exit 255; eval "$0"'))
+    copy_files([Item(f"{tmp_path}/a", f"{tmp_path}/b")], LOCAL, flaky, LocalStager())
     assert (tmp_path / "b").read_text() == "a"
-    down = Side("far", ("sh", "-c", "echo No route to host >&2; exit 255"))
+    down = FileSystem("far", ("sh", "-c", "echo No route to host >&2; exit 255"))
     with pytest.raises(StagingError, match=r"/a' to .* on far: .*No route to host"):
-        carry([Item(f"{tmp_path}/a", f"{tmp_path}/c")], HERE, down, Mover())
+        copy_files([Item(f"{tmp_path}/a", f"{tmp_path}/c")], LOCAL, down, LocalStager())
 
 
 def test_the_draft_of_a_killed_copy_is_cleared_by_the_next(tmp_path):
@@ -128,17 +128,17 @@ def test_the_draft_of_a_killed_copy_is_cleared_by_the_next(tmp_path):
     item = Item(f"{tmp_path}/from", f"{tmp_path}/to/d")
     script = f"""
 import os
-from pilot.launchers.files import *
+from pilot.staging.local import *
 os.fsync = lambda _: os.kill(os.getpid(), 9)
-Mover("unit", 1, durable=True).apply(Action.COPY, {item!r})
+LocalStager("unit", 1, durable=True).apply(Action.COPY, {item!r})
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == -signal.SIGKILL
     assert os.listdir(tmp_path / "to") == [".pilot-unit-1.part"]
-    Mover("unit", 2).apply(COPY, item)
+    LocalStager("unit", 2).apply(COPY, item)
     assert tree(tmp_path / "to") == {"d/a": "a", "d/b": "b"}
 
 
-@pytest.mark.parametrize("side", [HERE, FAR])
+@pytest.mark.parametrize("side", [LOCAL, FAR])
 def test_link_and_move_never_destroy_their_source(tmp_path, side):
     make(tmp_path, {"d/a": "a", "f": "f"})
     for action in (COPY, LINK, MOVE):
@@ -154,7 +154,7 @@ def test_link_and_move_never_destroy_their_source(tmp_path, side):
 
 def test_a_folder_can_be_copied_into_itself(tmp_path):
     make(tmp_path, {"a": "a"})
-    Mover().apply(COPY, Item(str(tmp_path), f"{tmp_path}/copy"))
+    LocalStager().apply(COPY, Item(str(tmp_path), f"{tmp_path}/copy"))
     assert tree(tmp_path) == {"a": "a", "copy/a": "a"}
 
 
@@ -168,7 +168,7 @@ def other_disk(tmp_path):
 
 def test_a_move_crosses_file_systems(tmp_path, other_disk):
     make(tmp_path, {"d/sub/a": "a"})
-    Mover().apply(MOVE, Item(f"{tmp_path}/d", f"{other_disk}/d"))
+    LocalStager().apply(MOVE, Item(f"{tmp_path}/d", f"{other_disk}/d"))
     assert (os.listdir(tmp_path), tree(other_disk)) == ([], {"d/sub/a": "a"})
 
 

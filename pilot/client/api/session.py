@@ -21,7 +21,7 @@ from pilot.client.connection.connection import Connection
 from pilot.client.describe.arguments import like, uids_of
 from pilot.client.describe.resources import Context, Resources
 from pilot.client.views.status import status_of
-from pilot.launchers.environment import Origin
+from pilot.launchers.environment import SubmitEnvironment
 from pilot.model import messages, records
 from pilot.model.errors import BadParameter, DoesNotExist, IncorrectState, PilotException
 from pilot.model.records import PilotSpec
@@ -274,7 +274,7 @@ class Session:
         except UnicodeEncodeError as error:
             raise BadParameter(f"A pilot's description must be valid UTF-8, and {error.object!r:.80} is not.") from None
         origin = (
-            Origin.here(self._connection.address).save(self._connection.folder / "origins" / new_uid())
+            SubmitEnvironment.capture(self._connection.address).save(self._connection.folder / "origins" / new_uid())
             if specs
             else None
         )

@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 from pilot.client.connection import waits
 from pilot.client.describe.directives import UnitFile, parse_directives
+from pilot.launchers.file_systems import file_system_of
 from pilot.model.errors import BadParameter, DoesNotExist, IncorrectState, StagingError
 from pilot.model.states import FINAL, Action
-from pilot.staging.local import SHARED_AREA, STREAMS, Item, Mover, locate
-from pilot.staging.remote import HERE, Side, apply_on, carry
+from pilot.staging.local import SHARED_AREA, STREAMS, Item, LocalStager, locate
+from pilot.staging.remote import LOCAL, apply_on, copy_files
 
 if TYPE_CHECKING:
     from .handles import ComputePilot, ComputeUnit
@@ -26,7 +27,7 @@ def stage_in(pilot: "ComputePilot", directives: Any) -> None:
     waits.wait_until(pilot._connection, lambda: pilot.sandbox is not None or pilot.state in FINAL, None)
     if (root := pilot.sandbox) is None or pilot.state in FINAL:
         raise IncorrectState(f"{pilot.uid} is {pilot.state} ({pilot.reason}), so nothing can be staged to it.")
-    side, area = Side.of(pilot._launch()), locate(SHARED_AREA, "", root)
+    side, area = file_system_of(pilot._launch()), locate(SHARED_AREA, "", root)
     sent, on_side = [], []
     for each in parsed:
         item = Item(locate(each["source"], os.getcwd(), root), locate(each["target"], area, root))
@@ -36,7 +37,7 @@ def stage_in(pilot: "ComputePilot", directives: Any) -> None:
             on_side.append((each["action"], item))
     if missing := [item.source for item in sent if not os.path.exists(item.expanded().source)]:
         raise DoesNotExist(f"stage_in: {missing[0]!r} does not exist. Nothing was staged.")
-    carry(sent, HERE, side, Mover())
+    copy_files(sent, LOCAL, side, LocalStager())
     for action, item in on_side:
         apply_on(side, action, item)
 
@@ -57,7 +58,7 @@ def read_output(unit: "ComputeUnit", stream: str = "stdout") -> bytes:
     """All of a unit's stdout or stderr."""
     pilot = unit._connection.mirror.pilots.get(unit.pilot_id or "")
     try:
-        return (HERE if pilot is None else Side.of(pilot._launch())).read(unit.output_path(stream) or "")
+        return (LOCAL if pilot is None else file_system_of(pilot._launch())).read(unit.output_path(stream) or "")
     except (OSError, StagingError) as error:
         raise DoesNotExist(
             f"The whole output of {unit.uid} cannot be read ({error}). `{stream}` has its end."

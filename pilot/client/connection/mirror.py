@@ -36,7 +36,7 @@ class Mirror:
         self.changed = threading.Condition(threading.RLock())  # its lock guards all that follows
         self._reading = threading.RLock()  # taken first, and held across reads of the store
         self.callbacks = CallbackThread(self.notify)
-        self.position, self.moved_at = store.journal.marks()[0], time.monotonic()
+        self.position, self.moved_at = store.journal.folded_through(), time.monotonic()
         if (session := store.records.session()) is None:
             raise DoesNotExist(f"The Session {store.uid!r} has been deleted.")
         self.session = session
@@ -75,7 +75,7 @@ class Mirror:
         if (entries := self._store.journal.read(self.position)) is not None:
             return entries
         # Trimmed away. The records' histories tell the same, as one entry.
-        records, mark = self._store.records, self._store.journal.marks()[0]
+        records, mark = self._store.records, self._store.journal.folded_through()
         units = list(records.units(version=Above(self.position)))
         writers = records.writers(uid=self.writer.uid)
         caught_up = Entry(mark, "", records.session(), records.managers(), records.pilots(), units, writers)

@@ -10,7 +10,7 @@ from pilot.model.errors import BadParameter
 from pilot.model.records import Pilot, Place, Unit
 from pilot.model.states import FINAL, State
 from pilot.store.backends.base import Above, Bins
-from pilot.store.records import held
+from pilot.store.records import held_resources
 from pilot.store.session_store import SessionStore
 
 _MOST_RETRIED = 5000  # units whose earlier tries are read; the store sums up only the latest try of each
@@ -72,7 +72,7 @@ def series(store: SessionStore, since: float | None, until: float | None, points
                 rates[state][position] = count / bins.width
     for unit in store.records.unit_page({"earlier_tries": Above(0)}, limit=_MOST_RETRIED):
         for attempt in unit.attempts if unit.assignment else unit.attempts[:-1]:
-            cores, gpus, slots = held(unit, attempt.places)
+            cores, gpus, slots = held_resources(unit, attempt.places)
             levels["cores"].hold(cores, attempt.started, attempt.stopped)
             levels["gpus"].hold(gpus or (slots or 0) * slot, attempt.started, attempt.stopped)
     return {

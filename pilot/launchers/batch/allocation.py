@@ -1,7 +1,7 @@
 """A pilot on the nodes of the Slurm job that the script runs in."""
 
 from pilot.launchers.base import JobStatus
-from pilot.launchers.environment import Origin
+from pilot.launchers.environment import SubmitEnvironment
 from pilot.launchers.local import LocalLauncher
 from pilot.launchers.ssh import routes
 from pilot.model.errors import PilotException
@@ -28,7 +28,7 @@ class AllocationLauncher(LocalLauncher):
         status = super().status(job)
         return status._replace(crashed=status.reason is not None)  # srun exits with its agents' worst code
 
-    def origin(self) -> Origin:
+    def origin(self) -> SubmitEnvironment:
         return super().origin()._replace(affinity=[])  # the script's says nothing about the other nodes
 
     def bootstrap(self, ticket: str, prologue: str = "", prefix: str = "", python: str | None = None) -> str:

@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from pilot.launchers import Launch
+from pilot.launchers.file_systems import file_system_of
 from pilot.model.errors import DatabaseError, PilotException, StagingError
 from pilot.model.records import Pilot
 from pilot.model.states import Action
 from pilot.model.work import Settings, decode_work, file_name, settings_of
 from pilot.service.rules.events import Transfer
-from pilot.staging.local import Item, Mover, locate, unit_item
-from pilot.staging.remote import HERE, Side, carry
+from pilot.staging.local import Item, LocalStager, locate, unit_item
+from pilot.staging.remote import LOCAL, copy_files
 from pilot.store.address import Address
 from pilot.store.session_store import SessionStore
 from pilot.system.state_folder import open_private_log, private_folder
@@ -51,25 +52,25 @@ class _Job:
         self._transfer, self._settings = transfer, settings
         self._session, self._address, self._folder = session, address, folder
         self._root, self._own = transfer.pilot.root or "", self._launch(transfer.pilot)
-        self._mover = Mover(file_name(transfer.unit.uid), transfer.unit.attempt, durable=not transfer.inbound)
+        self._stager = LocalStager(file_name(transfer.unit.uid), transfer.unit.attempt, durable=not transfer.inbound)
 
     def bring(self) -> None:
-        transfer, settings, side = self._transfer, self._settings, Side.of(self._own)
+        transfer, settings, side = self._transfer, self._settings, file_system_of(self._own)
         items = defaultdict(list)
         for directive in settings.input_staging:
             if directive.action is not Action.TRANSFER:
                 continue
             target = locate(directive.target, settings.cwd or transfer.sandbox, self._root)
             if directive.unit is None:
-                origin = side if directive.source.startswith("staging:") else HERE
+                origin = side if directive.source.startswith("staging:") else LOCAL
                 items[origin].append(Item(locate(directive.source, settings.folder, self._root), target))
                 continue
             pilot, sandbox = transfer.sources[directive.unit]
-            likely = HERE if os.path.isdir(sandbox) else side  # for a cached outcome from another Session's pilot
-            origin = likely if pilot is None else Side.of(self._launch(pilot))
+            likely = LOCAL if os.path.isdir(sandbox) else side  # for a cached outcome from another Session's pilot
+            origin = likely if pilot is None else file_system_of(self._launch(pilot))
             items[origin].append(unit_item(directive.source, target, sandbox, self._root))
         for origin, group in items.items():
-            carry(group, origin, side, self._mover)
+            copy_files(group, origin, side, self._stager)
 
     def fetch(self) -> None:
         transfer, settings = self._transfer, self._settings
@@ -87,7 +88,7 @@ class _Job:
                 _clear(self._own, [transfer.sandbox])
 
     def _deliver(self) -> None:
-        settings, root, side = self._settings, self._root, Side.of(self._own)
+        settings, root, side = self._settings, self._root, file_system_of(self._own)
         items = defaultdict(list)
         moved: dict[str, str] = {}
         for directive in sorted(settings.output_staging, key=lambda each: each.action is Action.TRANSFER):
@@ -97,9 +98,9 @@ class _Job:
                 moved[item.source] = item.destination
             elif directive.action is Action.TRANSFER:
                 found = Item(moved[item.source], item.destination) if item.source in moved else item
-                items[side if directive.target.startswith("staging:") else HERE].append(found)
+                items[side if directive.target.startswith("staging:") else LOCAL].append(found)
         for destination, group in items.items():
-            carry(group, side, destination, self._mover)
+            copy_files(group, side, destination, self._stager)
 
     def _launch(self, pilot: Pilot) -> Launch:
         return Launch(self._session, pilot.uid, pilot.spec, self._address, self._folder / "pilots" / pilot.uid)
@@ -127,6 +128,6 @@ def _receipts(launch: Launch) -> list[list[Any]]:
 def _clear(launch: Launch, sandboxes: list[str]) -> None:
     try:
         if sandboxes:
-            Side.of(launch).remove(sandboxes)
+            file_system_of(launch).remove(sandboxes)
     except (PilotException, OSError) as error:
         log.warning("Sandboxes of %s are left: %s", launch.pilot, error)
