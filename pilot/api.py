@@ -5,6 +5,7 @@ from .client.api.pilot_manager import PilotManager
 from .client.api.session import Session, list_sessions
 from .client.api.unit_manager import UnitManager
 from .client.describe.descriptions import ComputePilotDescription, ComputeUnitDescription
+from .client.describe.hints import PilotFields, UnitFields, UnitOptions
 from .client.describe.resources import Context
 from .client.views.overview import Overview
 from .constants import (
@@ -103,6 +104,7 @@ __all__ = [
     "IncorrectState",
     "Overview",
     "PilotException",
+    "PilotFields",
     "PilotManager",
     "PilotView",
     "Scheduler",
@@ -113,7 +115,9 @@ __all__ = [
     "Task",
     "TaskSpace",
     "UnitFailed",
+    "UnitFields",
     "UnitManager",
+    "UnitOptions",
     "UnitView",
     "WaitingUnits",
     "batch",
