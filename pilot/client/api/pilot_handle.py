@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from pilot.client.connection import stalls
+from pilot.client.views.notebook import pilot_html
 from pilot.launchers import Launch, launcher_for
 from pilot.model import messages
 from pilot.model.records import Pilot
@@ -35,9 +36,7 @@ class ComputePilot(Handle[Pilot]):
         return f"<ComputePilot {' '.join(str(fact) for fact in facts if fact)}>"
 
     def _repr_html_(self) -> str:
-        from pilot.client.views.notebook import pilot_html
-
-        return pilot_html(self)
+        return pilot_html(self._record)
 
     @property
     def name(self) -> str | None:

@@ -7,6 +7,7 @@ from pilot.client.connection import waits
 from pilot.client.connection.callbacks import NO_DATA, Callback
 from pilot.client.describe.arguments import as_list, like
 from pilot.client.describe.quantities import timeout_seconds
+from pilot.client.views.notebook import pilot_manager_html
 from pilot.launchers import launcher_class
 from pilot.model import messages
 from pilot.model.errors import BadParameter
@@ -32,9 +33,7 @@ class PilotManager(BaseManager):
         return f"<PilotManager {self.uid}: {count} pilot{'s' * (count != 1)}>"
 
     def _repr_html_(self) -> str:
-        from pilot.client.views.notebook import pilot_manager_html
-
-        return pilot_manager_html(self)
+        return pilot_manager_html(self.uid, [pilot._record for pilot in self._own()])
 
     def submit_pilots(self, pilot_descriptions: Any) -> Any:
         """Start pilots. A batch system's refusal raises BadParameter, and withdraws the others of this call."""

@@ -20,6 +20,7 @@ from pilot.client.connection.addresses import resolve_address
 from pilot.client.connection.connection import Connection
 from pilot.client.describe.arguments import like, uids_of
 from pilot.client.describe.resources import Context, Resources
+from pilot.client.views.notebook import session_html
 from pilot.client.views.status import status_of
 from pilot.launchers.environment import SubmitEnvironment
 from pilot.model import messages, records
@@ -118,9 +119,7 @@ class Session:
         return f"<Session {self.uid!r} on {self._connection.address}: {counts}>"
 
     def _repr_html_(self) -> str:
-        from pilot.client.views.notebook import session_html
-
-        return session_html(self)
+        return session_html(self._connection.mirror.session, self._counts(), self._connection.mirror.pilot_records())
 
     @property
     def uid(self) -> str:

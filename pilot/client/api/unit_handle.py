@@ -12,12 +12,14 @@ from pilot.client.connection import stalls
 from pilot.client.describe.directives import UnitFile
 from pilot.client.describe.quantities import timeout_seconds
 from pilot.client.submit.drafts import chosen_fields
+from pilot.client.views import output
+from pilot.client.views.notebook import unit_html
 from pilot.model import messages
 from pilot.model.errors import BadParameter, IncorrectState, UnitFailed
 from pilot.model.reasons import label, why_waiting
 from pilot.model.records import Blob, Outcome, Unit, Value
 from pilot.model.states import FINAL, State
-from pilot.model.work import TAIL_BYTES, Settings, Work, decode_work, sandbox_path, settings_of
+from pilot.model.work import TAIL_BYTES, Settings, Work, decode_work, settings_of
 
 from . import calls
 from .base_handle import Handle
@@ -39,9 +41,8 @@ class ComputeUnit(Handle[Unit]):
         return f"<ComputeUnit {' '.join(str(fact) for fact in facts if fact)}>"
 
     def _repr_html_(self) -> str:
-        from pilot.client.views.notebook import unit_html
-
-        return unit_html(self)
+        # Working out why a unit waits reads the store, which a detached Session no longer does.
+        return unit_html(self._record, self.reason if self.state in FINAL or not self._connection.closed else None)
 
     def __await__(self) -> Generator[Any, None, Any]:
         return calls.awaited(self).__await__()
@@ -124,19 +125,11 @@ class ComputeUnit(Handle[Unit]):
     @property
     def sandbox(self) -> str | None:
         """Its folder on its pilot's host, which exists only if something was written there."""
-        record = self._record
-        pilot = record.pilot or (record.attempts[-1].pilot if record.attempts else None)
-        root = self._connection.mirror.pilots[pilot]._record.root if pilot else None
-        return record.sandbox or (sandbox_path(root, record.uid, record.order) if root else None)
+        return output.sandbox(self._record, lambda uid: self._connection.mirror.pilots[uid]._record)
 
     @property
     def working_directory(self) -> str | None:
-        work, needs = self._work(), self._record.needs
-        settings = settings_of(work.settings)
-        at_home = (
-            work.function is not None and not (needs.stages_in or needs.stages_out) and os.path.isdir(settings.folder)
-        )
-        return settings.cwd or (settings.folder if at_home else self.sandbox)
+        return output.working_directory(self._record, self._work(), self.sandbox)
 
     @property
     def stdout(self) -> str:
@@ -158,9 +151,7 @@ class ComputeUnit(Handle[Unit]):
 
     def output_path(self, stream: str = "stdout") -> str | None:
         """The file, on its pilot's host, that holds all of "stdout" or "stderr"."""
-        chosen = getattr(self._settings(), _checked(stream))
-        folder = self.sandbox if chosen is None else self.working_directory
-        return folder and os.path.join(folder, chosen or stream.upper())
+        return output.output_path(self._record, self._work(), self.sandbox, _checked(stream))
 
     def file(self, name: str | os.PathLike[str]) -> UnitFile:
         """One of its files, as a source for another unit's `input_staging`. That unit then depends on this one."""
@@ -210,16 +201,7 @@ class ComputeUnit(Handle[Unit]):
         return settings_of(self._work().settings)
 
     def _tail(self, stream: str) -> str:
-        record, data, size = self._record, b"", 0
-        if record.outcome is not None:
-            data, size = self._read(getattr(record.outcome, stream)), getattr(record.outcome, f"{stream}_size")
-        elif record.tries and (path := self.output_path(stream)) is not None and os.path.isfile(path):
-            with open(path, "rb") as file:
-                size = file.seek(0, os.SEEK_END)
-                file.seek(max(0, size - TAIL_BYTES))
-                data = file.read(TAIL_BYTES)
-        mark = f"[... {size - len(data)} earlier bytes cut ...]\n" if size > len(data) else ""
-        return mark + data.decode(errors="replace")
+        return output.tail(self._record, stream, self._read, self.output_path)
 
     def _rescue(self) -> None:
         """Fetch what this handle names, before the Session is deleted."""

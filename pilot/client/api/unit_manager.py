@@ -11,6 +11,7 @@ from pilot.client.describe.descriptions import ComputeUnitDescription
 from pilot.client.describe.quantities import timeout_seconds
 from pilot.client.submit import submission
 from pilot.client.submit.scheduler_choice import choose_scheduler
+from pilot.client.views.notebook import manager_html
 from pilot.client.views.tables import flat_record
 from pilot.model import messages
 from pilot.model.errors import BadParameter, DoesNotExist, suggest
@@ -66,9 +67,7 @@ class UnitManager(BaseManager):
         return f"<UnitManager {self.uid} ({self.scheduler}): {counts}>"
 
     def _repr_html_(self) -> str:
-        from pilot.client.views.notebook import manager_html
-
-        return manager_html(self)
+        return manager_html(self._record, [pilot._record for pilot in self._own()])
 
     @property
     def scheduler(self) -> str:
@@ -221,7 +220,8 @@ class UnitManager(BaseManager):
 
     def records(self, state: Any = None, results: bool = False) -> list[dict[str, Any]]:
         """One flat dict a unit, ready for `pandas.DataFrame`. Metadata keys become columns."""
-        return [flat_record(unit, results) for unit in self.get_units(state=state)]
+        units = self.get_units(state=state)
+        return [flat_record(unit._record, unit.reason, unit.result if results else None) for unit in units]
 
     def register_callback(
         self, callback_function: Callable[..., Any], metric: Any = Metric.UNIT_STATE, callback_data: Any = NO_DATA

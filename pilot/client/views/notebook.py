@@ -3,69 +3,62 @@
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
 from html import escape
-from typing import TYPE_CHECKING, Any
 
-from pilot.model.states import FINAL, UNIT_STATES
+from pilot.model.records import Manager, Pilot, Session, Unit
+from pilot.model.states import FINAL, UNIT_STATES, State
 
-if TYPE_CHECKING:
-    from pilot.client.api.handles import ComputePilot, ComputeUnit
-    from pilot.client.api.pilot_manager import PilotManager
-    from pilot.client.api.session import Session
-    from pilot.client.api.unit_manager import UnitManager
+from .pilots import capacity, resource_label, time_left
+from .tables import unit_times
 
 _MOST_PILOTS = 20
 _MOST_CHARACTERS = 2000
 
 
-def session_html(session: "Session") -> str:
-    pilots = list(session._connection.mirror.pilots.values())
+def session_html(session: Session, counts: Mapping[State, int], pilots: Iterable[Pilot]) -> str:
     title = f"Session {session.uid}" + (" (closed)" if session.closed else "")
-    return _box(title, _counts(session._counts()), _pilots(pilots))
+    return _box(title, _counts(counts), _pilots(list(pilots)))
 
 
-def manager_html(manager: "UnitManager") -> str:
-    title = f"UnitManager {manager.uid} ({manager.scheduler})"
-    return _box(title, _counts(manager._record.counts), _pilots(manager._own()))
+def manager_html(manager: Manager, pilots: Iterable[Pilot]) -> str:
+    title = f"UnitManager {manager.uid} ({manager.scheduler or ''})"
+    return _box(title, _counts(manager.counts), _pilots(list(pilots)))
 
 
-def pilot_manager_html(manager: "PilotManager") -> str:
-    return _box(f"PilotManager {manager.uid}", _pilots(manager._own()))
+def pilot_manager_html(uid: str, pilots: Iterable[Pilot]) -> str:
+    return _box(f"PilotManager {uid}", _pilots(list(pilots)))
 
 
-def pilot_html(pilot: "ComputePilot") -> str:
+def pilot_html(pilot: Pilot) -> str:
     return _box(f"ComputePilot {pilot.uid}", _pilots([pilot]))
 
 
-def unit_html(unit: "ComputeUnit") -> str:
+def unit_html(unit: Unit, reason: str | None) -> str:
     facts = {
         "Name": unit.name,
         "State": unit.state,
-        # Working out why a unit waits reads the store, which a Session that was let go no longer does.
-        "Reason": unit.reason if unit.state in FINAL or not unit._connection.closed else None,
-        "Exit code": unit.exit_code,
-        "Pilot": unit.pilot_id,
-        "Submitted": unit.submission_time,
-        "Started": unit.start_time,
-        "Stopped": unit.stop_time,
+        "Reason": reason,
+        "Exit code": unit.outcome and unit.outcome.exit_code,
+        "Pilot": unit.pilot,
+        **dict(zip(("Submitted", "Started", "Stopped"), unit_times(unit).values(), strict=True)),
     }
     rows = "".join(f"<tr>{_cell(name, 'th')}{_cell(value)}</tr>" for name, value in facts.items() if value is not None)
     return _box(f"ComputeUnit {unit.uid}", f"<table>{rows}</table>")
 
 
-def _counts(counts: Mapping[Any, int]) -> str:
+def _counts(counts: Mapping[State, int]) -> str:
     shown = {state: counts[state] for state in UNIT_STATES if counts.get(state)}
     return _table(["Units", *shown], [[f"{count:,}" for count in (sum(shown.values()), *shown.values())]])
 
 
-def _pilots(pilots: Sequence["ComputePilot"]) -> str:
+def _pilots(pilots: Sequence[Pilot]) -> str:
     if not pilots:
         return "<p>No pilots.</p>"
     rows = []
     for pilot in sorted(pilots, key=lambda each: each.state in FINAL)[:_MOST_PILOTS]:
-        detail = pilot.resource_detail
-        left = None if detail["time_left"] is None else timedelta(seconds=round(detail["time_left"]))
-        size = (detail["cores"], detail["gpus"]) if detail["nodes"] else (None, None)
-        rows.append([pilot.name or pilot.uid, pilot.state, pilot.resource, *size, left, pilot.reason])
+        has, seconds = capacity(pilot), time_left(pilot)
+        left = None if seconds is None else timedelta(seconds=round(seconds))
+        size = (has.cores, has.gpus) if pilot.nodes else (None, None)
+        rows.append([pilot.spec.name or pilot.uid, pilot.state, resource_label(pilot), *size, left, pilot.reason])
     more = f"<p>And {len(pilots) - len(rows)} more.</p>" if len(pilots) > len(rows) else ""
     return _table(["Pilot", "State", "Resource", "Cores", "GPUs", "Time left", "Reason"], rows) + more
 

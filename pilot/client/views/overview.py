@@ -3,13 +3,11 @@
 import contextlib
 import json
 import shlex
-import socket
 import time
 from collections import Counter
 from typing import Any, Self
 
 from pilot.client.connection.addresses import resolve_address
-from pilot.client.connection.connection import Connection
 from pilot.client.connection.waits import parse_states
 from pilot.model import history
 from pilot.model.errors import BadParameter, DoesNotExist
@@ -21,9 +19,10 @@ from pilot.store import connect
 from pilot.store.backends.base import Contains
 from pilot.store.records import all_sessions
 from pilot.store.session_store import SessionStore
-from pilot.system.wakeups import is_listening
 
-from . import activity
+from . import activity, output
+from .status import live_service
+from .tables import unit_costs
 
 Row = dict[str, Any]
 _LONGEST_COMMAND = 256 << 10  # larger work is not fetched: it is all but surely a function's arguments
@@ -66,15 +65,11 @@ class Overview:
         counts: Counter[str] = Counter()
         for manager in store.records.managers():
             counts.update({} if manager.hidden else manager.counts)
-        here = socket.gethostname()
         return {
             "uid": record.uid,
             "created": record.created,
             "closed": record.closed,
-            "served": any(
-                heartbeat.host != here or is_listening(heartbeat.uid)
-                for heartbeat in store.records.heartbeats(role="SERVICE")
-            ),
+            "served": live_service(store) is not None,
             "units": {str(state): counts[state] for state in UNIT_STATES if counts[state]},
             "pilots": [_pilot_row(pilot) for pilot in store.records.pilots()],
         }
@@ -104,21 +99,24 @@ class Overview:
 
     def unit(self, session: str, uid: str) -> Row:
         """A unit's row, with `history`, `tries`, `metadata`, `sandbox` and the ends of `stdout` and `stderr`."""
-        self._open(session)
-        # A connection gives handles, which know where output is. It attaches only to make a request.
-        with contextlib.closing(Connection(self._address, SessionStore(connect(self._address), session))) as connection:
-            if (unit := connection.units([uid]).get(uid)) is None:
-                raise DoesNotExist(f"The Session {session!r} has no unit {uid!r}.")
-            record = unit._record
-            pilots = {pilot.uid: pilot for pilot in connection.mirror.pilot_records()}
-            return _unit_rows(connection.store, [record])[0] | {
-                "history": [{"state": str(state), "time": when} for state, when, _ in history.steps(record.history)],
-                "tries": activity.tries_of(record, pilots),
-                "metadata": json.loads(record.metadata) if record.metadata else None,
-                "sandbox": unit.sandbox,
-                "stdout": unit.stdout,
-                "stderr": unit.stderr,
-            }
+        store = self._open(session)[0]
+        if (unit := next(iter(store.records.units_named([uid])), None)) is None:
+            raise DoesNotExist(f"The Session {session!r} has no unit {uid!r}.")
+        row = _unit_rows(store, [unit])[0]
+        pilots = {pilot.uid: pilot for pilot in store.records.pilots()}
+        sandbox = output.sandbox(unit, pilots.__getitem__)
+
+        def path_of(stream: str) -> str | None:
+            return output.output_path(unit, decode_work(store.blobs.read(unit.work)), sandbox, stream)
+
+        return row | {
+            "history": [{"state": str(state), "time": when} for state, when, _ in history.steps(unit.history)],
+            "tries": activity.tries_of(unit, pilots),
+            "metadata": json.loads(unit.metadata) if unit.metadata else None,
+            "sandbox": sandbox,
+            "stdout": output.tail(unit, "stdout", store.blobs.read, path_of),
+            "stderr": output.tail(unit, "stderr", store.blobs.read, path_of),
+        }
 
     def activity(self, session: str, since: float | None = None, until: float | None = None, points: int = 120) -> Row:
         """Series over `points` equal steps, by default for as long as the Session has had pilots.
@@ -202,12 +200,7 @@ def _unit_rows(store: SessionStore, units: list[Unit]) -> list[Row]:
             "start_time": started,
             "stop_time": unit.stop_time,
             "duration": None if started is None else max(0.0, until - started),
-            "attempts": unit.tries,
-            "cores": unit.needs.cores,
-            "gpus": unit.needs.gpus,
-            "cached": unit.cached,
-            "cpu_time": outcome and outcome.cpu_time,
-            "peak_memory": outcome and outcome.peak_memory,
+            **unit_costs(unit),
         }
 
     return [row(unit) for unit in units]

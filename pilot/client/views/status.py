@@ -3,40 +3,42 @@
 import socket
 from typing import Any
 
-from pilot.client.api.handles import ComputePilot
 from pilot.client.connection.connection import Connection
+from pilot.model.messages import Heartbeat
+from pilot.model.records import Pilot
 from pilot.model.states import FINAL
+from pilot.store.session_store import SessionStore
 from pilot.system.wakeups import is_listening
+
+from .pilots import capacity, resource_label, time_left
 
 
 def status_of(connection: Connection) -> dict[str, Any]:
     connection.refresh()
-    mirror = connection.mirror
+    mirror, service = connection.mirror, live_service(connection.store)
     return {
         "uid": mirror.session.uid,
         "closed": mirror.session.closed,
-        "service": _service(connection),
+        "service": service and {"host": service.host, "pid": service.pid},
         "units": {str(state): count for state, count in mirror.unit_counts().items()},
-        "pilots": [_pilot(pilot) for pilot in list(mirror.pilots.values())],
+        "pilots": [_pilot_status(pilot) for pilot in mirror.pilot_records()],
     }
 
 
-def _service(connection: Connection) -> dict[str, Any] | None:
-    here = socket.gethostname()
-    for heartbeat in connection.store.records.heartbeats(role="SERVICE"):
-        if heartbeat.host != here or is_listening(heartbeat.uid):  # one that was killed leaves its beat behind
-            return {"host": heartbeat.host, "pid": heartbeat.pid}
-    return None
+def live_service(store: SessionStore) -> Heartbeat | None:
+    """The heartbeat of the Session's service. A killed service leaves its heartbeat, so a local one must listen too."""
+    here, services = socket.gethostname(), store.records.heartbeats(role="SERVICE")
+    return next((each for each in services if each.host != here or is_listening(each.uid)), None)
 
 
-def _pilot(pilot: ComputePilot) -> dict[str, Any]:
-    detail = pilot.resource_detail
+def _pilot_status(pilot: Pilot) -> dict[str, Any]:
     return {
         "uid": pilot.uid,
-        "name": pilot.name,
+        "name": pilot.spec.name,
         "state": str(pilot.state),
-        "resource": pilot.resource,
+        "resource": resource_label(pilot),
         "reason": pilot.reason,
-        **{name: detail[name] for name in ("cores", "memory", "gpus", "time_left")},
-        "agents": [{"host": node["host"], "pid": node["pid"]} for node in detail["nodes"] if pilot.state not in FINAL],
+        **capacity(pilot)._asdict(),
+        "time_left": time_left(pilot),
+        "agents": [{"host": node.host, "pid": node.pid} for node in pilot.nodes if pilot.state not in FINAL],
     }

@@ -1,32 +1,58 @@
 """Units as rows of a table."""
 
 import json
+from collections.abc import Callable
+from datetime import UTC, datetime
 from typing import Any
 
-from pilot.client.api.handles import ComputeUnit
+from pilot.model import history
+from pilot.model.records import Unit
 from pilot.model.states import State
 
 
-def flat_record(unit: ComputeUnit, with_result: bool = False) -> dict[str, Any]:
-    record, usage = unit._record, dict(unit.usage or {})
-    last = record.attempts[-1] if record.attempts else None
-    names = ("uid", "name", "state", "pilot_id", "exit_code", "reason", "submission_time", "start_time", "stop_time")
-    row = {name: getattr(unit, name) for name in names} | {
-        "state": str(record.state),
+def flat_record(unit: Unit, reason: str | None, result: Callable[[], object] | None = None) -> dict[str, Any]:
+    """A row of `UnitManager.records`. With `result`, which loads the unit's result, the row has that column too."""
+    last, outcome = unit.attempts[-1] if unit.attempts else None, unit.outcome
+    row: dict[str, Any] = {
+        "uid": unit.uid,
+        "name": unit.name,
+        "state": str(unit.state),
+        "pilot_id": unit.pilot,
+        "exit_code": outcome and outcome.exit_code,
+        "reason": reason,
+        **unit_times(unit),
         "duration": last.stopped - last.started if last else None,
-        "attempts": record.tries,
-        "cores": record.needs.cores,
-        "gpus": record.needs.gpus,
-        "cached": record.cached,
-        "cpu_time": usage.get("cpu_time"),
-        "peak_memory": usage.get("peak_memory"),
+        **unit_costs(unit),
     }
-    if with_result:
-        row["result"] = unit.result() if record.state is State.DONE and not unit._outcome.dropped else None
-    metadata = json.loads(record.metadata) if record.metadata else {}
+    if result is not None:
+        row["result"] = result() if unit.state is State.DONE and not (outcome and outcome.dropped) else None
+    metadata = json.loads(unit.metadata) if unit.metadata else {}
     for name, value in _flattened(metadata if isinstance(metadata, dict) else {"metadata": metadata}).items():
         row[f"metadata.{name}" if name in row else name] = value
     return row
+
+
+def unit_times(unit: Unit) -> dict[str, datetime | None]:
+    """The unit's `submission_time`, `start_time` and `stop_time`."""
+    times = {
+        "submission_time": history.first_time(unit.history),
+        "start_time": unit.start_time,
+        "stop_time": unit.stop_time,
+    }
+    return {name: None if time is None else datetime.fromtimestamp(time, UTC) for name, time in times.items()}
+
+
+def unit_costs(unit: Unit) -> dict[str, Any]:
+    """The columns that say what the unit asked for and what it used."""
+    outcome = unit.outcome
+    return {
+        "attempts": unit.tries,
+        "cores": unit.needs.cores,
+        "gpus": unit.needs.gpus,
+        "cached": unit.cached,
+        "cpu_time": outcome and outcome.cpu_time,
+        "peak_memory": outcome and outcome.peak_memory,
+    }
 
 
 def _flattened(mapping: dict[str, Any], prefix: str = "") -> dict[str, Any]:

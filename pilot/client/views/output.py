@@ -1,0 +1,42 @@
+"""Where a unit's files are, and the end of what it printed."""
+
+import os
+from collections.abc import Callable
+
+from pilot.model.records import Pilot, Unit, Value
+from pilot.model.work import TAIL_BYTES, Work, sandbox_path, settings_of
+
+
+def sandbox(unit: Unit, pilot_named: Callable[[str], Pilot]) -> str | None:
+    """The unit's folder on the host of its latest pilot, or None if it has had no pilot."""
+    pilot = unit.pilot or (unit.attempts[-1].pilot if unit.attempts else None)
+    root = pilot_named(pilot).root if pilot else None
+    return unit.sandbox or (sandbox_path(root, unit.uid, unit.order) if root else None)
+
+
+def working_directory(unit: Unit, work: Work, sandbox: str | None) -> str | None:
+    """The unit's `cwd`, else the script's folder for a function that stages no files, else the sandbox."""
+    settings, stages = settings_of(work.settings), unit.needs.stages_in or unit.needs.stages_out
+    in_script_folder = work.function is not None and not stages and os.path.isdir(settings.folder)
+    return settings.cwd or (settings.folder if in_script_folder else sandbox)
+
+
+def output_path(unit: Unit, work: Work, sandbox: str | None, stream: str) -> str | None:
+    """The file, on the pilot's host, that holds all of "stdout" or "stderr"."""
+    chosen = getattr(settings_of(work.settings), stream)
+    folder = sandbox if chosen is None else working_directory(unit, work, sandbox)
+    return folder and os.path.join(folder, chosen or stream.upper())
+
+
+def tail(unit: Unit, stream: str, read: Callable[[Value], bytes], path_of: Callable[[str], str | None]) -> str:
+    """The end of "stdout" or "stderr", marked if it is cut. Until the unit has an outcome, its file is read."""
+    data, size = b"", 0
+    if unit.outcome is not None:
+        data, size = read(getattr(unit.outcome, stream)), getattr(unit.outcome, f"{stream}_size")
+    elif unit.tries and (path := path_of(stream)) is not None and os.path.isfile(path):
+        with open(path, "rb") as file:
+            size = file.seek(0, os.SEEK_END)
+            file.seek(max(0, size - TAIL_BYTES))
+            data = file.read(TAIL_BYTES)
+    mark = f"[... {size - len(data)} earlier bytes cut ...]\n" if size > len(data) else ""
+    return mark + data.decode(errors="replace")

@@ -1,0 +1,32 @@
+"""What is shown of a pilot."""
+
+import json
+import time
+from typing import NamedTuple
+
+from pilot.client.describe.descriptions import ComputePilotDescription
+from pilot.model.records import Pilot
+from pilot.model.states import FINAL
+
+
+class Capacity(NamedTuple):
+    """What a pilot's agents have reported, summed over its nodes. All are 0 until they have reported."""
+
+    cores: int
+    memory: int
+    gpus: int
+
+
+def capacity(pilot: Pilot) -> Capacity:
+    nodes = pilot.nodes
+    return Capacity(sum(n.cores for n in nodes), sum(n.memory for n in nodes), sum(len(n.gpus) for n in nodes))
+
+
+def time_left(pilot: Pilot) -> float | None:
+    """Seconds until the pilot's runtime ends, or None if it has no limit, has not started or has ended."""
+    return None if pilot.ends_at is None or pilot.state in FINAL else max(0.0, pilot.ends_at - time.time())
+
+
+def resource_label(pilot: Pilot) -> str:
+    """The resource as the user named it. `pilot.spec.resource` is what that label resolved to."""
+    return ComputePilotDescription.restored(json.loads(pilot.spec.description)).resource
