@@ -6,6 +6,7 @@ import socket
 import time
 from typing import NamedTuple
 
+from pilot.model.features import SUPPORTED
 from pilot.model.records import Node, PilotSpec
 from pilot.system import linux
 from pilot.values.pickling import python_version
@@ -39,6 +40,7 @@ def survey(spec: PilotSpec, allocation: Allocation) -> Machine:
         gpus.memory,
         python_version(),
         epoch=time.time() - linux.steady_time(),
+        features=SUPPORTED,
     )
     return Machine(node, _choose_cores(cores) if cores <= usable_cores else [], gpus)
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from .booking import FreeResources, demand_of, ranks_of
+from .features import missing_features
 from .records import Node, Pilot, PilotSpec, Profile, Unit
 from .states import State
 
@@ -52,9 +53,19 @@ def nodes_of(pilot: Pilot) -> tuple[Node, ...]:
 
 
 def misfit(profile: Profile, uid: str | None, spec: PilotSpec, nodes: Sequence[Node]) -> str | None:
-    """Why such a pilot could not run such a unit even when idle, as a phrase about the pilot."""
+    """Why such a pilot could not run such a unit even when idle, as a phrase about the pilot.
+
+    `uid` is None for a pilot that an autoscaler has yet to launch.
+    """
     if profile.pilot is not None and profile.pilot not in (uid, spec.name):
         return f"is not the pilot {profile.pilot!r} that the unit is pinned to"
+    # Until a pilot's own agents have reported, they are presumed to have every feature.
+    for node in nodes if profile.requires and uid is not None else ():
+        if node.agent and (missing := missing_features(profile.requires, node.features)):
+            return (
+                f"runs an earlier version of Pilot, which lacks {', '.join(missing)} "
+                f"(start a new pilot, with a current Pilot installed on {node.host})"
+            )
     if missing := [tag for tag in profile.tags if tag not in spec.tags]:
         return f"lacks the tags {missing}"
     if profile.kernel is not None and profile.kernel not in spec.kernels:

@@ -247,3 +247,4 @@ class Heartbeat(Struct, frozen=True, array_like=True):
     host: str
     pid: int
     position: int = 0  # it needs no journal entry up to this one
+    features: tuple[str, ...] = ()  # values of `Feature` that a service has

@@ -47,6 +47,7 @@ class Profile(Struct, frozen=True, omit_defaults=True):
     stages_in: bool = False
     stages_out: bool = False
     held_by: str | None = None  # a client: the unit runs nothing and holds its resources until that client leaves
+    requires: tuple[str, ...] = ()  # values of `Feature` that the service and the unit's agents must have
 
 
 @lru_cache(maxsize=1 << 16)
@@ -219,6 +220,7 @@ class Node(Struct, omit_defaults=True):
     python: str = ""
     agent: str = ""  # the writer that was granted this node
     epoch: float = 0.0  # the time, on the service's clock, at which the agent's steady clock read zero
+    features: tuple[str, ...] = ()  # values of `Feature` that its agent has
 
 
 class Ending(Struct, frozen=True):

@@ -16,7 +16,7 @@ from pilot.client.api.handles import ComputePilot, ComputeUnit
 from pilot.client.submit.drafts import Drafts
 from pilot.model import errors
 from pilot.model.errors import DatabaseError, DoesNotExist, IncorrectState, Stalled
-from pilot.model.messages import Heartbeat, Request, Role
+from pilot.model.messages import Heartbeat, Request, RetryUnits, Role, SubmitUnits
 from pilot.model.records import Blob, Unit
 from pilot.model.states import FINAL
 from pilot.service import startup
@@ -29,6 +29,7 @@ from pilot.system.wakeups import Backoff, Wakeup, is_listening, service_wakeup
 
 from .mirror import Mirror
 from .outbox import Outbox
+from .peers import Peers
 from .retrying import retrying
 
 T = TypeVar("T")
@@ -56,6 +57,7 @@ class Connection:
         )
         session = self.mirror.session
         self._service = service_wakeup(session.uid, session.created)
+        self.peers = Peers(self.store, self._service)
         self.inside_unit = os.environ.get("PILOT_SESSION_ID") == session.uid and "PILOT_UNIT_ID" in os.environ
         self.outbox = Outbox(store, self.uid, self._rouse, self.spawner)
         self._attached = self._remote = False
@@ -98,6 +100,8 @@ class Connection:
     def request(self, request: Request, blobs: dict[Blob, bytes] | None = None) -> None:
         """Return once the journal has accepted the request, or raise its refusal."""
         self.require_open()
+        if isinstance(request, SubmitUnits | RetryUnits):
+            self.peers.check_service(request.units)
         self.attach()
         self.persist(self.outbox.flush)  # a failure up to here has sent nothing of this request
         number = 0
@@ -123,6 +127,7 @@ class Connection:
     def submit_later(self, drafts: Drafts) -> list[ComputeUnit]:
         """Submit in the background. A unit that would have been refused fails instead."""
         self.require_open()
+        self.peers.check_service(drafts.units)
         if not self._attached:
             self.attach()
         handles = self.mirror.adopt(drafts.units)

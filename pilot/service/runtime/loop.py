@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from pilot.model.errors import DatabaseError, DoesNotExist
+from pilot.model.features import SUPPORTED
 from pilot.model.history import steps
 from pilot.model.messages import Heartbeat, Role
 from pilot.model.records import Manager, Pilot
@@ -186,8 +187,9 @@ class Service:
 
     def _beat(self) -> None:
         for counter in itertools.count(1):
+            heartbeat = Heartbeat(self._uid, Role.SERVICE, counter, self._host, os.getpid(), features=SUPPORTED)
             with contextlib.suppress(DatabaseError):
-                self._store.records.heartbeat(Heartbeat(self._uid, Role.SERVICE, counter, self._host, os.getpid()))
+                self._store.records.heartbeat(heartbeat)
             if self._leaving.wait(HEARTBEAT_INTERVAL):
                 return
 

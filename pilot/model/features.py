@@ -1,0 +1,24 @@
+"""What a version of Pilot can do, as agents and services tell it to the processes around them.
+
+An earlier version ignores the fields that it does not know. So a unit that depends on a newer field names the field's
+feature in `Profile.requires`, and is kept away from processes that do not list that feature.
+"""
+
+from collections.abc import Collection, Iterable
+from enum import StrEnum
+
+
+class Feature(StrEnum):
+    """An ability that earlier versions lack. Records hold the plain strings, so a reader survives unknown ones."""
+
+    FEATURE_CHECKS = "feature_checks"
+    """The process lists its features and, if it is a service, honours `Profile.requires`."""
+
+
+SUPPORTED: tuple[str, ...] = tuple(feature.value for feature in Feature)
+"""The features that this version's agents and services list."""
+
+
+def missing_features(required: Iterable[str], listed: Collection[str]) -> list[str]:
+    """The required features that are not among those that a process has listed, in alphabetical order."""
+    return sorted({str(feature) for feature in required if feature not in listed})
