@@ -2,7 +2,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from heapq import heappop, heappush
 
-from pilot.model.scheduler import LOOK_AHEAD, Hold, PilotView, Scheduler, UnitView, WaitingUnits, looked_enough
+from pilot.model.scheduler import LOOK_AHEAD, Hold, PilotView, Scheduler, UnitView, WaitingUnits, should_stop_looking
 from pilot.model.states import State
 
 # Pilots by minus their free share of cores. A key is brought up to date when it comes first, and can only rise.
@@ -22,16 +22,19 @@ class Backfilling(Scheduler):
         active = [pilot for pilot in pilots if pilot.state is State.ACTIVE]
         # Room only shrinks during a call, so a pilot that is full for a kind of unit is not asked again.
         by_uid = {pilot.uid: pilot for pilot in active}
-        roomy: dict[bytes, _Heap] = {}
-        quick: dict[bytes, deque[PilotView]] = {}
+        with_room: dict[bytes, _Heap] = {}
+        queueing: dict[bytes, deque[PilotView]] = {}
         blocked: set[bytes] = set()
         holding = False
         for unit in units if active else ():
             kind = unit.kind
-            if kind not in roomy:
-                roomy[kind], quick[kind] = [(-2.0, turn, pilot) for turn, pilot in enumerate(active)], deque(active)
-            pilot = (_nearest(unit, by_uid) or _idlest(unit, roomy[kind])) if roomy[kind] else None
-            if pilot := pilot or _next_quick(unit, quick[kind]):
+            if kind not in with_room:
+                with_room[kind], queueing[kind] = (
+                    [(-2.0, turn, pilot) for turn, pilot in enumerate(active)],
+                    deque(active),
+                )
+            pilot = (_nearest(unit, by_uid) or _idlest(unit, with_room[kind])) if with_room[kind] else None
+            if pilot := pilot or _next_queueing(unit, queueing[kind]):
                 yield unit, pilot
                 continue
             if not holding and (fitting := [pilot for pilot in active if pilot.can_hold(unit)]):
@@ -40,9 +43,9 @@ class Backfilling(Scheduler):
             # Units that fit nowhere do not count: they would keep those behind them waiting for ever.
             if kind not in blocked and any(pilot.fits(unit) for pilot in active):
                 blocked.add(kind)
-                if looked_enough(len(blocked), lambda: any(pilot.free_cores for pilot in active)):
+                if should_stop_looking(len(blocked), lambda: any(pilot.free_cores for pilot in active)):
                     return
-            units.skip_like(unit, after=LOOK_AHEAD if roomy[kind] else 0)
+            units.skip_like(unit, after=LOOK_AHEAD if with_room[kind] else 0)
 
 
 def _nearest(unit: UnitView, pilots: dict[str, PilotView]) -> PilotView | None:
@@ -71,7 +74,7 @@ def _idlest(unit: UnitView, heap: _Heap) -> PilotView | None:
     return found
 
 
-def _next_quick(unit: UnitView, pilots: deque[PilotView]) -> PilotView | None:
+def _next_queueing(unit: UnitView, pilots: deque[PilotView]) -> PilotView | None:
     while pilots:
         pilot = pilots.popleft()
         if pilot.can_queue(unit):

@@ -76,7 +76,7 @@ def misfit(profile: Profile, uid: str | None, spec: PilotSpec, nodes: Sequence[N
     if profile.gpu_optional:
         demand = demand.without_gpu()
     empty = [FreeResources.empty(node) for node in nodes]
-    if any(books.find(demand) is not None for books in empty):
+    if any(resources.find(demand) is not None for resources in empty):
         return None
     spanning = len(nodes) > 1 and spans_nodes(profile, spec)
     if spanning and spread(profile, spec.slots_per_gpu, empty):
@@ -103,7 +103,7 @@ def fits_beside(profile: Profile, pilot: Pilot, running: Iterable[Unit]) -> bool
             demand = demand_of(unit.needs, slots, place.ranks)
             free[place.node].take(demand._replace(cores=0) if unit.assignment.lending else demand, place.devices)
     demand = demand_of(profile, slots)
-    if any(books.find(demand.without_gpu() if profile.gpu_optional else demand) is not None for books in free):
+    if any(resources.find(demand.without_gpu() if profile.gpu_optional else demand) is not None for resources in free):
         return True
     return spans_nodes(profile, pilot.spec) and spread(profile, slots, free) is not None
 
@@ -113,16 +113,16 @@ def working_time(seconds: float) -> float:
     return seconds - min(30.0, max(seconds / 30, min(1.0, seconds / 4)))
 
 
-def checkpoint_notice(profile: Profile, life: float) -> float:
+def checkpoint_notice(profile: Profile, working_seconds: float) -> float:
     """How long before its pilot stops working a unit is told to checkpoint."""
-    return profile.checkpoint_before if profile.checkpoint_before is not None else min(60.0, life / 4)
+    return profile.checkpoint_before if profile.checkpoint_before is not None else min(60.0, working_seconds / 4)
 
 
-def time_needed(unit: Unit, life: float) -> float:
-    """The time that a pilot must have left for the unit to start there; `life` is its whole working time."""
+def time_needed(unit: Unit, working_seconds: float) -> float:
+    """The time that a pilot must have left for the unit to start there; `working_seconds` is its whole working time."""
     profile = unit.needs
     if profile.checkpoint_signal is not None:
-        return checkpoint_notice(profile, life) + min(1.0, life / 10)
+        return checkpoint_notice(profile, working_seconds) + min(1.0, working_seconds / 10)
     return unit.estimate or 0.0
 
 

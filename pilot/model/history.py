@@ -15,12 +15,12 @@ _STORED = (
 _CODE = {state: code for code, state in enumerate(_STORED)}
 _STEP = struct.Struct("<BdQ")  # state, time, journal entry
 _TIME = itemgetter(1)
-_MOST_BYTES = 2000 * _STEP.size
+_MAX_BYTES = 2000 * _STEP.size
 
 
 def extended(history: bytes, state: State, time: float, entry: int) -> bytes:
     """`history` with one more step. A very long history keeps its first and latest steps."""
-    if len(history) >= _MOST_BYTES:
+    if len(history) >= _MAX_BYTES:
         history = history[: _STEP.size] + history[2 * _STEP.size :]
     return history + _STEP.pack(_CODE[state], time, entry)
 

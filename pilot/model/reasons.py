@@ -13,30 +13,30 @@ _AWAITED = {
     Need.FINAL: "end",
     Need.FAILED: "fail",
     Need.STARTED: "start",
-    Need.TWIN: "end, as it does the same work",
-    Need.TURN: "end, as it has the same name",
+    Need.SAME_WORK: "end, as it does the same work",
+    Need.SAME_NAME: "end, as it has the same name",
 }
 
 
-class Verdict(Enum):
+class DependencyStatus(Enum):
     MET = 0
     WAIT = 1
     NEVER = 2
 
 
-def verdict(need: Need, parent: Unit | None) -> Verdict:
+def dependency_status(need: Need, parent: Unit | None) -> DependencyStatus:
     """Whether a dependency holds, may yet, or never can. A parent that is None may still be submitted."""
     if parent is None:
-        return Verdict.WAIT
+        return DependencyStatus.WAIT
     if need is Need.STARTED and (parent.state is State.DONE or _has_started(parent)):
-        return Verdict.MET
+        return DependencyStatus.MET
     if parent.state not in FINAL:
-        return Verdict.WAIT
-    if need in (Need.FINAL, Need.TWIN, Need.TURN) or parent.state is (
+        return DependencyStatus.WAIT
+    if need in (Need.FINAL, Need.SAME_WORK, Need.SAME_NAME) or parent.state is (
         State.FAILED if need is Need.FAILED else State.DONE
     ):
-        return Verdict.MET
-    return Verdict.NEVER
+        return DependencyStatus.MET
+    return DependencyStatus.NEVER
 
 
 def _has_started(unit: Unit) -> bool:
@@ -48,10 +48,10 @@ def label(unit: Unit) -> str:
 
 
 def _too_short(unit: Unit, spec: PilotSpec, left: float | None) -> str | None:
-    life = working_time(spec.seconds) if spec.seconds else left
-    if life is None:
+    working_seconds = working_time(spec.seconds) if spec.seconds else left
+    if working_seconds is None:
         return None
-    needed, left = time_needed(unit, life), life if left is None else left
+    needed, left = time_needed(unit, working_seconds), working_seconds if left is None else left
     if needed <= left:
         return None
     field = "estimate" if unit.needs.checkpoint_signal is None else "checkpoint_before"
@@ -100,9 +100,9 @@ def obstacle(unit: Unit, manager: Manager, pilots: Iterable[Pilot], now: float) 
     return f"no pilot fits it: {listed(found + ended)}. Add a pilot that does, or cancel the unit"
 
 
-def crowded_out(unit: Unit, manager: Manager, pilots: Iterable[Pilot], keepers: Sequence[Unit]) -> str | None:
-    """Why a unit that fits a pilot can never start: `keepers` hold what it needs for as long as the wait lasts."""
-    pilots, blamed = list(pilots), None
+def crowded_out(unit: Unit, manager: Manager, pilots: Iterable[Pilot], blockers: Sequence[Unit]) -> str | None:
+    """Why a unit that fits a pilot can never start: `blockers` hold what it needs for as long as the wait lasts."""
+    pilots, blocker = list(pilots), None
     for rule in manager.rules:
         has_room = sum(pilot.live and pilot.rule == rule.uid for pilot in pilots) < rule.max_pilots
         if has_room and rule.can_launch and rule_misfit(unit, rule) is None:
@@ -113,25 +113,25 @@ def crowded_out(unit: Unit, manager: Manager, pilots: Iterable[Pilot], keepers: 
             and manager.uid in pilot.serves
             and not misfit(unit.needs, pilot.uid, pilot.spec, nodes_of(pilot))
         ):
-            here = [each for each in keepers if each.pilot == pilot.uid and each.assignment is not None]
+            here = [each for each in blockers if each.pilot == pilot.uid and each.assignment is not None]
             if not here or fits_beside(unit.needs, pilot, here):
                 return None
-            blamed = here[0]
-    if blamed is None:
+            blocker = here[0]
+    if blocker is None:
         return None
-    if blamed.needs.held_by is not None:
+    if blocker.needs.held_by is not None:
         return (
-            f"a reserve() block around this wait holds what it needs on {blamed.pilot}. Reserve less, or wait after it"
+            f"a reserve() block around this wait holds what it needs on {blocker.pilot}. Reserve less, or wait after it"
         )
     return (
-        f"{label(blamed)} holds what it needs on {blamed.pilot}, and is waiting too. A waiting function lends only "
+        f"{label(blocker)} holds what it needs on {blocker.pilot}, and is waiting too. A waiting function lends only "
         "its cores; give it less, or add a pilot"
     )
 
 
 def _unmet(unit: Unit, lookup: Lookup) -> Iterator[tuple[str, Need, Unit | None]]:
     for uid, need in unit.parents:
-        if verdict(need, parent := lookup(uid)) is Verdict.WAIT:
+        if dependency_status(need, parent := lookup(uid)) is DependencyStatus.WAIT:
             yield uid, need, parent
 
 
@@ -167,11 +167,11 @@ def why_stalled(
     pilots: Mapping[str, Pilot],
     lookup: Lookup,
     now: float,
-    keepers: Sequence[Unit] = (),
+    blockers: Sequence[Unit] = (),
 ) -> str | None:
     """Why none of these units can ever end; None if one of them can, or if none is unfinished.
 
-    `keepers` are running units that cannot end before the wait does.
+    `blockers` are running units that cannot end before the wait does.
     """
     # A name that nobody has submitted may still come from a unit that is at work, or will be once its pilot is.
     busy = any(each.unfinished - each.waiting > each.lending for each in managers.values() if not each.hidden)
@@ -191,8 +191,8 @@ def why_stalled(
                 if kind not in obstacles:
                     manager = managers[unit.manager]
                     obstacles[kind] = obstacle(unit, manager, pilots.values(), now)
-                    if keepers and obstacles[kind] is None:
-                        obstacles[kind] = crowded_out(unit, manager, pilots.values(), keepers)
+                    if blockers and obstacles[kind] is None:
+                        obstacles[kind] = crowded_out(unit, manager, pilots.values(), blockers)
                 if obstacles[kind] is not None:
                     found = f"{label(unit)} cannot run: {obstacles[kind]}"
                 else:

@@ -64,8 +64,8 @@ class Need(IntEnum):
     STARTED = 3
     RESULT = 4  # Done, and its result is an argument
     FILE = 5  # Done, and one of its files is staged in
-    TWIN = 6  # final; if Done, its outcome serves this unit too
-    TURN = 7  # final, like all that it needed so: a singleton names only the one before it
+    SAME_WORK = 6  # final; if Done, its outcome serves this unit too
+    SAME_NAME = 7  # final, like all that it needed so: a singleton names only the one before it
 
 
 Edge: TypeAlias = tuple[str, Need]

@@ -10,7 +10,7 @@ from .states import State
 LOOK_AHEAD = 64
 
 
-def looked_enough(blocked: int, has_free_cores: Callable[[], bool]) -> bool:
+def should_stop_looking(blocked: int, has_free_cores: Callable[[], bool]) -> bool:
     """Whether to stop after so many kinds of blocked unit. Without a limit, units that all differ cost a walk each."""
     return blocked >= 512 or (blocked % 16 == 0 and not has_free_cores())
 

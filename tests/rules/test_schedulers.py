@@ -9,120 +9,124 @@ from pilot.model.records import Manager, Need, Pilot, PilotSpec
 from pilot.model.scheduler import Scheduler
 from tests.simulation.machine import new_unit
 
-from .desk import MANAGER, Cluster, Desk, ran
+from .harness import MANAGER, Cluster, Harness, ran
 
 
-def pilots_of(desk, uids):
-    return "".join(desk[uid].pilot or "-" for uid in uids)
+def pilots_of(harness, uids):
+    return "".join(harness[uid].pilot or "-" for uid in uids)
 
 
 def test_round_robin_binds_at_once_in_turn_among_the_pilots_that_fit():
-    desk = Desk("round_robin")
-    desk.add_pilot("p")
-    desk.add_pilot("q", cores=2, active=False)
-    assert ran(desk.submit(*"abcd")) == ["a"]
-    desk.submit(*"ef", cores=2)
-    assert pilots_of(desk, "abcdef") == "pqpqqq" and desk.manager.waiting == 0
-    assert ran(desk.activate("q")) == ["b", "d"]
-    desk.lose("q")
-    assert pilots_of(desk, "abcdef") == "pppp--"
+    harness = Harness("round_robin")
+    harness.add_pilot("p")
+    harness.add_pilot("q", cores=2, active=False)
+    assert ran(harness.submit(*"abcd")) == ["a"]
+    harness.submit(*"ef", cores=2)
+    assert pilots_of(harness, "abcdef") == "pqpqqq" and harness.manager.waiting == 0
+    assert ran(harness.activate("q")) == ["b", "d"]
+    harness.lose("q")
+    assert pilots_of(harness, "abcdef") == "pppp--"
 
 
 def test_direct_submission_serves_one_live_pilot():
-    desk = Desk("direct_submission")
-    desk.add_pilot("p")
-    desk.request(m.SubmitPilots([Pilot("q", None, PilotSpec())]))
-    desk.try_request(m.AddPilots(MANAGER, ["q"]))
-    assert "serves 1 pilot" in desk.refusal.message
-    desk.submit(*"ab")
-    assert pilots_of(desk, "ab") == "pp"
-    desk.lose("p")
-    desk.request(m.AddPilots(MANAGER, ["q"]))
-    assert pilots_of(desk, "ab") == "qq"
+    harness = Harness("direct_submission")
+    harness.add_pilot("p")
+    harness.request(m.SubmitPilots([Pilot("q", None, PilotSpec())]))
+    harness.try_request(m.AddPilots(MANAGER, ["q"]))
+    assert "serves 1 pilot" in harness.refusal.message
+    harness.submit(*"ab")
+    assert pilots_of(harness, "ab") == "pp"
+    harness.lose("p")
+    harness.request(m.AddPilots(MANAGER, ["q"]))
+    assert pilots_of(harness, "ab") == "qq"
 
 
 def test_backfilling_binds_late_by_priority_then_age():
-    desk = Desk()
-    desk.add_pilot("p", active=False)
-    desk.submit("old", "young")
-    desk.submit("urgent", priority=1)
-    assert desk.manager.waiting == 3
-    assert [ran(desk.activate("p")), ran(desk.end("urgent")), ran(desk.end("old"))] == [["urgent"], ["old"], ["young"]]
+    harness = Harness()
+    harness.add_pilot("p", active=False)
+    harness.submit("old", "young")
+    harness.submit("urgent", priority=1)
+    assert harness.manager.waiting == 3
+    assert [ran(harness.activate("p")), ran(harness.end("urgent")), ran(harness.end("old"))] == [
+        ["urgent"],
+        ["old"],
+        ["young"],
+    ]
 
 
 def test_backfilling_lets_pass_only_what_cannot_delay_the_first_blocked_unit():
-    desk = Desk()
-    desk.add_pilot("p", cores=5)
-    desk.submit("running", cores=2, estimate=10)
-    assert desk.submit("wide", cores=4) == [] and desk.manager.holds == {"wide": "p"}
-    assert ran(desk.submit("beside", "long", estimate=20)) == ["beside"]
-    assert desk.submit("unknown") == []
-    assert ran(desk.submit("short", estimate=9)) == ["short"]
-    desk.end("short")
-    assert ran(desk.end("running")) == ["wide"]
+    harness = Harness()
+    harness.add_pilot("p", cores=5)
+    harness.submit("running", cores=2, estimate=10)
+    assert harness.submit("wide", cores=4) == [] and harness.manager.holds == {"wide": "p"}
+    assert ran(harness.submit("beside", "long", estimate=20)) == ["beside"]
+    assert harness.submit("unknown") == []
+    assert ran(harness.submit("short", estimate=9)) == ["short"]
+    harness.end("short")
+    assert ran(harness.end("running")) == ["wide"]
 
 
 @pytest.mark.parametrize("scheduler", ["backfilling", "round_robin"])
 def test_no_place_is_held_behind_a_reservation_or_a_unit_that_waits_for_others(scheduler):
-    desk = Desk(scheduler)
-    desk.add_pilot("p", cores=2, gpus=1)
-    desk.submit("reserved", held_by="script")
-    desk.submit("outer", gpus=1)
-    desk.start("outer")
-    desk.report(m.Lending("outer", 1, True))
-    assert desk.submit("wide", cores=2) == desk.submit("rival", gpus=1) == []
-    assert ran(desk.submit("inner")) == ["inner"]
+    harness = Harness(scheduler)
+    harness.add_pilot("p", cores=2, gpus=1)
+    harness.submit("reserved", held_by="script")
+    harness.submit("outer", gpus=1)
+    harness.start("outer")
+    harness.report(m.Lending("outer", 1, True))
+    assert harness.submit("wide", cores=2) == harness.submit("rival", gpus=1) == []
+    assert ran(harness.submit("inner")) == ["inner"]
 
 
 def test_no_place_is_held_that_would_come_free_too_late():
-    desk = Desk()
-    desk.add_pilot("p", cores=2, seconds=60)
-    desk.submit("running", estimate=40)
-    desk.submit("wide", cores=2, estimate=30)
-    assert ran(desk.submit("narrow", estimate=50)) == ["narrow"]
+    harness = Harness()
+    harness.add_pilot("p", cores=2, seconds=60)
+    harness.submit("running", estimate=40)
+    harness.submit("wide", cores=2, estimate=30)
+    assert ran(harness.submit("narrow", estimate=50)) == ["narrow"]
 
 
 @pytest.mark.parametrize("scheduler", ["backfilling", "round_robin"])
 def test_a_step_costs_the_same_however_many_different_units_wait(scheduler):
     def calls(kinds):
-        desk = Desk(scheduler)
-        desk.add_pilot("p")
-        desk.request(m.SubmitUnits([new_unit(f"u{at}", MANAGER, memory=at) for at in range(kinds)]))
-        desk.apply("p/0", [desk.ending("u0")])
+        harness = Harness(scheduler)
+        harness.add_pilot("p")
+        harness.request(m.SubmitUnits([new_unit(f"u{at}", MANAGER, memory=at) for at in range(kinds)]))
+        harness.apply("p/0", [harness.ending("u0")])
         with cProfile.Profile() as profile:
-            assert ran(desk.rules.decide().orders["p/0"]) == ["u1"]
+            assert ran(harness.rules.decide().orders["p/0"]) == ["u1"]
         return sum(each.callcount for each in profile.getstats())
 
     assert calls(3000) < 1.1 * calls(100)
 
 
 def test_units_that_fit_nowhere_hold_up_no_others():
-    desk = Desk(raise_insufficient=False)
-    desk.add_pilot("p")
-    desk.request(m.SubmitUnits([new_unit(f"u{at}", MANAGER, cores=2 + at) for at in range(600)]))
-    assert ran(desk.submit("fine")) == ["fine"]
+    harness = Harness(raise_insufficient=False)
+    harness.add_pilot("p")
+    harness.request(m.SubmitUnits([new_unit(f"u{at}", MANAGER, cores=2 + at) for at in range(600)]))
+    assert ran(harness.submit("fine")) == ["fine"]
 
 
 def test_backfilling_sends_a_child_to_its_parents_pilot():
-    desk = Desk()
-    desk.add_pilot("p")
-    desk.add_pilot("q")
-    desk.submit("a", "b")
-    desk.submit("child", parents=(("b", Need.RESULT),))
-    desk.end("a")
-    desk.end("b")
-    assert desk["child"].pilot == desk["b"].pilot
+    harness = Harness()
+    harness.add_pilot("p")
+    harness.add_pilot("q")
+    harness.submit("a", "b")
+    harness.submit("child", parents=(("b", Need.RESULT),))
+    harness.end("a")
+    harness.end("b")
+    assert harness["child"].pilot == harness["b"].pilot
 
 
 def test_managers_that_share_a_pilot_are_served_by_age():
-    desk = Desk()
-    desk.add_pilot("p")
-    desk.request(m.PutManager(Manager("other", "backfilling")))
-    desk.request(m.AddPilots("other", ["p"]))
-    desk.submit("first")
-    desk.request(m.SubmitUnits([new_unit("second", "other")]))
-    desk.submit("third")
-    assert ran(desk.end("first")) == ["second"]
+    harness = Harness()
+    harness.add_pilot("p")
+    harness.request(m.PutManager(Manager("other", "backfilling")))
+    harness.request(m.AddPilots("other", ["p"]))
+    harness.submit("first")
+    harness.request(m.SubmitUnits([new_unit("second", "other")]))
+    harness.submit("third")
+    assert ran(harness.end("first")) == ["second"]
 
 
 def test_a_users_scheduler_sees_its_pilots_come_and_go():
@@ -138,12 +142,12 @@ def test_a_users_scheduler_sees_its_pilots_come_and_go():
         def pilot_removed(self, pilot_id):
             events.append(pilot_id)
 
-    desk = Desk(ByMetadata)
-    desk.add_pilot("p", name="here")
-    desk.add_pilot("q", cores=2, name="there")
-    desk.submit("u", metadata=b'{"to": "there"}')
-    desk.lose("p")
-    assert desk["u"].pilot == "q" and events == [("p", 1), ("q", 2), "p"]
+    harness = Harness(ByMetadata)
+    harness.add_pilot("p", name="here")
+    harness.add_pilot("q", cores=2, name="there")
+    harness.submit("u", metadata=b'{"to": "there"}')
+    harness.lose("p")
+    assert harness["u"].pilot == "q" and events == [("p", 1), ("q", 2), "p"]
 
 
 @pytest.mark.parametrize(
@@ -164,16 +168,16 @@ def test_a_failing_scheduler_stalls_only_its_own_manager_and_is_tried_again(prop
         def schedule(self, units, pilots):
             return [(unit, pilots[1]) for unit in units] if self.mended else propose(next(iter(units)), pilots)
 
-    desk = Desk(Faulty)
-    desk.add_pilot("small")
-    desk.add_pilot("large", cores=4)
-    desk.submit("u", "v", cores=2)
-    assert complaint in desk.manager.problem and desk["v"].pilot is None
-    desk.request(m.PutManager(Manager("other", "round_robin")))
-    desk.request(m.AddPilots("other", ["small"]))
-    assert ran(desk.request(m.SubmitUnits([new_unit("w", "other")]))) == ["w"]
+    harness = Harness(Faulty)
+    harness.add_pilot("small")
+    harness.add_pilot("large", cores=4)
+    harness.submit("u", "v", cores=2)
+    assert complaint in harness.manager.problem and harness["v"].pilot is None
+    harness.request(m.PutManager(Manager("other", "round_robin")))
+    harness.request(m.AddPilots("other", ["small"]))
+    assert ran(harness.request(m.SubmitUnits([new_unit("w", "other")]))) == ["w"]
     Faulty.mended = True
-    assert "v" in ran(desk.wait(2)) and desk.manager.problem is None
+    assert "v" in ran(harness.wait(2)) and harness.manager.problem is None
 
 
 @pytest.mark.parametrize("attached", [False, True])
@@ -182,13 +186,13 @@ def test_a_scheduler_that_leaves_idle_pilots_idle_is_reported(attached):
         def schedule(self, units, pilots):
             return None
 
-    desk = Desk(Declining)
-    desk.add_pilot("p")
-    desk.submit("u")
-    desk.wait(5, attached=attached)
-    assert desk.manager.problem is None
-    desk.wait(6, attached=attached)
-    assert "places no unit although its pilots are idle" in desk.manager.problem
+    harness = Harness(Declining)
+    harness.add_pilot("p")
+    harness.submit("u")
+    harness.wait(5, attached=attached)
+    assert harness.manager.problem is None
+    harness.wait(6, attached=attached)
+    assert "places no unit although its pilots are idle" in harness.manager.problem
 
 
 def test_backfilling_beats_round_robin_on_unequal_pilots():
@@ -239,8 +243,8 @@ def test_backfilling_keeps_cores_busy_and_its_promise_to_the_first_blocked_unit(
 
     def note_promises():
         for uid, pilot in cluster.manager.holds.items():
-            ((room, demand),) = cluster.rules.dispatch.sites[pilot].soonest(cluster[uid])
-            promises.setdefault(uid, max(cluster.ledger.now, room.forecast(demand)[0]))
+            ((room, demand),) = cluster.rules.dispatch.pilot_loads[pilot].soonest(cluster[uid])
+            promises.setdefault(uid, max(cluster.working_set.now, room.forecast(demand)[0]))
 
     for tenth in range(900):
         cluster.later(tenth / 10, note_promises)
@@ -251,12 +255,12 @@ def test_backfilling_keeps_cores_busy_and_its_promise_to_the_first_blocked_unit(
 
 def test_a_unit_costs_the_same_however_many_pilots_have_room():
     def calls(pilots):
-        desk = Desk()
+        harness = Harness()
         for at in range(pilots):
-            desk.add_pilot(f"p{at}", cores=512 // pilots)
-        desk.apply("client", [m.SubmitUnits([new_unit(f"u{at}", MANAGER) for at in range(512)])])
+            harness.add_pilot(f"p{at}", cores=512 // pilots)
+        harness.apply("client", [m.SubmitUnits([new_unit(f"u{at}", MANAGER) for at in range(512)])])
         with cProfile.Profile() as profile:
-            assert len(desk.rules.decide().orders) == pilots
+            assert len(harness.rules.decide().orders) == pilots
         return sum(each.callcount for each in profile.getstats())
 
     assert calls(128) < 1.5 * calls(4)

@@ -178,7 +178,7 @@ class Service(Actor):
             world.oracle.acted(step.entry)
             self._transfers += [(now + self.random.random(), transfer.unit) for transfer in step.transfers]
         require(engine.rules is not None, "the rules raised")
-        self._pilots = {uid: (site.pilot, site.pilot.kill) for uid, site in engine.rules.dispatch.sites.items()}
+        self._pilots = {uid: (each.pilot, each.pilot.kill) for uid, each in engine.rules.dispatch.pilot_loads.items()}
         if self.random.random() < 0.2:
             engine.tidy(thorough=True)
 

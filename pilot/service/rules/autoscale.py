@@ -10,19 +10,19 @@ from pilot.model.records import Manager, Pilot, ScalingRule, Unit
 from pilot.model.states import State
 
 from .dispatch import Dispatch
-from .ledger import Ledger
 from .pilots import Pilots
+from .working_set import WorkingSet
 
-MOST_FAILURES = 3
+MAX_FAILURES = 3
 
 
 class Autoscaler:
-    def __init__(self, ledger: Ledger, dispatch: Dispatch, pilots: Pilots) -> None:
-        self._ledger, self._dispatch, self._pilots = ledger, dispatch, pilots
+    def __init__(self, working_set: WorkingSet, dispatch: Dispatch, pilots: Pilots) -> None:
+        self._working_set, self._dispatch, self._pilots = working_set, dispatch, pilots
 
     def configure(self, request: Autoscale) -> None:
         """Set the rule for one kind of pilot, in place of an earlier one for that kind; or drop all."""
-        manager, new = self._ledger.manager(request.manager), request.rule
+        manager, new = self._working_set.manager(request.manager), request.rule
         rules = []
         for rule in manager.rules if new is not None else ():
             assert new is not None
@@ -31,18 +31,18 @@ class Autoscaler:
             else:
                 rules.append(rule)
         manager.rules = (*rules, new) if new is not None else ()
-        self._ledger.touch(manager)
+        self._working_set.touch(manager)
 
     def stop(self, reason: str, only_local: bool = False) -> None:
-        for manager in self._ledger.managers.values():
+        for manager in self._working_set.managers.values():
             for rule in manager.rules:
                 if rule.spec.local or not only_local:
                     rule.stopped = reason
-                    self._ledger.touch(manager)
+                    self._working_set.touch(manager)
 
     def run(self) -> None:
         ended, self._pilots.ended = self._pilots.ended, []
-        for manager in self._ledger.managers.values():
+        for manager in self._working_set.managers.values():
             for rule in manager.rules:
                 for pilot in ended:
                     if pilot.rule == rule.uid:
@@ -55,17 +55,19 @@ class Autoscaler:
             rule.failures = 0
         elif pilot.state is State.FAILED or (pilot.state is State.DONE and self._demand(manager, rule)):
             rule.failures += 1
-            if rule.failures >= MOST_FAILURES:
+            if rule.failures >= MAX_FAILURES:
                 rule.stopped = f"{rule.failures} pilots in a row ended without running a unit; the last: {pilot.reason}"
-        self._ledger.touch(manager)
+        self._working_set.touch(manager)
 
     def _scale(self, manager: Manager, rule: ScalingRule) -> None:
-        pilots = [site.pilot for site in self._dispatch.sites.values() if site.pilot.rule == rule.uid]
+        pilots = [
+            pilot_load.pilot for pilot_load in self._dispatch.pilot_loads.values() if pilot_load.pilot.rule == rule.uid
+        ]
         live = [pilot for pilot in pilots if pilot.live]
         active = [pilot for pilot in live if pilot.state is State.ACTIVE]
         if active and not rule.nodes:
             rule.nodes = active[0].nodes
-            self._ledger.touch(manager)
+            self._working_set.touch(manager)
         if len(pilots) >= rule.max_pilots:
             return
         # Pilots for which the scheduler has no use would only idle, end and be replaced.
@@ -76,7 +78,7 @@ class Autoscaler:
                 rule.launched += 1
                 uid = f"{rule.uid}.{rule.earlier + rule.launched}"
                 self._pilots.launch(Pilot(uid, None, rule.spec, serves=(manager.uid,), rule=rule.uid))
-                self._ledger.touch(manager)
+                self._working_set.touch(manager)
 
     def _demand(self, manager: Manager, rule: ScalingRule) -> int:
         """How many such pilots the waiting units would fill, as far as it matters."""

@@ -12,11 +12,11 @@ from .autoscale import Autoscaler
 from .dispatch import Dispatch
 from .events import Event, Transferred
 from .intake import Intake
-from .ledger import Ledger, Step
 from .lifecycle import CLOSE_REASON, Lifecycle
 from .pilots import Pilots
 from .reports import Reports
 from .scheduling import Guard, SchedulerMaker, Scheduling
+from .working_set import Step, WorkingSet
 
 _REFUSALS_KEPT = 16
 _NEED_OPEN_SESSION = (m.PutManager, m.SubmitPilots, m.AddPilots, m.RetryUnits, m.SubmitUnits, m.Autoscale)
@@ -24,19 +24,19 @@ _NEED_OPEN_SESSION = (m.PutManager, m.SubmitPilots, m.AddPilots, m.RetryUnits, m
 
 class Rules:
     def __init__(
-        self, ledger: Ledger, units: Iterable[Unit], make_scheduler: SchedulerMaker, guard: Guard = iter
+        self, working_set: WorkingSet, units: Iterable[Unit], make_scheduler: SchedulerMaker, guard: Guard = iter
     ) -> None:
         """`units` are the unfinished ones and their parents."""
-        self.ledger = ledger
-        self.dispatch = Dispatch(ledger)
-        self.lifecycle = Lifecycle(ledger, self.dispatch)
-        self._scheduling = Scheduling(ledger, self.dispatch, make_scheduler, guard)
-        self._reports = Reports(ledger, self.dispatch, self.lifecycle, self._scheduling)
-        self._intake = Intake(ledger, self.lifecycle)
-        self.pilots = Pilots(ledger, self.dispatch, self.lifecycle, self._scheduling, self._reports)
-        self._autoscaler = Autoscaler(ledger, self.dispatch, self.pilots)
-        self.recall(units)
-        for manager in ledger.managers.values():
+        self.working_set = working_set
+        self.dispatch = Dispatch(working_set)
+        self.lifecycle = Lifecycle(working_set, self.dispatch)
+        self._scheduling = Scheduling(working_set, self.dispatch, make_scheduler, guard)
+        self._reports = Reports(working_set, self.dispatch, self.lifecycle, self._scheduling)
+        self._intake = Intake(working_set, self.lifecycle)
+        self.pilots = Pilots(working_set, self.dispatch, self.lifecycle, self._scheduling, self._reports)
+        self._autoscaler = Autoscaler(working_set, self.dispatch, self.pilots)
+        self.add_loaded(units)
+        for manager in working_set.managers.values():
             manager.lending = 0  # counted again below
         unfinished = self._unfinished()
         for unit in unfinished:
@@ -47,32 +47,32 @@ class Rules:
             elif unit.state not in FINAL:
                 self.lifecycle.queue(unit)
 
-    def unknown(self, batches: Iterable[m.Batch]) -> set[str]:
-        """The units that these batches name, and that must be looked up in the records and `recall`ed first."""
+    def units_to_load(self, batches: Iterable[m.Batch]) -> set[str]:
+        """The units that these batches name, and that must be looked up in the records and `add_loaded`ed first."""
         named: set[str] = set()
         for message in (message for batch in batches for message in batch.messages or ()):
             if isinstance(message, m.SubmitUnits | m.RetryUnits):
                 own = {unit.uid for unit in message.units} if any(unit.parents for unit in message.units) else set()
                 named.update(uid for unit in message.units for uid, _ in unit.parents if uid not in own)
                 named.update(message.derived if isinstance(message, m.SubmitUnits) else _uids(message.units))
-        return {uid for uid in named if uid not in self.ledger.units}
+        return {uid for uid in named if uid not in self.working_set.units}
 
-    def recall(self, units: Iterable[Unit]) -> None:
+    def add_loaded(self, units: Iterable[Unit]) -> None:
         for unit in units:
-            self.ledger.units.setdefault(unit.uid, unit)
+            self.working_set.units.setdefault(unit.uid, unit)
             if unit.state in FINAL:
-                self.ledger.retired.append((self.ledger.number, unit.uid))
+                self.working_set.finished.append((self.working_set.number, unit.uid))
 
     def cursor(self, writer: str) -> int:
-        return self.ledger.writers[writer].cursor if writer in self.ledger.writers else 0
+        return self.working_set.writers[writer].cursor if writer in self.working_set.writers else 0
 
     def apply(self, batch: m.Batch) -> None:
         """Act on a writer's next batch. Any other is a repeat, or has overtaken one, and is left alone."""
         if batch.number != self.cursor(batch.writer) + 1:
             return
-        writer = self.ledger.writers.setdefault(batch.writer, Writer(batch.writer))
+        writer = self.working_set.writers.setdefault(batch.writer, Writer(batch.writer))
         writer.cursor = batch.number
-        self.ledger.touch(writer)
+        self.working_set.touch(writer)
         try:
             if batch.messages is None:
                 self.pilots.leaving(batch.writer, m.Leaving("its agent sent a report that cannot be read", failed=True))
@@ -90,11 +90,11 @@ class Rules:
             refusal = Refusal(batch.number, type(error).__name__, str(error))
             writer.refusals = (*writer.refusals[1 - _REFUSALS_KEPT :], refusal)
 
-    def hear(self, event: Event) -> None:
+    def handle_event(self, event: Event) -> None:
         if isinstance(event, Transferred):
             self._reports.transferred(event)
         else:
-            self.pilots.hear(event)
+            self.pilots.handle_event(event)
 
     def tick(self, silent: Collection[str], clients: Collection[str], attached: bool) -> None:
         """`silent` agents have outlived their lease; `clients` are present; `attached` means that one is a script."""
@@ -108,15 +108,15 @@ class Rules:
         self._scheduling.run()
         self._autoscaler.run()
         self.dispatch.start_transfers()
-        return self.ledger.flush()
+        return self.working_set.flush()
 
     @property
-    def at_rest(self) -> bool:
+    def is_idle(self) -> bool:
         """Nothing can happen until a client asks for it."""
-        return not self.dispatch.sites and not self.dispatch.transferring
+        return not self.dispatch.pilot_loads and not self.dispatch.transferring
 
     def _serve(self, request: m.Request) -> None:
-        ledger, session = self.ledger, self.ledger.session
+        working_set, session = self.working_set, self.working_set.session
         if session.closed and isinstance(request, _NEED_OPEN_SESSION) and not getattr(request, "background", False):
             raise IncorrectState(
                 f"The Session {session.uid!r} is closed. Reopen it with Session(name={session.uid!r}, resume=True)."
@@ -127,8 +127,8 @@ class Rules:
             case m.RetryUnits():
                 self._intake.retry(request.units)
             case m.CancelUnits():
-                # One that the ledger does not hold has ended.
-                chosen = self._unfinished() if request.units is None else map(ledger.units.get, request.units)
+                # One that the working_set does not hold has ended.
+                chosen = self._unfinished() if request.units is None else map(working_set.units.get, request.units)
                 self._cancel([unit for unit in chosen if unit and unit.manager == request.manager], "it was cancelled")
             case m.PutManager():
                 self._put_manager(request.manager)
@@ -136,7 +136,7 @@ class Rules:
                 for pilot in request.pilots:
                     self.pilots.launch(pilot)
             case m.CancelPilots():
-                for pilot in [ledger.pilot(uid) for uid in request.pilots]:
+                for pilot in [working_set.pilot(uid) for uid in request.pilots]:
                     self.pilots.end(pilot, Ending(State.CANCELED, request.reason))
             case m.AddPilots():
                 self.pilots.add(request)
@@ -148,19 +148,19 @@ class Rules:
                 self._stop_pilots("its script was interrupted", only_local=True)
             case m.Close():
                 session.closed, session.erase = True, session.erase or request.erase
-                ledger.touch(session)
+                working_set.touch(session)
                 self._cancel(self._unfinished(), CLOSE_REASON)
                 self._stop_pilots(CLOSE_REASON)
             case m.Reopen():
                 if session.erase:
                     raise IncorrectState(f"The Session {session.uid!r} is being deleted. Try again in a moment.")
                 session.closed = False
-                ledger.touch(session)
+                working_set.touch(session)
             case _:
                 assert_never(request)
 
     def _unfinished(self) -> list[Unit]:
-        return [unit for unit in self.ledger.units.values() if unit.state not in FINAL]
+        return [unit for unit in self.working_set.units.values() if unit.state not in FINAL]
 
     def _cancel(self, units: list[Unit], reason: str) -> None:
         # Children first, so that none is released, or blamed on its parent, by the same request.
@@ -169,18 +169,18 @@ class Rules:
 
     def _stop_pilots(self, reason: str, only_local: bool = False) -> None:
         self._autoscaler.stop(reason, only_local)
-        for site in list(self.dispatch.sites.values()):
-            if site.pilot.spec.local or not only_local:
-                self.pilots.end(site.pilot, Ending(State.CANCELED, reason))
+        for pilot_load in list(self.dispatch.pilot_loads.values()):
+            if pilot_load.pilot.spec.local or not only_local:
+                self.pilots.end(pilot_load.pilot, Ending(State.CANCELED, reason))
 
     def _put_manager(self, new: Manager) -> None:
-        if (manager := self.ledger.managers.get(new.uid)) is None:
-            manager = self.ledger.managers[new.uid] = Manager(new.uid, order=self.ledger.serials(1)[0])
+        if (manager := self.working_set.managers.get(new.uid)) is None:
+            manager = self.working_set.managers[new.uid] = Manager(new.uid, order=self.working_set.serials(1)[0])
         for name in ("scheduler", "code", "input_transfer_workers", "output_transfer_workers", "raise_insufficient"):
             setattr(manager, name, getattr(new, name))
         manager.hidden = new.hidden
         self._scheduling.reset(manager)
-        self.ledger.touch(manager)
+        self.working_set.touch(manager)
 
 
 def _uids(units: Iterable[Unit]) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""What the rules hear from the service's own threads, and what they ask of them."""
+"""What the rules handle_event from the service's own threads, and what they ask of them."""
 
 from typing import NamedTuple, TypeAlias
 

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
-from pilot.model.reasons import Verdict, verdict
+from pilot.model.reasons import DependencyStatus, dependency_status
 from pilot.model.records import Edge, Need, Unit
 from pilot.model.states import FINAL
 
@@ -23,23 +23,25 @@ class Graph:
         """Make a unit wait for its parents. Returns one whose condition can never hold, if there is one."""
         return self._link(unit, unit.parents)
 
-    def pass_turn(self, unit: Unit, ended: Unit) -> bool:
+    def inherit_predecessors(self, unit: Unit, ended: Unit) -> bool:
         """Have a singleton wait for those that the one before it ended without outlasting. Says whether any are."""
         own = set(unit.parents)
-        turns = [edge for edge in ended.parents if edge[1] is Need.TURN and edge not in own]
-        if turns := [edge for edge in turns if edge[0] in self._units and self._units[edge[0]].state not in FINAL]:
-            unit.parents = (*unit.parents, *turns)
-            self.dependents.update(uid for uid, _ in turns)
-            self._link(unit, turns)
-        return bool(turns)
+        predecessors = [edge for edge in ended.parents if edge[1] is Need.SAME_NAME and edge not in own]
+        if predecessors := [
+            edge for edge in predecessors if edge[0] in self._units and self._units[edge[0]].state not in FINAL
+        ]:
+            unit.parents = (*unit.parents, *predecessors)
+            self.dependents.update(uid for uid, _ in predecessors)
+            self._link(unit, predecessors)
+        return bool(predecessors)
 
     def _link(self, unit: Unit, edges: Iterable[Edge]) -> Unit | None:
         unmet = []
         for uid, need in edges:
             parent = self._units.get(uid)
-            if (found := verdict(need, parent)) is Verdict.NEVER:
+            if (found := dependency_status(need, parent)) is DependencyStatus.NEVER:
                 return parent
-            if found is Verdict.WAIT:
+            if found is DependencyStatus.WAIT:
                 unmet.append((uid, need))
         for uid, need in unmet:
             self._children.setdefault(uid, []).append((unit, need))
@@ -51,16 +53,16 @@ class Graph:
     def is_blocked(self, unit: Unit) -> bool:
         return unit.uid in self._unmet
 
-    def resolve(self, parent: Unit) -> Iterator[tuple[Unit, Need, Verdict]]:
+    def resolve(self, parent: Unit) -> Iterator[tuple[Unit, Need, DependencyStatus]]:
         """The children for which the parent's new state settles something."""
         waiting = []
         for child, need in self._children.pop(parent.uid, ()):
             if child.state in FINAL:  # a reopened unit is a new object, so its old edges end here too
                 continue
-            if (found := verdict(need, parent)) is Verdict.WAIT:
+            if (found := dependency_status(need, parent)) is DependencyStatus.WAIT:
                 waiting.append((child, need))
                 continue
-            if found is Verdict.MET:
+            if found is DependencyStatus.MET:
                 self._unmet[child.uid] -= 1
                 if not self._unmet[child.uid]:
                     self._unblock(child)

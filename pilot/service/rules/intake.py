@@ -8,41 +8,49 @@ from pilot.model.reasons import label, listed, misfits
 from pilot.model.records import Need, Unit
 from pilot.model.states import FINAL, State
 
-from .ledger import Ledger
 from .lifecycle import CLOSE_REASON, Lifecycle, reusable
+from .working_set import WorkingSet
 
 
 class Intake:
-    def __init__(self, ledger: Ledger, lifecycle: Lifecycle) -> None:
-        self._ledger, self._lifecycle = ledger, lifecycle
+    def __init__(self, working_set: WorkingSet, lifecycle: Lifecycle) -> None:
+        self._working_set, self._lifecycle = working_set, lifecycle
         self._shared: dict[Any, Any] = {}  # one copy of each profile and name
         self._by_name: dict[str | None, dict[str, Unit]] = {}  # only for names that have had a singleton
 
     def submit(self, request: SubmitUnits) -> None:
-        ledger, lifecycle = self._ledger, self._lifecycle
+        working_set, lifecycle = self._working_set, self._lifecycle
         unfit = self._unfit(request.units)
         if not request.background:
             self._check(request.units, unfit)
-            if taken := [unit.uid for unit in request.units if unit.cache_key is None and unit.uid in ledger.units]:
+            if taken := [
+                unit.uid for unit in request.units if unit.cache_key is None and unit.uid in working_set.units
+            ]:
                 raise BadParameter(f"The unit {taken[0]} exists already.")
         refresh, singletons = set(request.refresh), set(request.singletons)
-        spawner = ledger.units.get(request.spawner or "")
-        for unit, order in zip(request.units, ledger.serials(len(request.units)), strict=True):
-            earlier = ledger.units.get(unit.uid)
-            if earlier is not None and self._stands(earlier, unit.uid in refresh):
+        spawner = working_set.units.get(request.spawner or "")
+        for unit, order in zip(request.units, working_set.serials(len(request.units)), strict=True):
+            earlier = working_set.units.get(unit.uid)
+            if earlier is not None and self._keeps_existing(earlier, unit.uid in refresh):
                 continue
-            twin = None if unit.cache_key is None else lifecycle.by_cache_key.get(unit.cache_key)
-            if twin is not None and twin.state not in FINAL:
-                unit.parents = (*unit.parents, (twin.uid, Need.TWIN))
+            original = None if unit.cache_key is None else lifecycle.by_cache_key.get(unit.cache_key)
+            if original is not None and original.state not in FINAL:
+                unit.parents = (*unit.parents, (original.uid, Need.SAME_WORK))
             if unit.uid in singletons:
-                unit.parents = (*unit.parents, *((uid, Need.TURN) for uid in self._last_in_turn(unit.name)))
-            found = unit if unit.cached else twin if twin and reusable(twin) and unit.uid not in refresh else None
+                unit.parents = (*unit.parents, *((uid, Need.SAME_NAME) for uid in self._predecessors(unit.name)))
+            found = (
+                unit
+                if unit.cached
+                else original
+                if original and reusable(original) and unit.uid not in refresh
+                else None
+            )
             unit.order = order
             self._open(unit, earlier, spawner)
-            if ledger.session.closed:
+            if working_set.session.closed:
                 lifecycle.finish(unit, State.CANCELED, CLOSE_REASON)
             elif found is not None:
-                lifecycle.adopt(unit, found)
+                lifecycle.reuse_outcome(unit, found)
                 lifecycle.wake_children(unit)
             elif unit.uid in unfit:
                 lifecycle.finish(unit, State.FAILED, f"no pilot could ever run it: {unfit[unit.uid]}")
@@ -50,22 +58,22 @@ class Intake:
                 lifecycle.queue(unit)
 
     def retry(self, units: list[Unit]) -> None:
-        ledger = self._ledger
+        working_set = self._working_set
         units = list({unit.uid: unit for unit in units}.values())
         for unit in units:
-            if unit.uid not in ledger.units:
+            if unit.uid not in working_set.units:
                 raise DoesNotExist(f"There is no unit {unit.uid!r} to retry.")
-            if (state := ledger.units[unit.uid].state) not in FINAL:
+            if (state := working_set.units[unit.uid].state) not in FINAL:
                 raise IncorrectState(f"{label(unit)} is {state}. Only a unit that has ended can be retried.")
-            if self._is_relied_on(ledger.units[unit.uid]):
+            if self._is_relied_on(working_set.units[unit.uid]):
                 raise IncorrectState(
                     f"{label(unit)} is Done, and unfinished units rely on that. Wait for them or cancel them first."
                 )
-            unit.parents = tuple(edge for edge in unit.parents if edge[1] is not Need.TWIN)
+            unit.parents = tuple(edge for edge in unit.parents if edge[1] is not Need.SAME_WORK)
         self._check(units, self._unfit(units))
         # All are reopened before any looks at its parents, which may be among them.
         for unit in units:
-            self._open(unit, ledger.units[unit.uid])
+            self._open(unit, working_set.units[unit.uid])
         for unit in units:
             self._lifecycle.queue(unit)
 
@@ -73,17 +81,17 @@ class Intake:
         """Reopening it would take its outcome from children that have been released on the strength of it."""
         return unit.state is State.DONE and unit.uid in self._lifecycle.graph.dependents
 
-    def _stands(self, earlier: Unit, refresh: bool) -> bool:
+    def _keeps_existing(self, earlier: Unit, refresh: bool) -> bool:
         """Whether a unit that is submitted again stays as it is."""
         if earlier.cache_key is not None and earlier.state in FINAL:
             if (refresh and not self._is_relied_on(earlier)) or not reusable(earlier):
                 return False
             earlier.cached = True
-        self._ledger.touch_unit(earlier)
+        self._working_set.touch_unit(earlier)
         return True
 
     def _open(self, unit: Unit, earlier: Unit | None, spawner: Unit | None = None) -> None:
-        ledger = self._ledger
+        working_set = self._working_set
         if earlier is not None:
             unit.order, unit.history = earlier.order, earlier.history
             if earlier.state is not State.DONE and earlier.work == unit.work:
@@ -91,48 +99,50 @@ class Intake:
             unit.attempt, unit.tries, unit.attempts = earlier.attempt, earlier.tries, earlier.attempts
         if len(self._shared) > 10_000:
             self._shared.clear()
-        unit.manager = ledger.managers[unit.manager].uid
+        unit.manager = working_set.managers[unit.manager].uid
         unit.profile = self._shared.setdefault(unit.profile, unit.profile)
         unit.name = self._shared.setdefault(unit.name, unit.name)
         unit.rank = unit.order
         if unit.parents or spawner is not None:
-            for parent in (spawner, *(ledger.units.get(uid) for uid, _ in unit.parents)):
+            for parent in (spawner, *(working_set.units.get(uid) for uid, _ in unit.parents)):
                 if parent is not None and parent.state not in FINAL:
                     unit.rank, unit.depth = min(unit.rank, parent.rank), max(unit.depth, parent.depth + 1)
-        ledger.enter(unit, earlier)
+        working_set.enter(unit, earlier)
         self._lifecycle.register(unit)
         if (named := self._by_name.get(unit.name)) is not None:
             named.pop(unit.uid, None)  # a reopened unit goes last
             named[unit.uid] = unit
 
-    def _last_in_turn(self, name: str | None) -> list[str]:
+    def _predecessors(self, name: str | None) -> list[str]:
         """The unfinished units of this name, back to the latest singleton, which stands for all before it."""
         if (named := self._by_name.get(name)) is None:
-            named = self._by_name[name] = {uid: unit for uid, unit in self._ledger.units.items() if unit.name == name}
+            named = self._by_name[name] = {
+                uid: unit for uid, unit in self._working_set.units.items() if unit.name == name
+            }
         found: dict[str, Unit] = {}
         while named:
             uid, unit = named.popitem()
             if unit.state not in FINAL:
                 found[uid] = unit
-                if any(need is Need.TURN for _, need in unit.parents):
+                if any(need is Need.SAME_NAME for _, need in unit.parents):
                     break
         named.update(reversed(found.items()))
         return list(found)
 
     def _unfit(self, units: list[Unit]) -> dict[str, str]:
         """Why each unit that its manager must refuse fits none of its pilots."""
-        verdicts: dict[object, list[str] | None] = {}
-        pilots = [pilot for pilot in self._ledger.pilots.values() if pilot.live]
+        reasons_by_kind: dict[object, list[str] | None] = {}
+        pilots = [pilot for pilot in self._working_set.pilots.values() if pilot.live]
         timed = any(pilot.spec.seconds for pilot in pilots) or any(
-            each.rules for each in self._ledger.managers.values()
+            each.rules for each in self._working_set.managers.values()
         )
         unfit = {}
         for unit in units:
             kind = unit.manager, unit.profile, timed and unit.estimate
-            if kind not in verdicts:
-                manager = self._ledger.manager(unit.manager)
-                verdicts[kind] = misfits(unit, manager, pilots, None) if manager.raise_insufficient else None
-            if reasons := verdicts[kind]:
+            if kind not in reasons_by_kind:
+                manager = self._working_set.manager(unit.manager)
+                reasons_by_kind[kind] = misfits(unit, manager, pilots, None) if manager.raise_insufficient else None
+            if reasons := reasons_by_kind[kind]:
                 unfit[unit.uid] = listed(reasons)
         return unfit
 
@@ -146,5 +156,5 @@ class Intake:
                     "fits, or let such units wait with UnitManager(raise_insufficient=False)."
                 )
             for uid, _ in unit.parents:
-                if uid not in self._ledger.units and uid not in together:
+                if uid not in self._working_set.units and uid not in together:
                     raise DoesNotExist(f"{which} depends on {uid!r}, which is no unit of this Session.")

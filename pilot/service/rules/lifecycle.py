@@ -3,13 +3,13 @@
 from msgspec.structs import replace
 
 from pilot.model.messages import Cancel
-from pilot.model.reasons import Verdict, label
+from pilot.model.reasons import DependencyStatus, label
 from pilot.model.records import CLOSED, Need, Unit
 from pilot.model.states import FINAL, State
 
 from .dispatch import Dispatch
 from .graph import Graph
-from .ledger import Ledger
+from .working_set import WorkingSet
 
 CLOSE_REASON = "its Session was closed"
 
@@ -19,14 +19,14 @@ def reusable(unit: Unit) -> bool:
 
 
 class Lifecycle:
-    def __init__(self, ledger: Ledger, dispatch: Dispatch) -> None:
-        self._ledger, self._dispatch = ledger, dispatch
-        self.graph = Graph(ledger.units)
-        self.by_cache_key: dict[str, Unit] = {}  # among the units in the ledger
+    def __init__(self, working_set: WorkingSet, dispatch: Dispatch) -> None:
+        self._working_set, self._dispatch = working_set, dispatch
+        self.graph = Graph(working_set.units)
+        self.by_cache_key: dict[str, Unit] = {}  # among the units in the working_set
         self.reservations: dict[str, Unit] = {}
 
     def register(self, unit: Unit) -> None:
-        """Index an unfinished unit that is in the ledger."""
+        """Index an unfinished unit that is in the working_set."""
         if unit.parents:
             self.graph.retain(unit)
         if unit.cache_key is not None:
@@ -37,7 +37,7 @@ class Lifecycle:
     def queue(self, unit: Unit) -> None:
         """Have an unbound unit wait for its parents, or for a pilot."""
         if unit.parents and (parent := self.graph.link(unit)) is not None:
-            self._orphan(unit, parent)
+            self._cancel_for_parent(unit, parent)
             self.wake_children(unit)
         elif not self.graph.is_blocked(unit):
             self._dispatch.ready[unit.manager].add(unit)
@@ -55,13 +55,13 @@ class Lifecycle:
             self.finish(unit, State.CANCELED, reason)
         elif assignment.cancel is None:
             assignment.cancel = reason
-            self._ledger.touch_unit(unit)
-            self._dispatch.tell(unit, Cancel(unit.uid, unit.attempt))
+            self._working_set.touch_unit(unit)
+            self._dispatch.send_order(unit, Cancel(unit.uid, unit.attempt))
 
-    def adopt(self, unit: Unit, twin: Unit) -> None:
+    def reuse_outcome(self, unit: Unit, original: Unit) -> None:
         """End a unit with the outcome of one that did the same work. The caller wakes its children."""
         self._close(unit, State.DONE)
-        unit.outcome, unit.cached, unit.sandbox = twin.outcome, True, self._ledger.sandbox(twin) or None
+        unit.outcome, unit.cached, unit.sandbox = original.outcome, True, self._working_set.sandbox(original) or None
 
     def wake_children(self, unit: Unit) -> None:
         """Act on a start or an end, down the whole cascade."""
@@ -69,32 +69,32 @@ class Lifecycle:
         while changed:
             parent = changed.pop()
             for child, need, found in self.graph.resolve(parent):
-                if found is Verdict.NEVER:
-                    self._orphan(child, parent)
+                if found is DependencyStatus.NEVER:
+                    self._cancel_for_parent(child, parent)
                     changed.append(child)
-                elif need is Need.TWIN and reusable(parent):
-                    self.adopt(child, parent)
+                elif need is Need.SAME_WORK and reusable(parent):
+                    self.reuse_outcome(child, parent)
                     changed.append(child)
-                elif need is Need.TURN and self.graph.pass_turn(child, parent):
-                    self._ledger.touch_unit(child)
+                elif need is Need.SAME_NAME and self.graph.inherit_predecessors(child, parent):
+                    self._working_set.touch_unit(child)
                 elif not self.graph.is_blocked(child):
                     self._dispatch.ready[child.manager].add(child)
 
     def forget(self, mark: int) -> None:
         """Let go of the final units that the records now hold."""
-        units, retired = self._ledger.units, self._ledger.retired
-        while retired and retired[0][0] <= mark:
-            unit = units.get(uid := retired.popleft()[1])
+        units, finished = self._working_set.units, self._working_set.finished
+        while finished and finished[0][0] <= mark:
+            unit = units.get(uid := finished.popleft()[1])
             if unit is None or unit.state not in FINAL or uid in self.graph.dependents:
                 continue
             if unit.entry > mark:
-                retired.append((unit.entry, uid))
+                finished.append((unit.entry, uid))
                 continue
             del units[uid]
             if unit.cache_key is not None and self.by_cache_key.get(unit.cache_key) is unit:
                 del self.by_cache_key[unit.cache_key]
 
-    def _orphan(self, unit: Unit, parent: Unit) -> None:
+    def _cancel_for_parent(self, unit: Unit, parent: Unit) -> None:
         if parent.cause is not None:  # the parent is itself part of a cascade, and names the root
             reason, cause = parent.reason, parent.cause
         else:
@@ -105,18 +105,18 @@ class Lifecycle:
 
     def _close(self, unit: Unit, state: State, reason: str | None = None, time: float | None = None) -> None:
         self._dispatch.withdraw(unit)
-        self._ledger.move(unit, state, time)
+        self._working_set.move(unit, state, time)
         unit.reason = reason
         if reason == CLOSE_REASON:
             unit.cause = CLOSED
         self.reservations.pop(unit.uid, None)
         for parent in self.graph.release(unit) if unit.parents else ():
-            self._ledger.retired.append((self._ledger.number, parent.uid))
+            self._working_set.finished.append((self._working_set.number, parent.uid))
             if not parent.needs.keep_result and parent.cache_key is None:
                 self._drop_result(parent)
 
     def _drop_result(self, unit: Unit) -> None:
         if unit.outcome is not None and unit.outcome.result is not None:
-            self._ledger.discard(unit.outcome.result)
+            self._working_set.discard(unit.outcome.result)
             unit.outcome = replace(unit.outcome, result=None, dropped=True)
-            self._ledger.touch_unit(unit)
+            self._working_set.touch_unit(unit)

@@ -7,7 +7,7 @@ from pilot.model.fit import misfit, nodes_of, spans_nodes, spread, time_needed, 
 from pilot.model.records import Assignment, Pilot, Place, Unit
 from pilot.model.states import State
 
-from .node_load import BRIEF, NodeLoad, Tenant
+from .node_load import BRIEF, Booking, NodeLoad
 from .queue import UnitQueue
 
 
@@ -18,16 +18,16 @@ class PilotLoad:
         self.queue = UnitQueue()  # bound, and waiting to be ordered
         self.inbound: set[str] = set()  # units with files to stage in that are not yet ordered
         self.interrupted: list[Unit] = []  # units that spanned its nodes, and were stopped as it began to end
-        self.rooms: list[NodeLoad] = []
-        self.busy_at = now  # when a unit last left it
-        self.kept_at = now  # when work or an attached script last kept it from idling out
+        self.node_loads: list[NodeLoad] = []
+        self.last_busy_at = now  # when a unit last left it
+        self.last_needed_at = now  # when work or an attached script last kept it from idling out
         self.since = now  # when it began to end
         self.running_since: float | None = None  # by its launcher's word
         self.refresh()
 
     def refresh(self) -> None:
         """Take in the pilot's nodes, once it is Active."""
-        self.rooms = [NodeLoad(node) for node in self.pilot.nodes] if self.pilot.state is State.ACTIVE else []
+        self.node_loads = [NodeLoad(node) for node in self.pilot.nodes] if self.pilot.state is State.ACTIVE else []
         self._fits: dict[bytes, bool] = {}
         self._demands: dict[bytes, tuple[Demand, ...]] = {}
 
@@ -50,69 +50,80 @@ class PilotLoad:
         return working_time(self.pilot.spec.seconds) if self.pilot.spec.seconds else None
 
     def has_free_cores(self) -> bool:
-        return any(room.books.cores > 0 for room in self.rooms)
+        return any(node_load.free.cores > 0 for node_load in self.node_loads)
 
     def free_places(self, unit: Unit, now: float) -> tuple[Place, ...] | None:
         """Where a unit that fits could start now."""
         ends = now + unit.estimate if unit.estimate else math.inf
-        rooms = self.rooms
+        node_loads = self.node_loads
         if unit.suspect or not unit.needs.restartable:  # units in the agent's queue would take the free slot first
-            rooms = [room for room in rooms if not room.queued]
-        if not (demands := self._single(unit)):
-            free = [room.free(ends) if room in rooms else FreeResources(0, 0, [], []) for room in self.rooms]
+            node_loads = [node_load for node_load in node_loads if not node_load.queued]
+        if not (demands := self._one_node_demands(unit)):
+            free = [
+                node_load.available(ends) if node_load in node_loads else FreeResources(0, 0, [], [])
+                for node_load in self.node_loads
+            ]
             shares = spread(unit.needs, self.pilot.spec.slots_per_gpu, free)
             if shares is None:
                 return None
             return tuple(
                 Place(node, (), free[node].find(self._demand(unit, ranks)) or (), ranks) for node, ranks in shares
             )
-        if len(rooms) > 1:
-            rooms = sorted(rooms, key=lambda room: -room.books.cores)
+        if len(node_loads) > 1:
+            node_loads = sorted(node_loads, key=lambda node_load: -node_load.free.cores)
         for demand in demands:
-            for room in rooms:
-                if (devices := room.free(ends).find(demand)) is not None:
-                    return (Place(room.node.index, (), devices),)
+            for node_load in node_loads:
+                if (devices := node_load.available(ends).find(demand)) is not None:
+                    return (Place(node_load.node.index, (), devices),)
         return None
 
     def queue_place(self, unit: Unit, now: float) -> tuple[Place, ...] | None:
         """The node on whose agent a unit that fits could wait a moment for a slot."""
         if unit.suspect or not unit.needs.restartable or (unit.estimate or 0) > 4 * BRIEF:
             return None
-        for room in self.rooms:
+        for node_load in self.node_loads:
             # A kind has a pace only where it has run, so it fits that node.
-            if room.can_queue(unit.profile, now) and self._single(unit):
-                return (Place(room.node.index),)
+            if node_load.can_queue(unit.profile, now) and self._one_node_demands(unit):
+                return (Place(node_load.node.index),)
         return None
 
     def can_hold(self, unit: Unit, now: float) -> bool:
         """Whether a place that is kept for the unit will come free while it can still use it."""
-        if not self.rooms or not self.fits(unit, now):
+        if not self.node_loads or not self.fits(unit, now):
             return False
-        for room, demand in self.soonest(unit):
-            when, books = room.forecast(demand)
-            if books.find(demand) is None or (now < when < math.inf and not self.fits(unit, when)):
+        for node_load, demand in self.soonest(unit):
+            when, free = node_load.forecast(demand)
+            if free.find(demand) is None or (now < when < math.inf and not self.fits(unit, when)):
                 return False
         return True
 
     def soonest(self, unit: Unit) -> list[tuple[NodeLoad, Demand]]:
-        """The rooms in which a unit that fits will start soonest, with what it needs in each."""
-        if demands := self._single(unit):
+        """The node_loads in which a unit that fits will start soonest, with what it needs in each."""
+        if demands := self._one_node_demands(unit):
             demand = demands[-1]
-            rooms = self.rooms
-            if len(rooms) > 1:
-                rooms = [room for room in rooms if FreeResources.empty(room.node).find(demand) is not None]
-                rooms = [room for room in rooms if room.forecast(demand)[1].find(demand) is not None] or rooms
-            return [(min(rooms, key=lambda room: room.forecast(demand)[0]), demand)]
+            node_loads = self.node_loads
+            if len(node_loads) > 1:
+                node_loads = [
+                    node_load
+                    for node_load in node_loads
+                    if FreeResources.empty(node_load.node).find(demand) is not None
+                ]
+                node_loads = [
+                    node_load for node_load in node_loads if node_load.forecast(demand)[1].find(demand) is not None
+                ] or node_loads
+            return [(min(node_loads, key=lambda node_load: node_load.forecast(demand)[0]), demand)]
         shares = spread(
-            unit.needs, self.pilot.spec.slots_per_gpu, [FreeResources.empty(room.node) for room in self.rooms]
+            unit.needs,
+            self.pilot.spec.slots_per_gpu,
+            [FreeResources.empty(node_load.node) for node_load in self.node_loads],
         )
-        return [(self.rooms[node], self._demand(unit, ranks)) for node, ranks in shares or ()]
+        return [(self.node_loads[node], self._demand(unit, ranks)) for node, ranks in shares or ()]
 
     def book(self, unit: Unit, assignment: Assignment, now: float) -> None:
         for place in assignment.places:
-            room = self.rooms[place.node]
+            node_load = self.node_loads[place.node]
             if assignment.queued and assignment.started is None:
-                room.queued += 1
+                node_load.queued += 1
                 continue
             demand = self._demand(unit, place.ranks)
             if not place.devices:
@@ -120,20 +131,20 @@ class PilotLoad:
             if assignment.lending:
                 demand = demand._replace(cores=0)
             ends = (assignment.started or now) + unit.estimate if unit.estimate else math.inf
-            stays = assignment.lending or unit.needs.held_by is not None
-            room.take(unit.uid, Tenant(demand, place.devices, ends, stays))
+            indefinite = assignment.lending or unit.needs.held_by is not None
+            node_load.take(unit.uid, Booking(demand, place.devices, ends, indefinite))
 
     def unbook(self, unit: Unit, assignment: Assignment) -> None:
         for place in assignment.places:
             if assignment.queued and assignment.started is None:
-                self.rooms[place.node].queued -= 1
+                self.node_loads[place.node].queued -= 1
             else:
-                self.rooms[place.node].release(unit.uid)
+                self.node_loads[place.node].release(unit.uid)
 
     def _demand(self, unit: Unit, ranks: int = 0) -> Demand:
         return demand_of(unit.needs, self.pilot.spec.slots_per_gpu, ranks)
 
-    def _single(self, unit: Unit) -> tuple[Demand, ...]:
+    def _one_node_demands(self, unit: Unit) -> tuple[Demand, ...]:
         """What the unit could take on one node, best first; nothing if it has to span several."""
         if (demands := self._demands.get(unit.profile)) is None:
             profile, demand = unit.needs, self._demand(unit)
@@ -141,7 +152,7 @@ class PilotLoad:
             if profile.gpu_slots > self.pilot.spec.slots_per_gpu:
                 demands = demands[1:]
             if spans_nodes(profile, self.pilot.spec) and all(
-                FreeResources.empty(room.node).find(demands[-1]) is None for room in self.rooms
+                FreeResources.empty(node_load.node).find(demands[-1]) is None for node_load in self.node_loads
             ):
                 demands = ()
             self._demands[unit.profile] = demands

@@ -5,7 +5,7 @@ from heapq import heappop, heappush, heapreplace
 
 from pilot.model.records import Unit
 
-_MOST_DEPTH = (1 << 20) - 1
+_MAX_DEPTH = (1 << 20) - 1
 
 
 def queue_key(unit: Unit) -> int:
@@ -15,12 +15,12 @@ def queue_key(unit: Unit) -> int:
     """
     key = unit.rank << 60 | unit.order
     if unit.priority or unit.depth:
-        key -= (unit.priority << 100) + (min(unit.depth, _MOST_DEPTH) << 40)
+        key -= (unit.priority << 100) + (min(unit.depth, _MAX_DEPTH) << 40)
     return key
 
 
 class _Kind:
-    __slots__ = ("briefest", "head", "heap", "passed", "profile", "shelved", "skips", "units")
+    __slots__ = ("head", "heap", "passed", "profile", "shelved", "shortest", "skips", "units")
 
     def __init__(self, profile: bytes) -> None:
         self.profile = profile
@@ -30,7 +30,7 @@ class _Kind:
         self.passed: list[int] = []  # taken off the heap by the present walk
         self.shelved: list[int] = []  # kept off the heap until `unshelve`
         self.skips = 0
-        self.briefest: Unit | None = None  # None until it is asked for
+        self.shortest: Unit | None = None  # None until it is asked for
 
     def first(self) -> int | None:
         heap = self.heap
@@ -41,8 +41,8 @@ class _Kind:
     def samples(self) -> Iterator[Unit]:
         yield (latest := next(reversed(self.units.values())))
         if latest.estimate:
-            self.briefest = self.briefest or min(reversed(self.units.values()), key=_estimate)
-            yield self.briefest
+            self.shortest = self.shortest or min(reversed(self.units.values()), key=_estimate)
+            yield self.shortest
 
 
 def _estimate(unit: Unit) -> float:
@@ -66,10 +66,10 @@ class UnitQueue:
         kind = self._kinds.get(unit.profile) or self._kinds.setdefault(unit.profile, _Kind(unit.profile))
         key = queue_key(unit)
         kind.units[key] = unit
-        if kind.briefest is not None:
-            kind.briefest = min(unit, kind.briefest, key=_estimate)
+        if kind.shortest is not None:
+            kind.shortest = min(unit, kind.shortest, key=_estimate)
         heappush(kind.heap, key)
-        self._announce(kind, key)
+        self._push_head(kind, key)
         self._size += 1
 
     def remove(self, unit: Unit) -> bool:
@@ -77,8 +77,8 @@ class UnitQueue:
         kind = self._kinds.get(unit.profile)
         if kind is None or kind.units.pop(queue_key(unit), None) is None:
             return False
-        if kind.briefest is unit:
-            kind.briefest = None
+        if kind.shortest is unit:
+            kind.shortest = None
         if not kind.units:
             del self._kinds[unit.profile]
         self._size -= 1
@@ -111,13 +111,13 @@ class UnitQueue:
         for kind in self._kinds.values():
             while kind.shelved:
                 heappush(kind.heap, key := kind.shelved.pop())
-                self._announce(kind, key)
+                self._push_head(kind, key)
 
     def kinds(self) -> Iterator[tuple[int, Iterator[Unit]]]:
         """How many units of each kind wait, with samples: if any of the kind fits a pilot, one of those does."""
         return ((len(kind.units), kind.samples()) for kind in self._kinds.values())
 
-    def _announce(self, kind: _Kind, key: int) -> None:
+    def _push_head(self, kind: _Kind, key: int) -> None:
         if kind.head is None or key < kind.head:
             kind.head = key
             heappush(self._heads, (key, kind.profile))
@@ -146,7 +146,7 @@ class UnitQueue:
                 if key in kind.units and key not in shelved:
                     heappush(kind.heap, key)
             if (first := kind.first()) is not None:
-                self._announce(kind, first)
+                self._push_head(kind, first)
         self._walked = []
         if len(self._heads) > 2 * len(self._kinds) + 64:
             self._heads = sorted((kind.head, kind.profile) for kind in self._kinds.values() if kind.head is not None)

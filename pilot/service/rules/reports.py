@@ -8,103 +8,110 @@ from pilot.model.states import FINAL, State
 
 from .dispatch import STAGING_IN, Dispatch
 from .events import Transferred
-from .ledger import Ledger
 from .lifecycle import Lifecycle
 from .pilot_load import PilotLoad
 from .scheduling import Scheduling
+from .working_set import WorkingSet
 
-MOST_LOSSES = 3
+MAX_LOSSES = 3
 _ATTEMPTS_KEPT = 100
-_LONGER = 1.1  # a pilot with less than this much of another's life is no better
+_LONGER_FACTOR = 1.1  # a pilot with less than this much of another's working_seconds is no better
 _EVICTED = "its pilot was removed with drain=False"
 
 
 class Reports:
-    def __init__(self, ledger: Ledger, dispatch: Dispatch, lifecycle: Lifecycle, scheduling: Scheduling) -> None:
-        self._ledger, self._dispatch, self._lifecycle, self._scheduling = ledger, dispatch, lifecycle, scheduling
+    def __init__(
+        self, working_set: WorkingSet, dispatch: Dispatch, lifecycle: Lifecycle, scheduling: Scheduling
+    ) -> None:
+        self._working_set, self._dispatch, self._lifecycle, self._scheduling = (
+            working_set,
+            dispatch,
+            lifecycle,
+            scheduling,
+        )
 
     def apply(self, report: Started | Lending | Ended | Returned) -> None:
-        unit = self._ledger.units.get(report.uid)
+        unit = self._working_set.units.get(report.uid)
         if unit is None or unit.assignment is None or not self._is_current(unit, report.attempt):
             return
-        site = self._dispatch.sites[unit.pilot or ""]
+        pilot_load = self._dispatch.pilot_loads[unit.pilot or ""]
         if isinstance(report, Ended):
-            self._ended(unit, unit.assignment, site, report)
+            self._ended(unit, unit.assignment, pilot_load, report)
         elif isinstance(report, Started):
-            self._started(unit, unit.assignment, site, report)
+            self._started(unit, unit.assignment, pilot_load, report)
         elif isinstance(report, Lending):
-            self._lending(unit, unit.assignment, site, report.lending)
+            self._lending(unit, unit.assignment, pilot_load, report.lending)
         elif unit.assignment.started is None:
-            self._returned(unit, unit.assignment, site)
+            self._returned(unit, unit.assignment, pilot_load)
 
     def _is_current(self, unit: Unit, attempt: int) -> bool:
         """The fence against reports from superseded orders."""
         return unit.attempt == attempt
 
-    def _started(self, unit: Unit, assignment: Assignment, site: PilotLoad, report: Started) -> None:
+    def _started(self, unit: Unit, assignment: Assignment, pilot_load: PilotLoad, report: Started) -> None:
         if assignment.started is not None:
             return
-        site.unbook(unit, assignment)
+        pilot_load.unbook(unit, assignment)
         node = report.place.node
         assignment.places = tuple(report.place if place.node == node else place for place in assignment.places)
         assignment.unbooked = tuple(each for each in assignment.unbooked if each != node)
-        self._ledger.touch_unit(unit)
+        self._working_set.touch_unit(unit)
         if not assignment.unbooked:
             if len(assignment.places) > 1:
-                self._dispatch.tell(unit, self._dispatch.run_order(unit, site, assignment.places))
-            assignment.started = self._begin(unit, site, site.pilot.nodes[node].epoch + report.time)
-        site.book(unit, assignment, self._ledger.now)
+                self._dispatch.send_order(unit, self._dispatch.run_order(unit, pilot_load, assignment.places))
+            assignment.started = self._start_try(unit, pilot_load, pilot_load.pilot.nodes[node].epoch + report.time)
+        pilot_load.book(unit, assignment, self._working_set.now)
         if assignment.evicted:
             self._lifecycle.cancel(unit, _EVICTED)
 
-    def _begin(self, unit: Unit, site: PilotLoad, time: float) -> float:
+    def _start_try(self, unit: Unit, pilot_load: PilotLoad, time: float) -> float:
         unit.tries += 1
         unit.reason = None
-        self._ledger.move(unit, State.ALLOCATING, time)
-        self._ledger.move(unit, State.EXECUTING, time)
-        if not site.pilot.useful:
-            site.pilot.useful = True
-            self._ledger.touch(site.pilot)
+        self._working_set.move(unit, State.ALLOCATING, time)
+        self._working_set.move(unit, State.EXECUTING, time)
+        if not pilot_load.pilot.useful:
+            pilot_load.pilot.useful = True
+            self._working_set.touch(pilot_load.pilot)
         self._lifecycle.wake_children(unit)
         return time
 
-    def _lending(self, unit: Unit, assignment: Assignment, site: PilotLoad, lending: bool) -> None:
+    def _lending(self, unit: Unit, assignment: Assignment, pilot_load: PilotLoad, lending: bool) -> None:
         if assignment.started is not None and assignment.lending != lending:
-            site.unbook(unit, assignment)
+            pilot_load.unbook(unit, assignment)
             assignment.lending = lending
-            site.book(unit, assignment, self._ledger.now)
-            manager = self._ledger.managers[unit.manager]
+            pilot_load.book(unit, assignment, self._working_set.now)
+            manager = self._working_set.managers[unit.manager]
             manager.lending += 1 if lending else -1
-            self._ledger.touch(manager)
-            self._ledger.touch_unit(unit)
+            self._working_set.touch(manager)
+            self._working_set.touch_unit(unit)
 
-    def _ended(self, unit: Unit, assignment: Assignment, site: PilotLoad, report: Ended) -> None:
+    def _ended(self, unit: Unit, assignment: Assignment, pilot_load: PilotLoad, report: Ended) -> None:
         if assignment.unbooked:
-            self._returned(unit, assignment, site)
+            self._returned(unit, assignment, pilot_load)
             return
-        room = site.rooms[report.place.node]
+        node_load = pilot_load.node_loads[report.place.node]
         if report.place.node != assignment.places[0].node:
             return  # a node that only held slots is leaving; the one with the command will report
-        started, stopped = room.node.epoch + report.started, room.node.epoch + report.stopped
+        started, stopped = node_load.node.epoch + report.started, node_load.node.epoch + report.stopped
         if assignment.started is None:
-            self._begin(unit, site, started)
-        room.observe(unit.profile, stopped - started, self._ledger.now)
+            self._start_try(unit, pilot_load, started)
+        node_load.observe(unit.profile, stopped - started, self._working_set.now)
         places = assignment.places if len(assignment.places) > 1 else (report.place,)
-        self._record(
-            unit, site, assignment.started or started, stopped, places, report.outcome.exit_code, report.reason
+        self._record_try(
+            unit, pilot_load, assignment.started or started, stopped, places, report.outcome.exit_code, report.reason
         )
         if report.cause is Cause.SUCCEEDED and unit.needs.stages_out and assignment.cancel is None:
             unit.outcome = report.outcome
             self._dispatch.withdraw(unit)
             self._dispatch.stage_out(unit)
-        elif (verdict := self._verdict(unit, assignment, site, report)) is None:
+        elif (final := self._final_state(unit, assignment, pilot_load, report)) is None:
             self._dispatch.unbind(unit)
         else:
             unit.outcome = report.outcome
-            self._lifecycle.finish(unit, *verdict, stopped)
+            self._lifecycle.finish(unit, *final, stopped)
 
-    def _verdict(
-        self, unit: Unit, assignment: Assignment, site: PilotLoad, report: Ended
+    def _final_state(
+        self, unit: Unit, assignment: Assignment, pilot_load: PilotLoad, report: Ended
     ) -> tuple[State, str | None] | None:
         """The final state and its reason, or None to run the unit again."""
         if report.cause is Cause.SUCCEEDED and not unit.needs.stages_out:
@@ -112,7 +119,7 @@ class Reports:
         if assignment.cancel is not None:
             return State.CANCELED, assignment.cancel
         if report.cause is Cause.CHECKPOINTED:
-            unit.resumes = site.pilot.uid
+            unit.resumes = pilot_load.pilot.uid
             return None
         if report.cause is not Cause.INTERRUPTED:
             unit.failures += 1
@@ -120,48 +127,52 @@ class Reports:
         if not unit.needs.restartable:
             return State.FAILED, f"{report.reason}, and it is not restartable"
         if len(assignment.places) > 1:
-            site.interrupted.append(unit)
+            pilot_load.interrupted.append(unit)
         seconds = report.stopped - report.started
-        if unit.needs.checkpoint_signal is None and (life := self._life_used_up(site, seconds)):
-            if not self._has_longer(unit, site, _LONGER * life):
+        if unit.needs.checkpoint_signal is None and (
+            working_seconds := self._working_time_used_up(pilot_load, seconds)
+        ):
+            if not self._has_longer(unit, pilot_load, _LONGER_FACTOR * working_seconds):
                 return State.FAILED, (
-                    f"it ran for {seconds:.0f} s, the whole life of {site.pilot.uid}, without "
+                    f"it ran for {seconds:.0f} s, the whole life of {pilot_load.pilot.uid}, without "
                     "ending. Give the pilot a longer runtime, or the unit a checkpoint_signal"
                 )
-            unit.estimate = max(unit.estimate or 0, _LONGER * life)  # which keeps it off pilots as short as this one
+            unit.estimate = max(
+                unit.estimate or 0, _LONGER_FACTOR * working_seconds
+            )  # which keeps it off pilots as short as this one
         return None
 
-    def _life_used_up(self, site: PilotLoad, seconds: float) -> float | None:
+    def _working_time_used_up(self, pilot_load: PilotLoad, seconds: float) -> float | None:
         """The pilot's working time, if a try of this length has just taken all of it."""
-        pilot = site.pilot
-        if pilot.ends_at is None or not pilot.spec.seconds or self._ledger.now < pilot.ends_at - 1:
+        pilot = pilot_load.pilot
+        if pilot.ends_at is None or not pilot.spec.seconds or self._working_set.now < pilot.ends_at - 1:
             return None
         if pilot.active_at is None or seconds < 0.9 * (pilot.ends_at - pilot.active_at):
             return None
         return working_time(pilot.spec.seconds)
 
-    def _has_longer(self, unit: Unit, site: PilotLoad, least: float) -> bool:
+    def _has_longer(self, unit: Unit, pilot_load: PilotLoad, least: float) -> bool:
         """Whether a live or coming pilot could run the unit for so long."""
-        now = self._ledger.now
-        others = [each for each in self._dispatch.sites.values() if each is not site and each.pilot.live]
-        lives = [each.time_left(now) for each in others if unit.manager in each.pilot.serves and each.suits(unit)]
-        rules = [each for each in self._ledger.managers[unit.manager].rules if each.can_launch]
+        now = self._working_set.now
+        others = [each for each in self._dispatch.pilot_loads.values() if each is not pilot_load and each.pilot.live]
+        times_left = [each.time_left(now) for each in others if unit.manager in each.pilot.serves and each.suits(unit)]
+        rules = [each for each in self._working_set.managers[unit.manager].rules if each.can_launch]
         rules = [rule for rule in rules if rule_misfit(unit, rule) is None]
-        lives += [rule.spec.seconds and working_time(rule.spec.seconds) for rule in rules]
-        return any(life is None or life >= least for life in lives)
+        times_left += [rule.spec.seconds and working_time(rule.spec.seconds) for rule in rules]
+        return any(working_seconds is None or working_seconds >= least for working_seconds in times_left)
 
-    def _returned(self, unit: Unit, assignment: Assignment, site: PilotLoad) -> None:
-        site.rooms[assignment.places[0].node].observe(unit.profile, float("inf"), self._ledger.now)
-        scheduler = self._scheduling.scheduler_of(self._ledger.managers[unit.manager])
+    def _returned(self, unit: Unit, assignment: Assignment, pilot_load: PilotLoad) -> None:
+        pilot_load.node_loads[assignment.places[0].node].observe(unit.profile, float("inf"), self._working_set.now)
+        scheduler = self._scheduling.scheduler_of(self._working_set.managers[unit.manager])
         if assignment.cancel is not None:
             self._lifecycle.finish(unit, State.CANCELED, assignment.cancel)
-        elif assignment.recalled or not site.pilot.live:
+        elif assignment.recalled or not pilot_load.pilot.live:
             self._dispatch.unbind(unit)
         elif scheduler is not None and scheduler.late_binding and not unit.needs.stages_in:
             self._dispatch.unbind(unit, visibly=False)
         else:
-            self._dispatch.revoke(unit, site)
-            site.queue.add(unit)
+            self._dispatch.revoke(unit, pilot_load)
+            pilot_load.queue.add(unit)
 
     def recall(self, unit: Unit, evict: bool) -> None:
         """Move a bound unit to another pilot if it has not started. If it has, `evict` cancels it."""
@@ -170,21 +181,21 @@ class Reports:
             self._dispatch.unbind(unit)
             return
         assignment.recalled, assignment.evicted = True, evict
-        self._ledger.touch_unit(unit)
+        self._working_set.touch_unit(unit)
         if assignment.started is None:
-            self._dispatch.tell(unit, Recall(unit.uid, unit.attempt))
+            self._dispatch.send_order(unit, Recall(unit.uid, unit.attempt))
         elif evict:
             self._lifecycle.cancel(unit, _EVICTED)
 
-    def lose(self, unit: Unit, site: PilotLoad, why: str, orderly: bool) -> None:
+    def lose(self, unit: Unit, pilot_load: PilotLoad, why: str, orderly: bool) -> None:
         """Its pilot is gone without a word on it."""
         assignment = unit.assignment
         if assignment is None or assignment.unbooked:
             self._dispatch.unbind(unit)
             return
-        why = _lost(site, why)
+        why = _lost(pilot_load, why)
         if assignment.started is not None:
-            self._record(unit, site, assignment.started, self._ledger.now, assignment.places, None, why)
+            self._record_try(unit, pilot_load, assignment.started, self._working_set.now, assignment.places, None, why)
         if assignment.queued and assignment.started is None:
             # It probably never ran. But if it did, and kills pilots, the next loss will be counted.
             unit.suspect = True
@@ -194,25 +205,25 @@ class Reports:
             self._lifecycle.finish(unit, State.CANCELED, assignment.cancel)
         elif not unit.needs.restartable:
             self._lifecycle.finish(unit, State.FAILED, f"outcome unknown: {why}, and it is not restartable")
-        elif unit.losses > MOST_LOSSES:
+        elif unit.losses > MAX_LOSSES:
             self._lifecycle.finish(unit, State.FAILED, _lost_too_often(unit, why))
         else:
             self._dispatch.unbind(unit)
 
-    def blame_interrupted(self, site: PilotLoad, why: str) -> None:
+    def count_loss_for_interrupted(self, pilot_load: PilotLoad, why: str) -> None:
         """A node has died. A unit that spanned nodes was stopped in good order on the others, but may be the cause."""
-        for unit in site.interrupted:
+        for unit in pilot_load.interrupted:
             if unit.state not in FINAL:
                 unit.losses += 1
-                self._ledger.touch_unit(unit)
-                if unit.losses > MOST_LOSSES and unit.assignment is None:
-                    self._lifecycle.finish(unit, State.FAILED, _lost_too_often(unit, _lost(site, why)))
+                self._working_set.touch_unit(unit)
+                if unit.losses > MAX_LOSSES and unit.assignment is None:
+                    self._lifecycle.finish(unit, State.FAILED, _lost_too_often(unit, _lost(pilot_load, why)))
 
     def transferred(self, event: Transferred) -> None:
         # One that was begun before the rules were last loaded has been queued again.
-        lane = self._dispatch.transferring.pop((event.uid, event.attempt), None)
-        unit = self._ledger.units.get(event.uid)
-        if lane is None or unit is None or unit.attempt != event.attempt:
+        pool = self._dispatch.transferring.pop((event.uid, event.attempt), None)
+        unit = self._working_set.units.get(event.uid)
+        if pool is None or unit is None or unit.attempt != event.attempt:
             return
         if event.error is not None:
             unit.failures += 1
@@ -222,27 +233,27 @@ class Reports:
                 unit.outcome = None
                 self._dispatch.unbind(unit)
         elif unit.state in STAGING_IN:
-            self._ledger.move(unit, State.PENDING_EXECUTION)
-            self._dispatch.sites[unit.pilot or ""].queue.add(unit)
+            self._working_set.move(unit, State.PENDING_EXECUTION)
+            self._dispatch.pilot_loads[unit.pilot or ""].queue.add(unit)
         else:
             self._lifecycle.finish(unit, State.DONE)
 
-    def _record(
+    def _record_try(
         self,
         unit: Unit,
-        site: PilotLoad,
+        pilot_load: PilotLoad,
         started: float,
         stopped: float,
         places: tuple[Place, ...],
         exit_code: int | None,
         reason: str | None,
     ) -> None:
-        attempt = Attempt(site.pilot.uid, started, max(started, stopped), places, exit_code, reason)
+        attempt = Attempt(pilot_load.pilot.uid, started, max(started, stopped), places, exit_code, reason)
         unit.attempts = (*unit.attempts[1 - _ATTEMPTS_KEPT :], attempt)
 
 
-def _lost(site: PilotLoad, why: str) -> str:
-    return f"its pilot {site.pilot.uid} was lost ({why})"
+def _lost(pilot_load: PilotLoad, why: str) -> str:
+    return f"its pilot {pilot_load.pilot.uid} was lost ({why})"
 
 
 def _lost_too_often(unit: Unit, why: str) -> str:

@@ -9,8 +9,8 @@ from pilot.model.scheduler import Hold, Scheduler
 from pilot.model.states import State
 
 from .dispatch import Dispatch
-from .ledger import Ledger
 from .views import PilotView, UnitView, WaitingUnits
+from .working_set import WorkingSet
 
 SchedulerMaker = Callable[[Manager], Scheduler]
 # Runs a plug-in's generator; the service's own interrupts one that hangs.
@@ -19,79 +19,81 @@ _RETRY_AFTER = 1.0
 _DECLINE_TIMEOUT = 10.0
 
 
-class _Desk:
+class _PluginState:
     """One manager's scheduler, and the pilots that it has been told of."""
 
     def __init__(self, now: float) -> None:
         self.scheduler: Scheduler | None = None
         self.views: dict[str, PilotView] = {}
-        self.lives: list[tuple[str, float | None]] = []  # the pilots that the shelved units are too long for
+        self.end_times: list[tuple[str, float | None]] = []  # the pilots that the shelved units are too long for
         self.failed_at: float | None = None
-        self.hopeful_at = now  # when something that it could react to was last under way
+        self.progress_at = now  # when something that it could react to was last under way
 
-    def resting(self, now: float) -> bool:
+    def backing_off(self, now: float) -> bool:
         return self.failed_at is not None and now - self.failed_at < _RETRY_AFTER
 
 
 class Scheduling:
-    def __init__(self, ledger: Ledger, dispatch: Dispatch, make: SchedulerMaker, guard: Guard = iter) -> None:
-        self._ledger, self._dispatch, self._make, self._guard = ledger, dispatch, make, guard
-        self._desks: dict[str, _Desk] = {}
+    def __init__(self, working_set: WorkingSet, dispatch: Dispatch, make: SchedulerMaker, guard: Guard = iter) -> None:
+        self._working_set, self._dispatch, self._make, self._guard = working_set, dispatch, make, guard
+        self._plugins: dict[str, _PluginState] = {}
 
     def reset(self, manager: Manager) -> None:
-        self._desks.pop(manager.uid, None)
+        self._plugins.pop(manager.uid, None)
 
     def scheduler_of(self, manager: Manager) -> Scheduler | None:
         """None while it cannot be made; `manager.problem` then says why."""
-        desk = self._desk(manager)
-        if desk.scheduler is None and not desk.resting(self._ledger.now):
-            self._attempt(manager, desk, self._introduce(manager, desk))
-        return desk.scheduler
+        plugin = self._plugin(manager)
+        if plugin.scheduler is None and not plugin.backing_off(self._working_set.now):
+            self._carry_out(manager, plugin, self._sync_pilots(manager, plugin))
+        return plugin.scheduler
 
     def run(self) -> None:
         ready = self._dispatch.ready
-        managers = [manager for manager in self._ledger.managers.values() if manager.scheduler is not None]
+        managers = [manager for manager in self._working_set.managers.values() if manager.scheduler is not None]
         if len(managers) > 1:  # the oldest unit gets first call on pilots that managers share
             managers.sort(key=lambda manager: ready[manager.uid].first_key())
         for manager in managers:
-            desk = self._desk(manager)
-            if desk.resting(self._ledger.now):
+            plugin = self._plugin(manager)
+            if plugin.backing_off(self._working_set.now):
                 continue
-            holds = self._attempt(manager, desk, self._proposals(manager, desk))
+            holds = self._carry_out(manager, plugin, self._proposals(manager, plugin))
             if holds is not None:
-                self._publish(manager, holds, self._declining(manager, desk))
+                self._publish(manager, holds, self._idle_problem(manager, plugin))
 
-    def _desk(self, manager: Manager) -> _Desk:
-        return self._desks.get(manager.uid) or self._desks.setdefault(manager.uid, _Desk(self._ledger.now))
+    def _plugin(self, manager: Manager) -> _PluginState:
+        return self._plugins.get(manager.uid) or self._plugins.setdefault(
+            manager.uid, _PluginState(self._working_set.now)
+        )
 
-    def _introduce(self, manager: Manager, desk: _Desk) -> Iterator[Any]:
-        if desk.scheduler is None:
-            desk.scheduler, desk.views = self._make(manager), {}
-        sites = {
-            uid: site
-            for uid, site in self._dispatch.sites.items()
-            if site.pilot.ending is None and manager.uid in site.pilot.serves
+    def _sync_pilots(self, manager: Manager, plugin: _PluginState) -> Iterator[Any]:
+        if plugin.scheduler is None:
+            plugin.scheduler, plugin.views = self._make(manager), {}
+        pilot_loads = {
+            uid: pilot_load
+            for uid, pilot_load in self._dispatch.pilot_loads.items()
+            if pilot_load.pilot.ending is None and manager.uid in pilot_load.pilot.serves
         }
-        if sites.keys() != desk.views.keys():
-            for uid in [uid for uid in desk.views if uid not in sites]:
-                del desk.views[uid]
-                desk.scheduler.pilot_removed(uid)
-            for uid, site in sites.items():
-                if uid not in desk.views:
-                    desk.views[uid] = PilotView(site, self._ledger)
-                    desk.scheduler.pilot_added(desk.views[uid])
+        if pilot_loads.keys() != plugin.views.keys():
+            for uid in [uid for uid in plugin.views if uid not in pilot_loads]:
+                del plugin.views[uid]
+                plugin.scheduler.pilot_removed(uid)
+            for uid, pilot_load in pilot_loads.items():
+                if uid not in plugin.views:
+                    plugin.views[uid] = PilotView(pilot_load, self._working_set)
+                    plugin.scheduler.pilot_added(plugin.views[uid])
         yield from ()
 
-    def _proposals(self, manager: Manager, desk: _Desk) -> Iterator[Any]:
-        yield from self._introduce(manager, desk)
-        if desk.scheduler is not None and desk.views and (queue := self._dispatch.ready[manager.uid]):
-            views = list(desk.views.values())
-            if (lives := [(view.uid, view._site.pilot.ends_at) for view in views]) != desk.lives:
-                desk.lives = lives
+    def _proposals(self, manager: Manager, plugin: _PluginState) -> Iterator[Any]:
+        yield from self._sync_pilots(manager, plugin)
+        if plugin.scheduler is not None and plugin.views and (queue := self._dispatch.ready[manager.uid]):
+            views = list(plugin.views.values())
+            if (end_times := [(view.uid, view._pilot_load.pilot.ends_at) for view in views]) != plugin.end_times:
+                plugin.end_times = end_times
                 queue.unshelve()
-            yield from desk.scheduler.schedule(WaitingUnits(queue, self._ledger, views), views.copy()) or ()
+            yield from plugin.scheduler.schedule(WaitingUnits(queue, self._working_set, views), views.copy()) or ()
 
-    def _attempt(self, manager: Manager, desk: _Desk, proposals: Iterator[Any]) -> dict[str, str] | None:
+    def _carry_out(self, manager: Manager, plugin: _PluginState, proposals: Iterator[Any]) -> dict[str, str] | None:
         """Carry out the proposals and return the holds; None if the plug-in failed."""
         holds: dict[str, str] = {}
         guarded = iter(self._guard(proposals))
@@ -99,51 +101,56 @@ class Scheduling:
             try:  # only around the plug-in's own code: a fault of ours must not pass for one of its
                 proposal = next(guarded, _END)
                 if proposal is _END:
-                    desk.failed_at = None
+                    plugin.failed_at = None
                     return holds
-                unit, site = self._check(manager, desk, proposal)
+                unit, pilot_load = self._check(manager, plugin, proposal)
             except (Exception, SystemExit) as error:
-                desk.scheduler, desk.failed_at = None, self._ledger.now
+                plugin.scheduler, plugin.failed_at = None, self._working_set.now
                 self._publish(manager, {}, f"the scheduler {manager.scheduler} failed: {_describe(error)}")
                 return None
             if isinstance(proposal, Hold):
-                if self._dispatch.hold(unit, site):
-                    holds[unit.uid] = site.pilot.uid
+                if self._dispatch.hold(unit, pilot_load):
+                    holds[unit.uid] = pilot_load.pilot.uid
             else:
                 self._dispatch.ready[manager.uid].remove(unit)
-                self._dispatch.bind(unit, site)
+                self._dispatch.bind(unit, pilot_load)
 
-    def _check(self, manager: Manager, desk: _Desk, proposal: Any) -> tuple[Any, Any]:
+    def _check(self, manager: Manager, plugin: _PluginState, proposal: Any) -> tuple[Any, Any]:
         unit, pilot = proposal if isinstance(proposal, (tuple, list)) and len(proposal) == 2 else (None, None)
         if not isinstance(unit, UnitView) or not isinstance(pilot, PilotView):
             raise TypeError(f"schedule() must yield (unit, pilot) pairs of the objects that it was given: {proposal!r}")
-        record, site = unit._unit, pilot._site
-        if desk.views.get(site.pilot.uid) is not pilot:
+        record, pilot_load = unit._unit, pilot._pilot_load
+        if plugin.views.get(pilot_load.pilot.uid) is not pilot:
             raise ValueError(f"it chose {pilot.uid}, which is not among its pilots")
         if record.manager != manager.uid or record not in self._dispatch.ready[manager.uid]:
             raise ValueError(f"it placed {unit.uid}, which is not waiting")
-        if not site.fits(record, self._ledger.now):
+        if not pilot_load.fits(record, self._working_set.now):
             raise ValueError(f"it put {unit.uid} on {pilot.uid}, where it does not fit; ask pilot.fits(unit) first")
-        return record, site
+        return record, pilot_load
 
-    def _declining(self, manager: Manager, desk: _Desk) -> str | None:
+    def _idle_problem(self, manager: Manager, plugin: _PluginState) -> str | None:
         """A scheduler sees only units and pilots, so one that leaves idle pilots idle will do so for ever."""
-        now, queue = self._ledger.now, self._dispatch.ready[manager.uid]
-        sites = [view._site for view in desk.views.values()]
+        now, queue = self._working_set.now, self._dispatch.ready[manager.uid]
+        pilot_loads = [view._pilot_load for view in plugin.views.values()]
         if (
             not queue
-            or any(site.bound or site.busy_at == now or site.pilot.state is not State.ACTIVE for site in sites)
-            or not any(site.fits(unit, now) for _, units in queue.kinds() for unit in units for site in sites)
+            or any(
+                pilot_load.bound or pilot_load.last_busy_at == now or pilot_load.pilot.state is not State.ACTIVE
+                for pilot_load in pilot_loads
+            )
+            or not any(
+                pilot_load.fits(unit, now) for _, units in queue.kinds() for unit in units for pilot_load in pilot_loads
+            )
         ):
-            desk.hopeful_at = now
-        if now - desk.hopeful_at < _DECLINE_TIMEOUT:
+            plugin.progress_at = now
+        if now - plugin.progress_at < _DECLINE_TIMEOUT:
             return None
         return f"the scheduler {manager.scheduler} places no unit although its pilots are idle"
 
     def _publish(self, manager: Manager, holds: dict[str, str], problem: str | None) -> None:
         if (holds, problem) != (manager.holds, manager.problem):
             manager.holds, manager.problem = holds, problem
-            self._ledger.touch(manager)
+            self._working_set.touch(manager)
 
 
 _END = object()

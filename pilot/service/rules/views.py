@@ -11,9 +11,9 @@ from pilot.model.booking import DEVICE, PARTS
 from pilot.model.records import Blob, Unit
 from pilot.model.states import State
 
-from .ledger import Ledger
 from .pilot_load import PilotLoad
 from .queue import UnitQueue
+from .working_set import WorkingSet
 
 
 def _field(path: str) -> Any:
@@ -21,10 +21,10 @@ def _field(path: str) -> Any:
 
 
 class UnitView:
-    __slots__ = ("_ledger", "_unit")
+    __slots__ = ("_unit", "_working_set")
 
-    def __init__(self, unit: Unit, ledger: Ledger) -> None:
-        self._unit, self._ledger = unit, ledger
+    def __init__(self, unit: Unit, working_set: WorkingSet) -> None:
+        self._unit, self._working_set = unit, working_set
 
     uid = _field("_unit.uid")
     name = _field("_unit.name")
@@ -46,7 +46,7 @@ class UnitView:
     def parent_pilots(self) -> tuple[str, ...]:
         held: Counter[str] = Counter()
         for uid, _ in self._unit.parents:
-            parent = self._ledger.units[uid]
+            parent = self._working_set.units[uid]
             if parent.pilot is not None:
                 result = parent.outcome.result if parent.outcome else None
                 held[parent.pilot] += result.size if isinstance(result, Blob) else 1
@@ -57,97 +57,112 @@ class UnitView:
 
 
 class PilotView:
-    __slots__ = ("_ledger", "_site")
+    __slots__ = ("_pilot_load", "_working_set")
 
-    def __init__(self, site: PilotLoad, ledger: Ledger) -> None:
-        self._site, self._ledger = site, ledger
+    def __init__(self, pilot_load: PilotLoad, working_set: WorkingSet) -> None:
+        self._pilot_load, self._working_set = pilot_load, working_set
 
-    uid = _field("_site.pilot.uid")
-    name = _field("_site.pilot.spec.name")
-    state = _field("_site.pilot.state")
-    tags = _field("_site.pilot.spec.tags")
+    uid = _field("_pilot_load.pilot.uid")
+    name = _field("_pilot_load.pilot.spec.name")
+    state = _field("_pilot_load.pilot.state")
+    tags = _field("_pilot_load.pilot.spec.tags")
 
     @property
     def cores(self) -> int:
-        return sum(room.node.cores for room in self._site.rooms) or self._site.pilot.spec.cores or 0
+        return (
+            sum(node_load.node.cores for node_load in self._pilot_load.node_loads)
+            or self._pilot_load.pilot.spec.cores
+            or 0
+        )
 
     @property
     def memory(self) -> int:
-        return sum(room.node.memory for room in self._site.rooms) or self._site.pilot.spec.memory or 0
+        return (
+            sum(node_load.node.memory for node_load in self._pilot_load.node_loads)
+            or self._pilot_load.pilot.spec.memory
+            or 0
+        )
 
     @property
     def gpus(self) -> int:
         if self.state is State.ACTIVE:
-            return sum(len(room.node.gpus) for room in self._site.rooms)
-        asked = self._site.pilot.spec.gpus
+            return sum(len(node_load.node.gpus) for node_load in self._pilot_load.node_loads)
+        asked = self._pilot_load.pilot.spec.gpus
         return len(asked) if isinstance(asked, tuple) else asked or 0
 
     @property
     def free_cores(self) -> float:
-        return sum(max(0, room.books.cores) for room in self._site.rooms) / PARTS
+        return sum(max(0, node_load.free.cores) for node_load in self._pilot_load.node_loads) / PARTS
 
     @property
     def free_memory(self) -> int:
-        return sum(max(0, room.books.memory) for room in self._site.rooms)
+        return sum(max(0, node_load.free.memory) for node_load in self._pilot_load.node_loads)
 
     @property
     def free_gpus(self) -> float:
-        return round(sum(max(0, share) for room in self._site.rooms for share in room.books.shares) / DEVICE, 4)
+        return round(
+            sum(max(0, share) for node_load in self._pilot_load.node_loads for share in node_load.free.shares) / DEVICE,
+            4,
+        )
 
     @property
     def load(self) -> int:
-        return len(self._site.bound)
+        return len(self._pilot_load.bound)
 
     @property
     def time_left(self) -> float | None:
-        return self._site.time_left(self._ledger.now)
+        return self._pilot_load.time_left(self._working_set.now)
 
     def fits(self, unit: Any) -> bool:
-        return self._site.fits(unit._unit, self._ledger.now)
+        return self._pilot_load.fits(unit._unit, self._working_set.now)
 
     def has_room(self, unit: Any) -> bool:
-        site, record, now = self._site, unit._unit, self._ledger.now
-        if not site.rooms or not site.fits(record, now):
+        pilot_load, record, now = self._pilot_load, unit._unit, self._working_set.now
+        if not pilot_load.node_loads or not pilot_load.fits(record, now):
             return False
         # Slots are not booked during a transfer, so this is what keeps one pilot from staging for the whole queue.
-        if site.inbound and record.needs.stages_in and len(site.inbound) * (unit.cores or 1) >= self.cores:
+        if pilot_load.inbound and record.needs.stages_in and len(pilot_load.inbound) * (unit.cores or 1) >= self.cores:
             return False
-        return site.free_places(record, now) is not None
+        return pilot_load.free_places(record, now) is not None
 
     def can_queue(self, unit: Any) -> bool:
-        site, record, now = self._site, unit._unit, self._ledger.now
-        return not record.needs.stages_in and site.queue_place(record, now) is not None and site.fits(record, now)
+        pilot_load, record, now = self._pilot_load, unit._unit, self._working_set.now
+        return (
+            not record.needs.stages_in
+            and pilot_load.queue_place(record, now) is not None
+            and pilot_load.fits(record, now)
+        )
 
     def can_hold(self, unit: Any) -> bool:
-        return self._site.can_hold(unit._unit, self._ledger.now)
+        return self._pilot_load.can_hold(unit._unit, self._working_set.now)
 
     def free_in(self, unit: Any) -> float:
-        if not self._site.rooms or not self._site.suits(unit._unit):
+        if not self._pilot_load.node_loads or not self._pilot_load.suits(unit._unit):
             return math.inf
-        when = max(room.forecast(demand)[0] for room, demand in self._site.soonest(unit._unit))
-        return 0.0 if when == -math.inf else max(1e-3, when - self._ledger.now)
+        when = max(node_load.forecast(demand)[0] for node_load, demand in self._pilot_load.soonest(unit._unit))
+        return 0.0 if when == -math.inf else max(1e-3, when - self._working_set.now)
 
     def __repr__(self) -> str:
         return f"<pilot {self.uid}>"
 
 
 class WaitingUnits:
-    def __init__(self, queue: UnitQueue, ledger: Ledger, pilots: list[PilotView]) -> None:
-        self._queue, self._ledger, self._pilots = queue, ledger, pilots
+    def __init__(self, queue: UnitQueue, working_set: WorkingSet, pilots: list[PilotView]) -> None:
+        self._queue, self._working_set, self._pilots = queue, working_set, pilots
 
     def __iter__(self) -> Iterator[UnitView]:
         for unit in self._queue.walk():
             if unit.estimate and self._is_too_long(unit):
                 self._queue.shelve(unit)  # or many such would hide a briefer one of their kind from every walk
             else:
-                yield UnitView(unit, self._ledger)
+                yield UnitView(unit, self._working_set)
 
     def _is_too_long(self, unit: Unit) -> bool:
         suits = False
         for pilot in self._pilots:
-            if pilot._site.fits(unit, self._ledger.now):
+            if pilot._pilot_load.fits(unit, self._working_set.now):
                 return False
-            suits = suits or pilot._site.suits(unit)
+            suits = suits or pilot._pilot_load.suits(unit)
         return suits
 
     def __len__(self) -> int:

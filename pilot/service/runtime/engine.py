@@ -11,8 +11,8 @@ from pilot.model.records import Unit
 from pilot.model.states import UNFINISHED
 from pilot.service.rules.core import Rules
 from pilot.service.rules.events import Event
-from pilot.service.rules.ledger import Ledger, Step
 from pilot.service.rules.scheduling import Guard, SchedulerMaker
+from pilot.service.rules.working_set import Step, WorkingSet
 from pilot.store.journal import Superseded
 from pilot.store.session_store import SessionStore
 
@@ -33,7 +33,7 @@ class Engine:
         make_scheduler: SchedulerMaker,
         guard: Guard = iter,
         liveness: Liveness | None = None,
-        is_present: Callable[[Heartbeat, bool], bool] = lambda heartbeat, beating: beating,
+        is_present: Callable[[Heartbeat, bool], bool] = lambda heartbeat, within_lease: within_lease,
     ) -> None:
         """`is_present` may overrule a client's lease where it can see the process itself."""
         self._store, self._uid, self._make_scheduler, self._guard = store, uid, make_scheduler, guard
@@ -45,14 +45,14 @@ class Engine:
         self._answering: list[tuple[str, int]] = []
         self._answered: set[tuple[str, int]] = set()  # batches that `tidy` may delete
         self._poison: set[tuple[str, int]] = set()
-        self._dead_beats: list[str] = []
-        self._unread = 0  # no agent or client needs entries up to this one
+        self._stale_heartbeats: list[str] = []
+        self._read_by_all = 0  # no agent or client needs entries up to this one
         self.written = self.mark = self._floor = 0
 
     @property
     def unfolded(self) -> int:
         """How many ended units are held until the records have them."""
-        return 0 if (rules := self.rules) is None else len(rules.ledger.retired)
+        return 0 if (rules := self.rules) is None else len(rules.working_set.finished)
 
     def step(
         self, now: float, tick: bool = False, on_written: Callable[[Step], None] = lambda step: None
@@ -81,10 +81,12 @@ class Engine:
         self.written = self.mark = store.journal.fold()
         if (session := records.session()) is None:
             raise DoesNotExist(f"The Session {store.uid!r} has been deleted.")
-        ledger = Ledger(self._uid, self.mark, now, session, records.managers(), records.pilots(), records.writers())
+        working_set = WorkingSet(
+            self._uid, self.mark, now, session, records.managers(), records.pilots(), records.writers()
+        )
         units = list(self._unfinished_and_parents())
         self._ensure_alone()  # or else the records that were read belong to different moments
-        self.rules = Rules(ledger, units, self._make_scheduler, self._guard)
+        self.rules = Rules(working_set, units, self._make_scheduler, self._guard)
         return self.rules
 
     def _ensure_alone(self) -> None:
@@ -106,17 +108,17 @@ class Engine:
             heartbeats = self._store.records.heartbeats()
         batches = self._store.inbox.read(self._answered.copy())
         rules.lifecycle.forget(self.mark)
-        rules.recall(self._store.records.units_named(rules.unknown(batches)))
-        rules.ledger.now = now
+        rules.add_loaded(self._store.records.units_named(rules.units_to_load(batches)))
+        rules.working_set.now = now
         for batch in batches:
             if not self._apply(rules, batch):
                 return None
-        rules.ledger.heard_until = now
+        rules.working_set.inbox_read_at = now
         for event in self.events:
-            rules.hear(event)
+            rules.handle_event(event)
         self.events = []
         if heartbeats is not None:
-            self._judge(rules, self._liveness.observe(heartbeats, rules.pilots.agents, now))
+            self._check_liveness(rules, self._liveness.observe(heartbeats, rules.pilots.agents, now))
         return rules.decide()
 
     def _apply(self, rules: Rules, batch: Batch) -> bool:
@@ -134,7 +136,7 @@ class Engine:
             self._answering.append(key)
         return True
 
-    def _judge(self, rules: Rules, silent: set[str]) -> None:
+    def _check_liveness(self, rules: Rules, silent: set[str]) -> None:
         heartbeats, agents = self._liveness.heartbeats, rules.pilots.agents
         clients = {
             uid: heartbeat
@@ -142,12 +144,14 @@ class Engine:
             if heartbeat.role in (Role.SCRIPT, Role.UNIT) and self._is_present(heartbeat, uid not in silent)
         }
         self.clients = set(clients)
-        self._dead_beats = [uid for uid in heartbeats if uid in silent and uid not in clients and uid not in agents]
+        self._stale_heartbeats = [
+            uid for uid in heartbeats if uid in silent and uid not in clients and uid not in agents
+        ]
         rules.tick(silent, clients, any(heartbeat.role is Role.SCRIPT for heartbeat in clients.values()))
         positions = [heartbeats[agent].position if agent in heartbeats else 0 for agent in agents]
         positions += [max(heartbeat.position, self.written - _MOST_LAG) for heartbeat in clients.values()]
         # Later entries may hold orders for agents of which this service has not heard.
-        self._unread = min([self.written, *positions])
+        self._read_by_all = min([self.written, *positions])
 
     def tidy(self, thorough: bool = False, fold: bool = True) -> None:
         """Fold the journal, and delete what is no longer needed. It may run on another thread than `step`."""
@@ -158,10 +162,10 @@ class Engine:
         if answered := self._answered.copy():
             store.inbox.discard(answered)
             self._answered -= answered
-        if dead := self._dead_beats:
+        if dead := self._stale_heartbeats:
             store.records.drop_heartbeats(dead)
-            self._dead_beats = []
-        floor = min(self._unread, self.mark - 1)
+            self._stale_heartbeats = []
+        floor = min(self._read_by_all, self.mark - 1)
         if floor - self._floor >= (1 if thorough else _TRIM_EVERY):
             store.journal.trim(floor)
             self._floor = floor

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 _CANCEL_TRIES_AFTER_END = 10
 
 
-class Tender(threading.Thread):
+class LauncherThread(threading.Thread):
     def __init__(
         self, pilot: Pilot, address: Address, session: str, folder: Path, emit: Callable[[Event], None], fresh: bool
     ) -> None:
@@ -24,16 +24,16 @@ class Tender(threading.Thread):
         super().__init__(name=pilot.uid, daemon=True)
         self._launch = Launch(session, pilot.uid, pilot.spec, address, folder / "pilots" / pilot.uid)
         self._emit, self._fresh, self._job = emit, fresh, pilot.job
-        self._news = threading.Event()
-        self._ending = self._kill = self._written_off = False
+        self._changed = threading.Event()
+        self._ending = self._kill = self._final = False
         self.update(pilot)
 
     def update(self, pilot: Pilot) -> None:
         """Take in a record that is in the journal."""
-        wishes = pilot.ending is not None, pilot.kill, pilot.state in FINAL
-        if wishes != (self._ending, self._kill, self._written_off):
-            self._ending, self._kill, self._written_off = wishes
-            self._news.set()
+        flags = pilot.ending is not None, pilot.kill, pilot.state in FINAL
+        if flags != (self._ending, self._kill, self._final):
+            self._ending, self._kill, self._final = flags
+            self._changed.set()
 
     def run(self) -> None:
         uid = self._launch.pilot
@@ -50,14 +50,14 @@ class Tender(threading.Thread):
 
     def _start(self, launcher: Launcher) -> str | None:
         uid, job = self._launch.pilot, None
-        while not self._fresh and not self._written_off:
+        while not self._fresh and not self._final:
             try:
                 job = launcher.find()
                 break
             except Exception as error:  # "could not ask" is not "not there"
                 self._emit(JobSeen(uid, False, _describe(error)))
-                self._news.wait(launcher.poll_interval)
-        if job is None and (self._kill or self._written_off):
+                self._changed.wait(launcher.poll_interval)
+        if job is None and (self._kill or self._final):
             self._emit(JobGone(uid, "it was never launched"))
             return None
         try:
@@ -65,13 +65,13 @@ class Tender(threading.Thread):
             self._emit(Launched(uid, job, launcher.root()))
         except Exception as error:
             self._emit(LaunchFailed(uid, _describe(error)))
-            self._kill = self._written_off = True  # in case the job exists
+            self._kill = self._final = True  # in case the job exists
         return job
 
     def _watch(self, launcher: Launcher, job: str) -> None:
         uid, seen, pause, late_tries = self._launch.pilot, None, 0.005, 0
         while late_tries < _CANCEL_TRIES_AFTER_END:
-            late_tries += self._written_off
+            late_tries += self._final
             try:
                 if self._kill:
                     launcher.cancel(job)
@@ -91,8 +91,8 @@ class Tender(threading.Thread):
                 log.exception("The launcher of %s failed", uid)
             # A pilot that is ending is asked about sooner, since someone is probably waiting for it.
             pause = min(max(pause * 1.3, launcher.poll_interval / 100), launcher.poll_interval)
-            if self._news.wait(pause if self._ending else launcher.poll_interval):
-                self._news.clear()
+            if self._changed.wait(pause if self._ending else launcher.poll_interval):
+                self._changed.clear()
                 pause = 0.0
 
 

@@ -9,12 +9,12 @@ _REMOTE_LEASES = 6  # a network may fail for a while, and a batch job is dear. I
 
 
 class Liveness:
-    def __init__(self, lease: float = LEASE, witness: str | None = None, host: str | None = None) -> None:
-        """`witness` is the service's own beat. While that stands still, the store takes nobody's.
+    def __init__(self, lease: float = LEASE, own_uid: str | None = None, host: str | None = None) -> None:
+        """`own_uid` is the service's own beat. While that stands still, the store takes nobody's.
 
         Agents elsewhere than on `host` get several leases.
         """
-        self._lease, self._witness, self._host = lease, witness, host
+        self._lease, self._own_uid, self._host = lease, own_uid, host
         self.heartbeats: dict[str, Heartbeat] = {}
         self._changed: dict[str, tuple[int, float]] = {}  # the counter, and when it was first seen
         self._observed: float | None = None
@@ -30,10 +30,10 @@ class Liveness:
             uid: seen if (seen := self._changed.get(uid)) and seen[0] == counter else (counter, now)
             for uid, counter in counters.items()
         }
-        if self._witness is not None:
-            own = self._changed.get(self._witness)
+        if self._own_uid is not None:
+            own = self._changed.get(self._own_uid)
             if own is None or now - own[1] > self._lease / 2:
-                self._changed = {self._witness: own} if own else {}
+                self._changed = {self._own_uid: own} if own else {}
                 return set()
         return {uid for uid, (_, since) in self._changed.items() if now - since > self._lease_of(uid)}
 

@@ -22,7 +22,7 @@ from pilot.model.records import Manager, Pilot
 from pilot.model.scheduler import Scheduler
 from pilot.model.states import FINAL, State
 from pilot.service.rules.events import Event, Transfer, Transferred
-from pilot.service.rules.ledger import Step
+from pilot.service.rules.working_set import Step
 from pilot.store import connect
 from pilot.store.address import Address
 from pilot.store.journal import Superseded
@@ -35,7 +35,7 @@ from pilot.system.wakeups import Backoff, Wakeup, is_listening
 from pilot.values.pickling import unpack
 
 from .engine import Engine
-from .launching import Tender
+from .launching import LauncherThread
 from .liveness import Liveness
 
 T = TypeVar("T")
@@ -56,11 +56,11 @@ class Service:
         self._wakeup, self._resting = wakeup, False
         self._presence = Wakeup(self._uid)  # tells its beat from that of a killed predecessor
         self._store = SessionStore(self._persist(lambda: connect(address)), session)
-        liveness = Liveness(witness=self._uid, host=self._host)
+        liveness = Liveness(own_uid=self._uid, host=self._host)
         self._engine = Engine(self._store, self._uid, self._make_scheduler, _guarded, liveness, self._is_present)
         self._epoch = time.time() - steady_time()  # the rules' clock must not jump
         self._events: deque[Event] = deque()
-        self._tenders: dict[str, Tender] = {}
+        self._launcher_threads: dict[str, LauncherThread] = {}
         self._listeners: set[str] = set()  # clients on this host
         self._leaving = threading.Event()
         self._chores = [threading.Thread(target=chore, daemon=True) for chore in (self._beat, self._tidy)]
@@ -73,7 +73,7 @@ class Service:
             self._serve()
             self._stop_chores()
             self._persist(lambda: self._engine.tidy(thorough=True))
-            if self._engine.rules is not None and self._engine.rules.ledger.session.erase:
+            if self._engine.rules is not None and self._engine.rules.working_set.session.erase:
                 self._persist(self._store.erase)
         except (Superseded, DoesNotExist) as error:
             self._stop_chores()
@@ -117,21 +117,21 @@ class Service:
         ticked, rung = -_TICK, False
         while True:
             clock = steady_time()
-            self._resting = engine.rules is not None and engine.rules.at_rest
+            self._resting = engine.rules is not None and engine.rules.is_idle
             tick = clock - ticked >= _TICK or (self._resting and rung)  # a client rings as it leaves
             step = self._persist(partial(self._step, tick))
             ticked = clock if tick else ticked
             if (rules := engine.rules) is None:
                 continue
             self._act(step)
-            if rules.at_rest and (rules.ledger.session.erase or (tick and step is None and not engine.clients)):
+            if rules.is_idle and (rules.working_set.session.erase or (tick and step is None and not engine.clients)):
                 return
             if engine.unfolded > 3 * _MANY_UNFOLDED:  # leave the interpreter to the fold, or memory would grow
                 time.sleep(min(1.5 * HEARTBEAT_INTERVAL, 4 * (steady_time() - clock)))
             # Only writers on other hosts, which cannot ring, need quick polling.
             remote = engine.clients - self._listeners or any(
-                not site.pilot.spec.local and site.pilot.state is not State.LAUNCHING
-                for site in rules.dispatch.sites.values()
+                not pilot_load.pilot.spec.local and pilot_load.pilot.state is not State.LAUNCHING
+                for pilot_load in rules.dispatch.pilot_loads.values()
             )
             pause = backoff.after(step is not None) if remote else _TICK
             rung = self._wakeup.wait(min(pause, ticked + _TICK - steady_time()))
@@ -146,22 +146,24 @@ class Service:
 
     def _act(self, step: Step | None) -> None:
         assert self._engine.rules is not None
-        sites = self._engine.rules.dispatch.sites
+        pilot_loads = self._engine.rules.dispatch.pilot_loads
         for pilot in step.entry.pilots if step is not None else ():
-            if pilot.uid in self._tenders:
-                self._tenders[pilot.uid].update(pilot)
+            if pilot.uid in self._launcher_threads:
+                self._launcher_threads[pilot.uid].update(pilot)
                 if pilot.state in FINAL:
-                    del self._tenders[pilot.uid]
-        if len(self._tenders) != len(sites):
-            for uid in sites.keys() - self._tenders.keys():
-                self._tend(sites[uid].pilot, step)
+                    del self._launcher_threads[pilot.uid]
+        if len(self._launcher_threads) != len(pilot_loads):
+            for uid in pilot_loads.keys() - self._launcher_threads.keys():
+                self._tend(pilot_loads[uid].pilot, step)
         for transfer in step.transfers if step is not None else ():
             threading.Thread(target=self._transfer, args=(transfer,), daemon=True).start()
 
     def _tend(self, pilot: Pilot, step: Step | None) -> None:
         fresh = step is not None and next(steps(pilot.history))[2] == step.entry.number
-        self._tenders[pilot.uid] = Tender(pilot, self._address, self._store.uid, self._folder, self._emit, fresh)
-        self._tenders[pilot.uid].start()
+        self._launcher_threads[pilot.uid] = LauncherThread(
+            pilot, self._address, self._store.uid, self._folder, self._emit, fresh
+        )
+        self._launcher_threads[pilot.uid].start()
 
     def _transfer(self, transfer: Transfer) -> None:
         from .transfers import carry_out

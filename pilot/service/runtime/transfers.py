@@ -28,11 +28,11 @@ _RECEIPTS = "delivered"
 def carry_out(transfer: Transfer, store: SessionStore, address: Address, folder: Path) -> str | None:
     """Blocks until it is over. Gives the reason if it failed, and never raises."""
     try:
-        job = _Job(transfer, _settings(transfer, store), store.uid, address, folder)
+        staging = _UnitTransfer(transfer, _settings(transfer, store), store.uid, address, folder)
         if transfer.inbound:
-            job.bring()
+            staging.stage_in()
         else:
-            job.fetch()
+            staging.stage_out()
     except Exception as error:
         if not isinstance(error, PilotException | OSError):
             log.exception("A transfer for %s failed", transfer.unit.uid)
@@ -47,14 +47,14 @@ def clear_delivered(launch: Launch) -> None:
         _clear(launch, [sandbox for sandbox, _ in _receipts(launch)])
 
 
-class _Job:
+class _UnitTransfer:
     def __init__(self, transfer: Transfer, settings: Settings, session: str, address: Address, folder: Path) -> None:
         self._transfer, self._settings = transfer, settings
         self._session, self._address, self._folder = session, address, folder
         self._root, self._own = transfer.pilot.root or "", self._launch(transfer.pilot)
         self._stager = LocalStager(file_name(transfer.unit.uid), transfer.unit.attempt, durable=not transfer.inbound)
 
-    def bring(self) -> None:
+    def stage_in(self) -> None:
         transfer, settings, side = self._transfer, self._settings, file_system_of(self._own)
         items = defaultdict(list)
         for directive in settings.input_staging:
@@ -72,7 +72,7 @@ class _Job:
         for origin, group in items.items():
             copy_files(group, origin, side, self._stager)
 
-    def fetch(self) -> None:
+    def stage_out(self) -> None:
         transfer, settings = self._transfer, self._settings
         receipt = [transfer.sandbox, transfer.unit.start_time]
         try:

@@ -11,7 +11,7 @@ from pilot.model.records import Manager, Outcome, Pilot, PilotSpec, Session
 from pilot.model.states import FINAL
 from pilot.service.rules.core import Rules
 from pilot.service.rules.events import JobGone, Launched
-from pilot.service.rules.ledger import Ledger
+from pilot.service.rules.working_set import WorkingSet
 from pilot.system.plugins import load
 from tests.simulation.machine import Machine, new_unit, nodes_for
 from tests.simulation.oracle import recount, states
@@ -19,24 +19,24 @@ from tests.simulation.oracle import recount, states
 MANAGER = "manager"
 
 
-class Desk:
+class Harness:
     """The test plays the agents and the launcher."""
 
     def __init__(self, scheduler="backfilling", **settings):
         name = getattr(scheduler, "__name__", scheduler)
         own = {} if isinstance(scheduler, str) else {name: scheduler}
         self._make = lambda manager: (own.get(manager.scheduler) or load("scheduler", manager.scheduler))()
-        self.ledger = Ledger("service", 0, 0.0, Session("session", 0.0, "host", "/home"))
-        self.rules = Rules(self.ledger, (), self._make)
+        self.working_set = WorkingSet("service", 0, 0.0, Session("session", 0.0, "host", "/home"))
+        self.rules = Rules(self.working_set, (), self._make)
         self._numbers = Counter()
         self.request(m.PutManager(Manager(MANAGER, name, **settings)))
 
     @property
     def manager(self):
-        return self.ledger.managers[MANAGER]
+        return self.working_set.managers[MANAGER]
 
     def __getitem__(self, uid):
-        return self.ledger.units.get(uid) or self.ledger.pilots[uid]
+        return self.working_set.units.get(uid) or self.working_set.pilots[uid]
 
     def states(self, *uids):
         return [self[uid].state for uid in uids]
@@ -51,8 +51,8 @@ class Desk:
     def decide(self):
         """The orders of the next step, whichever agents they are for."""
         self.step = self.rules.decide()
-        for manager in self.ledger.managers.values():
-            recount(manager, self.ledger.units.values())
+        for manager in self.working_set.managers.values():
+            recount(manager, self.working_set.units.values())
         return [order for orders in self.step.orders.values() for order in orders] if self.step else []
 
     def request(self, request):
@@ -62,7 +62,7 @@ class Desk:
 
     def try_request(self, request):
         self.apply("client", [request])
-        refusals = self.ledger.writers["client"].refusals
+        refusals = self.working_set.writers["client"].refusals
         self.refusal = refusals[-1] if refusals and refusals[-1].batch == self._numbers["client"] else None
         return self.decide()
 
@@ -72,12 +72,12 @@ class Desk:
     def cancel(self, *uids):
         return self.request(m.CancelUnits(MANAGER, list(uids)))
 
-    def hear(self, event):
-        self.rules.hear(event)
+    def handle_event(self, event):
+        self.rules.handle_event(event)
         return self.decide()
 
     def wait(self, seconds, silent=(), clients=(), attached=False):
-        self.ledger.now += seconds
+        self.working_set.now += seconds
         self.rules.tick(silent, clients, attached)
         return self.decide()
 
@@ -88,8 +88,8 @@ class Desk:
 
     def activate(self, uid):
         """Its agents are called `<uid>/<node>`. Their steady clocks read what the service's does."""
-        spec, now = self[uid].spec, self.ledger.now
-        self.rules.hear(Launched(uid, "job", "/sandboxes"))
+        spec, now = self[uid].spec, self.working_set.now
+        self.rules.handle_event(Launched(uid, "job", "/sandboxes"))
         for node in nodes_for(spec):
             ends = now + spec.seconds if spec.seconds else None
             self.apply(f"{uid}/{node.index}", [m.Hello(uid, node, spec.nodes or 1, now, ends)])
@@ -101,10 +101,10 @@ class Desk:
 
     def start(self, uid, part=0):
         unit = self[uid]
-        return self.report(m.Started(uid, unit.attempt, self.ledger.now, unit.assignment.places[part]))
+        return self.report(m.Started(uid, unit.attempt, self.working_set.now, unit.assignment.places[part]))
 
     def ending(self, uid, cause=m.Cause.SUCCEEDED, seconds=1.0, **outcome):
-        unit, now = self[uid], self.ledger.now
+        unit, now = self[uid], self.working_set.now
         reason = None if cause is m.Cause.SUCCEEDED else cause.name.lower()
         place = unit.assignment.places[0]
         return m.Ended(uid, unit.attempt, now - seconds, now, place, cause, Outcome(**outcome), reason)
@@ -116,15 +116,15 @@ class Desk:
         return self.report(m.Returned(uid, self[uid].attempt))
 
     def lose(self, pilot):
-        return self.hear(JobGone(pilot, "its job ended"))
+        return self.handle_event(JobGone(pilot, "its job ended"))
 
     def restart(self):
         """Go on with new rules that have only the records."""
-        old = self.ledger
+        old = self.working_set
         records = (old.managers, old.pilots, old.writers, old.units)
         *kept, units = ([decode(encode(each), type=type(each)) for each in table.values()] for table in records)
-        self.ledger = Ledger("successor", old.number - 1, old.now, old.session, *kept)
-        self.rules = Rules(self.ledger, units, self._make)
+        self.working_set = WorkingSet("successor", old.number - 1, old.now, old.session, *kept)
+        self.rules = Rules(self.working_set, units, self._make)
         return self.decide()
 
 
@@ -132,7 +132,7 @@ def ran(orders):
     return [order.uid for order in orders if isinstance(order, m.Run)]
 
 
-class Cluster(Desk):
+class Cluster(Harness):
     """Simulated agents run the units, and each message takes `latency` on its way to or from them."""
 
     def __init__(self, scheduler="backfilling", latency=0.005, **settings):
@@ -142,10 +142,10 @@ class Cluster(Desk):
         super().__init__(scheduler, **settings)
 
     def activate(self, uid):
-        self.rules.hear(Launched(uid, "job", "/sandboxes"))
+        self.rules.handle_event(Launched(uid, "job", "/sandboxes"))
         for node in nodes_for(self[uid].spec):
             agent = f"{uid}/{node.index}"
-            self._machines[agent] = Machine(uid, self[uid].spec, node, self.ledger.now, self._started)
+            self._machines[agent] = Machine(uid, self[uid].spec, node, self.working_set.now, self._started)
             self.apply(agent, self._machines[agent].collect())
         return self.decide()
 
@@ -155,21 +155,21 @@ class Cluster(Desk):
                 self.later(self._latency, self._turn, agent, orders)
 
     def later(self, seconds, action, *arguments):
-        heapq.heappush(self._agenda, (self.ledger.now + seconds, next(self._serials), action, arguments))
+        heapq.heappush(self._agenda, (self.working_set.now + seconds, next(self._serials), action, arguments))
 
     def run(self):
         """Go on until every unit has ended, and return the time."""
         while self._agenda:
-            self.ledger.now, _, action, arguments = heapq.heappop(self._agenda)
+            self.working_set.now, _, action, arguments = heapq.heappop(self._agenda)
             action(*arguments)
-        assert all(unit.state in FINAL for unit in self.ledger.units.values())
+        assert all(unit.state in FINAL for unit in self.working_set.units.values())
         return max(process.stopped for process in self.processes.values())
 
     def _started(self, process):
         self.processes[process.order.uid] = process
 
     def _turn(self, agent, orders=()):
-        machine, now = self._machines[agent], self.ledger.now
+        machine, now = self._machines[agent], self.working_set.now
         machine.take(orders, now)
         machine.advance(now)
         if reports := machine.collect():

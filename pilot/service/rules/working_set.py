@@ -22,7 +22,7 @@ class Step(NamedTuple):
     transfers: list[Transfer]
 
 
-class Ledger:
+class WorkingSet:
     def __init__(
         self,
         author: str,
@@ -34,13 +34,13 @@ class Ledger:
         writers: Iterable[Writer] = (),
     ) -> None:
         self.now = now
-        self.heard_until = 0.0  # when the inbox was last read: what is new in it was sent since
+        self.inbox_read_at = 0.0  # when the inbox was last read: what is new in it was sent since
         self.session = session
         self.managers = {manager.uid: manager for manager in managers}
         self.pilots = {pilot.uid: pilot for pilot in pilots}
         self.writers = {writer.uid: writer for writer in writers}
         self.units: dict[str, Unit] = {}  # the unfinished ones, their parents, and what is not yet folded
-        self.retired: deque[tuple[int, str]] = deque()  # units that may be let go once that entry is folded
+        self.finished: deque[tuple[int, str]] = deque()  # units that may be let go once that entry is folded
         self._begin(Entry(last_entry + 1, author))
 
     def _begin(self, entry: Entry) -> None:
@@ -112,7 +112,7 @@ class Ledger:
         unit.history = history.extended(unit.history, state, self.now if time is None else time, self.number)
         if state in FINAL:
             manager.waiting -= unit.pilot is None
-            self.retired.append((self.number, unit.uid))
+            self.finished.append((self.number, unit.uid))
         unit.entry = self.number
         self._changed_units[unit.uid] = unit
 
