@@ -9,7 +9,7 @@ import typer.main
 import pilot
 from pilot import launchers, radical
 from pilot.cli.app import app
-from pilot.client.describe.descriptions import Description
+from pilot.client.describe.base import Description
 from pilot.dashboard import serve
 from pilot.dashboard.app import create_app
 

@@ -1,202 +1,189 @@
-"""What users ask for. Every value is checked as it is given."""
+"""The fields that describe a pilot and a unit.
 
-import copy
-import reprlib
-from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Literal, Self, TypeGuard
+Each is declared as `Attribute[what it holds, what it accepts]`. The first type comes from `fields.py` and checks the
+value. The second must match the field's entry in `hints.py`.
+"""
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+# A default is a plain value, which mypy would compare with Attribute itself.
+# mypy: disable-error-code="assignment, arg-type"
 
-from pilot.model.errors import BadParameter, DoesNotExist, suggest
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, Unpack
+
+from pydantic import Field
 
 from . import fields as f
-
-_brief = reprlib.Repr()
-_brief.maxstring = _brief.maxother = 80
-_brief.maxlevel = 2
-
-
-def _is_fields(given: object) -> TypeGuard[Mapping[str, Any]]:
-    return isinstance(given, Mapping) and all(isinstance(name, str) for name in given)
-
-
-class Description(BaseModel):
-    model_config = ConfigDict(extra="forbid", validate_assignment=True, defer_build=True)
-    _defaults: ClassVar[dict[str, Any]]
-
-    @classmethod
-    def __pydantic_init_subclass__(cls, **options: Any) -> None:
-        cls._defaults = {name: field.get_default(call_default_factory=True) for name, field in cls.model_fields.items()}
-
-    def __init__(self, fields: Mapping[str, Any] | None = None, /, **more: Any) -> None:
-        if fields is not None and not _is_fields(fields):
-            raise BadParameter(f"{type(self).__name__} takes keywords or a dict of them, not {_brief.repr(fields)}.")
-        given = {**fields, **more} if fields else more
-        try:
-            super().__init__(
-                **{name: value for name, value in given.items() if value is not None or name not in self._defaults}
-            )
-        except ValidationError as error:
-            raise self._refusal(error) from None
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        self._require(name)
-        if value is None:
-            self.__dict__[name] = copy.copy(self._defaults[name])
-            self.model_fields_set.discard(name)
-            return
-        try:
-            super().__setattr__(name, value)
-        except ValidationError as error:
-            raise self._refusal(error) from None
-
-    def __getitem__(self, name: str) -> Any:
-        self._require(name)
-        return getattr(self, name)
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        setattr(self, name, value)
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._defaults
-
-    def __repr_args__(self) -> list[tuple[str, Any]]:
-        return list(self.chosen().items())
-
-    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
-        """Unlike Pydantic's own, it checks `update`."""
-        copied = super().model_copy(deep=deep)
-        for name, value in (update or {}).items():
-            copied[name] = value
-        return copied
-
-    def keys(self) -> list[str]:
-        return list(self._defaults)
-
-    def get(self, name: str, default: Any = None) -> Any:
-        return self.__dict__.get(name, default)
-
-    def as_dict(self) -> dict[str, Any]:
-        return dict(self.__dict__)
-
-    def chosen(self) -> dict[str, Any]:
-        """The fields that differ from their defaults."""
-        defaults = self._defaults
-        return {
-            name: value
-            for name, value in self.__dict__.items()
-            if value is not (default := defaults[name]) and (default is None or value != default)
-        }
-
-    @classmethod
-    def checked(cls, given: object) -> dict[str, Any]:
-        """A private copy of the chosen fields of a description or a dict."""
-        if isinstance(given, cls):
-            chosen = given.chosen()
-            # Lists and dicts can be changed in place, which no check has seen yet.
-            containers = {name: value for name, value in chosen.items() if isinstance(value, list | dict)}
-            return chosen | {name: cls._check_field(name, value) for name, value in containers.items()}
-        if _is_fields(given):
-            return cls(given).chosen()
-        raise BadParameter(f"Expected a {cls.__name__} or a dict of its fields, not {_brief.repr(given)}.")
-
-    @classmethod
-    def _check_field(cls, name: str, value: Any) -> Any:
-        check = next((each.func for each in cls.model_fields[name].metadata if hasattr(each, "func")), copy.copy)
-        try:
-            return check(value)
-        except ValueError as error:
-            raise BadParameter(f"{cls.__name__}.{name} cannot be {_brief.repr(value)}: {error}.") from None
-
-    @classmethod
-    def restored(cls, chosen: Mapping[str, Any]) -> Self:
-        """A description of values that were checked when they were stored."""
-        return cls.model_construct(**chosen)
-
-    @classmethod
-    def _require(cls, name: str) -> None:
-        if name not in cls._defaults:
-            raise DoesNotExist(f"{cls.__name__} has no field {name!r}. {suggest(str(name), cls._defaults)}")
-
-    @classmethod
-    def _refusal(cls, error: ValidationError) -> BadParameter:
-        first = error.errors()[0]
-        name = str(first["loc"][0])
-        if name not in cls._defaults:
-            return BadParameter(f"{cls.__name__} has no field {name!r}. {suggest(name, cls._defaults)}")
-        why = first["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-        return BadParameter(f"{cls.__name__}.{name} cannot be {_brief.repr(first['input'])}: {why.rstrip('.')}.")
+from . import hints as h
+from .base import Attribute, Description
 
 
 class ComputePilotDescription(Description):
-    """The resources to get hold of. `runtime` is in minutes."""
+    """The resources that a pilot should get hold of, as keywords or as a dict of them.
 
-    resource: f.Word = "localhost"
-    cores: f.Positive | None = None
-    memory: f.Size | None = None
-    gpus: f.Devices = None
-    slots_per_gpu: f.Positive = 1
-    gpu_memory: f.Size | None = None
-    runtime: f.Minutes | None = None
-    idle_timeout: f.Duration | None = None
-    nodes: f.Positive | None = None
-    queue: f.Word | None = None
-    project: f.Word | None = None
-    batch_options: f.BatchOptions = Field(default_factory=list)
-    name: f.Label | None = None
-    tags: f.Labels = Field(default_factory=list)
-    sandbox: f.Word | None = None
-    cleanup: bool = False
-    python: f.Word | None = None
-    pre_bootstrap: f.Texts = Field(default_factory=list)
-    access_schema: Literal["local", "ssh"] | None = None
+    None selects a field's default. A value that is refused raises BadParameter.
+    """
+
+    resource: Attribute[f.NonEmptyText, str] = "localhost"
+    """Where it runs: "slurm", "allocation", "ssh://HOST", "slurm+ssh://HOST" or the label of a resource config.
+
+    Default: "localhost".
+    """
+    cores: Attribute[f.Positive | None, int] = None
+    """The number of cores, in total over its nodes. Default: all that it is allowed to use."""
+    memory: Attribute[f.Size | None, h.Size] = None
+    """Memory in bytes, or text such as "64G", in total over its nodes. Default: all that it is allowed to use."""
+    gpus: Attribute[f.Devices, int | Iterable[int | str]] = None
+    """A number of GPUs, which must be there, or a list of device ids, which is trusted. Default: all visible."""
+    slots_per_gpu: Attribute[f.Positive, int] = 1
+    """How many slots each GPU has, for units that ask for `gpu_slots`. Default: 1."""
+    gpu_memory: Attribute[f.Size | None, h.Size] = None
+    """The memory of each GPU, in bytes or as text such as "16G". Default: detected."""
+    runtime: Attribute[f.Minutes | None, h.Duration] = None
+    """Its wall time in minutes, or as a timedelta or text such as "2h". Default: no limit."""
+    idle_timeout: Attribute[f.Duration | None, h.Duration] = None
+    """Seconds without work after which it ends, or text such as "10m". Default: 60, or 300 in a batch system.
+
+    A local pilot also stays while a script is attached.
+    """
+    nodes: Attribute[f.Positive | None, int] = None
+    """The number of nodes to ask a batch system for."""
+    queue: Attribute[f.NonEmptyText | None, h.Text] = None
+    """The batch system's queue or partition."""
+    project: Attribute[f.NonEmptyText | None, h.Text] = None
+    """The account that the batch system charges."""
+    batch_options: Attribute[f.BatchOptions, h.BatchOptions] = Field(default_factory=list)
+    """Further flags for the batch system, as a list, a line or a dict."""
+    name: Attribute[f.Label | None, h.Text] = None
+    """A name by which a unit's `pilot` field can choose it."""
+    tags: Attribute[f.Labels, h.Texts] = Field(default_factory=list)
+    """Labels by which a unit's `tags` field can choose it."""
+    sandbox: Attribute[f.NonEmptyText | None, h.Path] = None
+    """The folder that holds its units' sandboxes. Default: the Session's folder."""
+    cleanup: Attribute[bool, bool] = False
+    """Whether to remove the sandboxes of its Done units when it ends. Default: False."""
+    python: Attribute[f.NonEmptyText | None, h.Path] = None
+    """The interpreter that runs its agent. Default: this one."""
+    pre_bootstrap: Attribute[f.Texts, h.Texts] = Field(default_factory=list)
+    """Shell lines to run before its agent starts, such as "module load python"."""
+    access_schema: Attribute[Literal["local", "ssh"] | None, Literal["local", "ssh"]] = None
+    """How to reach the resource: "local" if this script runs on its host, or "ssh". Default: as `resource` says."""
+
+    if TYPE_CHECKING:
+
+        def __init__(
+            self, fields: h.PilotFields | h.UntypedFields | None = None, /, **more: Unpack[h.PilotFields]
+        ) -> None: ...
 
 
 class ComputeUnitDescription(Description):
-    """One piece of work: an `executable`, a `command`, a `function` or a `kernel`."""
+    """One piece of work and what it needs, as keywords or as a dict of them.
 
-    executable: f.Word | None = None
-    arguments: f.Texts = Field(default_factory=list)
-    environment: f.Environment = Field(default_factory=dict)
-    expand: bool = False
-    command: f.Word | None = None
-    function: Callable[..., Any] | None = None
-    args: tuple[Any, ...] = ()
-    kwargs: dict[str, Any] = Field(default_factory=dict)
-    isolate: bool = False
-    kernel: f.Label | None = None
-    pre_exec: f.Texts = Field(default_factory=list)
-    post_exec: f.Texts = Field(default_factory=list)
-    cores: f.Amount = 1
-    memory: f.Size = 0
-    memory_limit: f.Size | None = None
-    gpus: f.Amount = 0
-    gpu_slots: f.Count = 0
-    gpu_memory: f.Size = 0
-    gpu_optional: bool = False
-    mpi: bool = False
-    ranks: f.Positive | None = None
-    cwd: f.Word | None = None
-    stdin: f.Word | None = None
-    stdout: f.Word | None = None
-    stderr: f.Word | None = None
-    cleanup: bool = False
-    input_staging: f.Directives = Field(default_factory=list)
-    output_staging: f.Directives = Field(default_factory=list)
-    depends_on: f.Uids = Field(default_factory=list)
-    after_any: f.Uids = Field(default_factory=list)
-    after_failure: f.Uids = Field(default_factory=list)
-    after_start: f.Uids = Field(default_factory=list)
-    retries: f.Count = 0
-    timeout: f.TimeLimit | None = None
-    restartable: bool = True
-    checkpoint_signal: f.Signal | None = None
-    checkpoint_before: f.TimeLimit | None = None
-    name: f.Label | None = None
-    priority: f.Priority = 0
-    estimate: f.Duration | None = None
-    pilot: f.Uid | None = None
-    tags: f.Labels = Field(default_factory=list)
-    metadata: f.Metadata = Field(default_factory=dict)
-    cache: bool | str = False
-    keep_result: bool = True
+    Set exactly one of `executable`, `command`, `function` and `kernel`. None selects a field's default. A value that
+    is refused raises BadParameter.
+    """
+
+    executable: Attribute[f.NonEmptyText | None, h.Path] = None
+    """The program to run. It is started without a shell."""
+    arguments: Attribute[f.Texts, h.Texts] = Field(default_factory=list)
+    """Arguments for the `executable` or `kernel`. They arrive unchanged, and numbers and paths become text."""
+    environment: Attribute[f.Environment, Mapping[str, h.Text]] = Field(default_factory=dict)
+    """Variables to add to the environment that the pilot was started in."""
+    expand: Attribute[bool, bool] = False
+    """Whether to replace `$VAR` and `${VAR}` in `arguments` and `environment`. Default: False."""
+    command: Attribute[f.NonEmptyText | None, str] = None
+    """A line for bash to run."""
+    function: Attribute[Callable[..., Any] | None, Callable[..., Any]] = None
+    """A Python function to call in a worker process."""
+    args: Attribute[tuple[Any, ...], Sequence[Any]] = ()
+    """Positional arguments for the `function`. A unit among them is a dependency, and arrives as its result."""
+    kwargs: Attribute[dict[str, Any], Mapping[str, Any]] = Field(default_factory=dict)
+    """Keyword arguments for the `function`. A unit among them is a dependency, and arrives as its result."""
+    isolate: Attribute[bool, bool] = False
+    """Whether the `function` gets a fresh worker process instead of a reused one. Default: False."""
+    kernel: Attribute[f.Label | None, str] = None
+    """The name of a program in the pilot's resource config."""
+    pre_exec: Attribute[f.Texts, h.Texts] = Field(default_factory=list)
+    """Bash lines to run before the program, in the same shell. A line that fails, fails the unit."""
+    post_exec: Attribute[f.Texts, h.Texts] = Field(default_factory=list)
+    """Bash lines to run after the program, even if that failed. A line that fails, fails the unit."""
+    cores: Attribute[f.Amount, float] = 1
+    """The number of cores to book and pin it to. It may be a fraction or 0. Default: 1."""
+    memory: Attribute[f.Size, h.Size] = 0
+    """The memory to book, in bytes or as text such as "4G". Only `memory_limit` limits its use. Default: 0."""
+    memory_limit: Attribute[f.Size | None, h.Size] = None
+    """The memory use above which it is killed, in bytes or as text such as "4G". Default: no limit."""
+    gpus: Attribute[f.Amount, float] = 0
+    """The number of whole GPUs to book, or a fraction of one. Default: 0."""
+    gpu_slots: Attribute[f.Count, int] = 0
+    """The number of slots to book on one GPU; see the pilot's `slots_per_gpu`. Default: 0."""
+    gpu_memory: Attribute[f.Size, h.Size] = 0
+    """The memory to book on each of its GPUs, in bytes or as text such as "2G". Default: 0."""
+    gpu_optional: Attribute[bool, bool] = False
+    """Whether to run without a GPU when none is free. Default: False."""
+    mpi: Attribute[bool, bool] = False
+    """Whether to start the program with MPI. Default: False."""
+    ranks: Attribute[f.Positive | None, int] = None
+    """The number of MPI ranks. Default: `cores`."""
+    cwd: Attribute[f.NonEmptyText | None, h.Path] = None
+    """The folder to run in. A relative path starts from the submitter's folder.
+
+    Default: its sandbox for a command, and the submitter's folder for a function.
+    """
+    stdin: Attribute[f.NonEmptyText | None, h.Path] = None
+    """A file to read standard input from, relative to `cwd`. Default: no input."""
+    stdout: Attribute[f.NonEmptyText | None, h.Path] = None
+    """A file to write standard output to, relative to `cwd`. Default: STDOUT in its sandbox."""
+    stderr: Attribute[f.NonEmptyText | None, h.Path] = None
+    """A file to write standard error to, relative to `cwd`. Default: STDERR in its sandbox."""
+    cleanup: Attribute[bool, bool] = False
+    """Whether to remove its sandbox once it is Done. Default: False."""
+    input_staging: Attribute[f.Directives, h.Directives] = Field(default_factory=list)
+    """Files to bring in before it runs: paths, "source > target", dicts, or another unit's `file(name)`."""
+    output_staging: Attribute[f.Directives, h.Directives] = Field(default_factory=list)
+    """Files to bring back after it has run: paths, "source > target", or dicts."""
+    depends_on: Attribute[f.Uids, h.Uids] = Field(default_factory=list)
+    """Units or uids that must be Done first. If one fails or is cancelled, this unit is Canceled."""
+    after_any: Attribute[f.Uids, h.Uids] = Field(default_factory=list)
+    """Units or uids that must have ended first, in any state."""
+    after_failure: Attribute[f.Uids, h.Uids] = Field(default_factory=list)
+    """Units or uids that must have Failed first. If one ends otherwise, this unit is Canceled."""
+    after_start: Attribute[f.Uids, h.Uids] = Field(default_factory=list)
+    """Units or uids that must have started first. If one never can, this unit is Canceled."""
+    retries: Attribute[f.Count, int] = 0
+    """How many more tries it gets after failures of its own. Default: 0."""
+    timeout: Attribute[f.TimeLimit | None, h.Duration] = None
+    """The longest that one try may take, in seconds or as text such as "5m". Default: no limit."""
+    restartable: Attribute[bool, bool] = True
+    """Whether it may run again after its pilot is lost. Default: True."""
+    checkpoint_signal: Attribute[f.Signal | None, int | str] = None
+    """A signal, such as "USR1", that it gets before its pilot ends. It then runs again in the same sandbox."""
+    checkpoint_before: Attribute[f.TimeLimit | None, h.Duration] = None
+    """Seconds before the pilot's end at which `checkpoint_signal` is sent, or text such as "5m".
+
+    Default: 60, or a quarter of a short pilot's runtime.
+    """
+    name: Attribute[f.Label | None, h.Text] = None
+    """Your own name for it, shown in listings. A task's units are named after its function."""
+    priority: Attribute[f.Priority, int] = 0
+    """Units with a higher priority go first. Default: 0."""
+    estimate: Attribute[f.Duration | None, h.Duration] = None
+    """Its expected run time, in seconds or as text such as "10m".
+
+    An estimate lets it backfill, and keeps it off pilots that are about to end.
+    """
+    pilot: Attribute[f.Uid | None, h.Uid] = None
+    """The only pilot that it may run on, as a handle, uid or name. Default: any of its manager's."""
+    tags: Attribute[f.Labels, h.Texts] = Field(default_factory=list)
+    """Tags that its pilot must have."""
+    metadata: Attribute[f.Metadata, Any] = Field(default_factory=dict)
+    """Any JSON value of your own, up to 256 KiB. A dict's keys become columns of `records()`."""
+    cache: Attribute[bool | str, bool | str] = False
+    """Whether to reuse the outcome of equal work instead of running. Text gives your own key. Default: False."""
+    keep_result: Attribute[bool, bool] = True
+    """If False, its result is deleted once the units that need it have ended. Default: True."""
+
+    if TYPE_CHECKING:
+
+        def __init__(
+            self, fields: h.UnitFields | h.UntypedFields | None = None, /, **more: Unpack[h.UnitFields]
+        ) -> None: ...

@@ -1,4 +1,4 @@
-"""The many ways to write a staging directive, brought to one."""
+"""Parses the forms of a staging directive into one."""
 
 import os
 import posixpath
@@ -11,7 +11,7 @@ from pilot.model.states import Action
 from pilot.staging.local import SHARED_AREA
 
 _KEYS = ("source", "target", "action")
-_IGNORED_KEYS = ("flags", "priority")  # RADICAL-Pilot's; parent folders are always made
+_IGNORED_KEYS = ("flags", "priority")  # RADICAL-Pilot's keys. Pilot always makes parent folders.
 
 
 class UnitFile(NamedTuple):
@@ -22,14 +22,14 @@ class UnitFile(NamedTuple):
 
 
 def parse_directives(value: object) -> list[dict[str, Any]]:
-    """Dicts with `source`, `target` and `action`. Raises ValueError."""
+    """One or many directives as dicts with `source`, `target` and `action`. Raises ValueError."""
     several = isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping | UnitFile)
     given: Any = value if several else [] if value == "" else [value]
-    return [_directive(one) for each in given for one in _spread(each)]
+    return [_directive(one) for each in given for one in _split_sources(each)]
 
 
-def _spread(value: object) -> list[object]:
-    """A dict may give a list of sources, with as many targets or none."""
+def _split_sources(value: object) -> list[object]:
+    """One directive for each source, if a dict lists several. It then needs as many targets, or none."""
     if not isinstance(value, Mapping) or not isinstance(sources := value.get("source"), list):
         return [value]
     targets = value.get("target") or [None] * len(sources)

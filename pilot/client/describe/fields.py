@@ -1,4 +1,4 @@
-"""The types of description fields: what each accepts, and what it becomes."""
+"""Validators for description fields. Each checks what the user gave, and converts it to what the field holds."""
 
 import json
 import numbers
@@ -33,18 +33,18 @@ def _text(value: object) -> str:
     if "\0" in text:
         raise ValueError("it holds a NUL character, which no program can be given")
     if not text.isascii():
-        os.fsencode(text)  # a lone surrogate raises a ValueError
+        os.fsencode(text)  # This raises a ValueError for a lone surrogate.
     return text
 
 
-def _word(value: object) -> str:
+def _non_empty_text(value: object) -> str:
     if not (text := _text(value)).strip():
         raise ValueError("it is empty")
     return text
 
 
 def _label(value: object) -> str:
-    # No program is given a label, so the locale need not be able to encode it.
+    # A label is never passed to a program, so the locale need not be able to encode it.
     text = str(value) if isinstance(value, str) and "\0" not in value else _text(value)
     if len(text) > MOST_NAME_LENGTH:
         raise ValueError(f"it is longer than {MOST_NAME_LENGTH} characters")
@@ -70,7 +70,7 @@ def _uid(value: object) -> str:
 def _environment(value: object) -> dict[str, str]:
     if not isinstance(value, Mapping):
         raise ValueError("expected a dict of names and values")
-    variables = {_word(name): _text(each) for name, each in value.items()}
+    variables = {_non_empty_text(name): _text(each) for name, each in value.items()}
     if wrong := [name for name in variables if "=" in name]:
         raise ValueError(f"the name {wrong[0]!r} holds '='")
     return variables
@@ -86,7 +86,7 @@ def _metadata(value: object) -> Any:
         if (depth := depth + 1) > MOST_METADATA_DEPTH or len(level) > MOST_METADATA_BYTES:
             raise ValueError(f"it can be nested {MOST_METADATA_DEPTH} deep, and take {MOST_METADATA_BYTES >> 10} KiB")
     try:
-        text = json.dumps(value, default=_plain)
+        text = json.dumps(value, default=_json_value)
     except TypeError as error:
         raise ValueError(f"it must be JSON: {error}") from None
     if len(text) > MOST_METADATA_BYTES:
@@ -102,7 +102,7 @@ def _children(values: list[Any]) -> Iterator[Any]:
             yield from value.values() if isinstance(value, dict) else value
 
 
-def _plain(value: Any) -> Any:
+def _json_value(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)
     if hasattr(value, "tolist"):  # NumPy's numbers and arrays
@@ -116,7 +116,7 @@ def _number(value: object) -> object:
     return as_float(value) if isinstance(value, numbers.Real) else value
 
 
-def _whole(value: float) -> float:
+def _int_if_whole(value: float) -> float:
     return int(value) if value == int(value) else value
 
 
@@ -136,15 +136,15 @@ def _devices(value: object) -> int | list[str]:
         return int(value)
     if isinstance(value, str) or not isinstance(value, Iterable):
         raise ValueError("expected a number of GPUs, or a list of their ids")
-    ids = [_word(each) for each in _items(value, 1024, "list one node's devices")]
+    ids = [_non_empty_text(each) for each in _items(value, 1024, "list one node's devices")]
     if len(set(ids)) < len(ids) or any("," in each for each in ids):
-        raise ValueError("each device id must stand once, and by itself; to share a device, set slots_per_gpu")
+        raise ValueError("list each device id once, as an item of its own; to share a device, set slots_per_gpu")
     return ids
 
 
 def _batch_options(value: object) -> list[str]:
     if isinstance(value, Mapping):
-        given = {_word(name): each for name, each in value.items()}
+        given = {_non_empty_text(name): each for name, each in value.items()}
         flags = {name if name.startswith("-") else f"--{name.replace('_', '-')}": each for name, each in given.items()}
         return [
             flag if each is True else f"{flag}{'=' * flag.startswith('--')}{_text(each)}"
@@ -166,7 +166,7 @@ def _time_limit(value: object, bare: float = 1) -> float:
     return seconds
 
 
-Word = Annotated[str, PlainValidator(_word)]
+NonEmptyText = Annotated[str, PlainValidator(_non_empty_text)]
 Label = Annotated[str, PlainValidator(_label)]
 Uid = Annotated[str, PlainValidator(_uid)]
 Texts = Annotated[list[str], PlainValidator(lambda value: [_text(each) for each in _items(value)])]
@@ -177,9 +177,11 @@ Metadata = Annotated[Any, PlainValidator(_metadata)]
 Directives = Annotated[list[dict[str, Any]], PlainValidator(parse_directives)]
 Duration = Annotated[float, PlainValidator(lambda value: _seconds(value))]
 TimeLimit = Annotated[float, PlainValidator(lambda value: _time_limit(value))]
-Minutes = Annotated[float, PlainValidator(lambda value: _whole(_time_limit(value, 60) / 60))]
+Minutes = Annotated[float, PlainValidator(lambda value: _int_if_whole(_time_limit(value, 60) / 60))]
 Size = Annotated[int, PlainValidator(parse_size)]
-Amount = Annotated[float, Field(ge=0, le=1e9, allow_inf_nan=False), BeforeValidator(_number), AfterValidator(_whole)]
+Amount = Annotated[
+    float, Field(ge=0, le=1e9, allow_inf_nan=False), BeforeValidator(_number), AfterValidator(_int_if_whole)
+]
 Count = Annotated[int, Field(ge=0, le=10**9), BeforeValidator(_number)]
 Positive = Annotated[int, Field(ge=1, le=10**9), BeforeValidator(_number)]
 Priority = Annotated[int, Field(ge=-(10**9), le=10**9), BeforeValidator(_number)]

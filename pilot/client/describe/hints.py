@@ -6,7 +6,7 @@ The descriptions document the fields and check their values. A new field goes th
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
-from typing import Any, Literal, Never, Protocol, SupportsFloat, TypeAlias, TypedDict
+from typing import Any, Literal, Protocol, SupportsFloat, TypeAlias, TypedDict
 
 from .directives import UnitFile
 
@@ -33,7 +33,12 @@ Directive: TypeAlias = str | os.PathLike[str] | UnitFile | Mapping[str, object]
 Directives: TypeAlias = Directive | Iterable[Directive]
 BatchOptions: TypeAlias = str | Iterable[Text] | Mapping[str, Text | None]
 
-UntypedFields: TypeAlias = Mapping[str, Never]
+
+class UnknownFieldOrBadValue:
+    """No value has this type. mypy shows its name when a dict literal does not match the fields."""
+
+
+UntypedFields: TypeAlias = Mapping[str, UnknownFieldOrBadValue]
 """Matches a `dict[str, Any]`, such as parsed JSON, but no dict literal, so that a literal's keys are still checked."""
 
 

@@ -20,6 +20,7 @@ _MOST_LENGTH = 100
 
 
 def as_float(value: numbers.Real) -> float:
+    """The number as a float. Raises ValueError if it is too large for one."""
     try:
         return float(value)
     except OverflowError:
@@ -27,7 +28,7 @@ def as_float(value: numbers.Real) -> float:
 
 
 def parse_duration(value: object, bare: float = 1) -> float:
-    """Seconds. A number without a unit counts `bare` seconds each. Raises ValueError."""
+    """A duration in seconds. A number without a unit is multiplied by `bare`. Raises ValueError."""
     found = None
     if isinstance(value, timedelta):
         found = value.total_seconds()
@@ -49,7 +50,7 @@ def parse_duration(value: object, bare: float = 1) -> float:
 
 
 def timeout_seconds(timeout: object) -> float | None:
-    """A wait's `timeout` argument."""
+    """A wait's `timeout` argument in seconds, or None for no limit. Raises BadParameter."""
     if timeout is None or timeout == math.inf:
         return None
     try:
@@ -59,7 +60,7 @@ def timeout_seconds(timeout: object) -> float | None:
 
 
 def parse_size(value: object) -> int:
-    """Bytes; K, M, G and T are powers of 1024. Raises ValueError."""
+    """A size in bytes. K, M, G and T are powers of 1024. Raises ValueError."""
     size, bare = -1.0, True
     if isinstance(value, str) and len(value) <= _MOST_LENGTH:
         if match := re.fullmatch(rf"{_NUMBER}\s*(([kmgtp])(?:i?b|i)?|b)?", value.strip().lower()):
@@ -69,5 +70,5 @@ def parse_size(value: object) -> int:
     if not 0 <= size < 1 << 62:
         raise ValueError("expected a size: bytes, or text such as '512M' or '4G'")
     if bare and 0 < size < _MEBIBYTE:
-        raise ValueError(f"a bare number counts bytes, and this few is likely a slip; write '{size:g}M' or '{size:g}G'")
+        raise ValueError(f"a bare number counts bytes, so this is probably too small; write '{size:g}M' or '{size:g}G'")
     return int(size)

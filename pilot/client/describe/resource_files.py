@@ -18,16 +18,19 @@ from pilot.model.records import Kernel
 from .descriptions import ComputePilotDescription, ComputeUnitDescription
 
 _KEYS = (*ComputePilotDescription.model_fields, "kernels", "mpi_launch")
-_MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32"}  # before UTF-16's, which one begins with
+# UTF-32 comes first, because its little-endian byte-order mark begins with that of UTF-16.
+_MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32"}
 _MARKS |= {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 
 
 class Config(NamedTuple):
-    table: dict[str, Any]  # as the user wrote it
-    fields: dict[str, Any]  # of a pilot's description
+    """One label of a resource config."""
+
+    table: dict[str, Any]  # The label's table as the user wrote it
+    fields: dict[str, Any]  # The checked fields of a pilot's description
     kernels: dict[str, Kernel]
     mpi_launch: tuple[str, ...]
-    where: str
+    where: str  # The file and label, for error messages
 
 
 def read_configs(given: object) -> dict[str, Config]:
@@ -48,7 +51,7 @@ def read_configs(given: object) -> dict[str, Config]:
             try:
                 configs[label] = _config(table, where)
             except ValueError as error:
-                raise BadParameter(f"{where}: {_plainly(error)}") from None
+                raise BadParameter(f"{where}: {_without_class_name(error)}") from None
     return configs
 
 
@@ -77,7 +80,7 @@ def _toml_hint(text: str) -> str:
 
 
 def _labelled(label: str, table: Mapping[str, Any], base: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """TOML takes `[site.gpu]` for a table in a table. It is the label "site.gpu", which starts from `[site]`."""
+    """Flatten nested tables into labels: `[site.gpu]` becomes "site.gpu", and inherits the keys of `[site]`."""
     inner = {
         key: value
         for key, value in table.items()
@@ -96,12 +99,12 @@ def _labelled(label: str, table: Mapping[str, Any], base: dict[str, Any]) -> Ite
 def _config(table: dict[str, Any], where: str) -> Config:
     _require_keys(table, _KEYS)
     fields = {
-        key: str(value) if isinstance(value, datetime.time) else value  # runtime = 01:30:00
+        key: str(value) if isinstance(value, datetime.time) else value  # TOML reads runtime = 01:30:00 as a time.
         for key, value in table.items()
     }
     kernels, launch = fields.pop("kernels", None) or {}, fields.pop("mpi_launch", None) or ()
     if not isinstance(kernels, Mapping):
-        raise ValueError("kernels must hold one table a kernel, as in [LABEL.kernels.NAME].")
+        raise ValueError("kernels must hold one table for each kernel, as in [LABEL.kernels.NAME].")
     kernels = {str(name): _kernel(name, each) for name, each in kernels.items()}
     return Config(copy.deepcopy(table), ComputePilotDescription.checked(fields), kernels, _launch_words(launch), where)
 
@@ -115,7 +118,7 @@ def _kernel(name: object, table: object) -> Kernel:
             raise ValueError("it needs an executable.")
         return msgspec.convert(fields, Kernel)
     except ValueError as error:
-        raise ValueError(f"kernel {name!r}: {_plainly(error)}") from None
+        raise ValueError(f"kernel {name!r}: {_without_class_name(error)}") from None
 
 
 def _launch_words(given: object) -> tuple[str, ...]:
@@ -134,5 +137,5 @@ def _require_keys(table: Mapping[Any, Any], known: tuple[str, ...]) -> None:
             raise ValueError(f"there is no key {key!r}. {suggest(str(key), known)}")
 
 
-def _plainly(error: ValueError) -> str:
+def _without_class_name(error: ValueError) -> str:
     return str(error).removeprefix("ComputePilotDescription.").removeprefix("ComputeUnitDescription.")

@@ -27,36 +27,44 @@ _LOCALHOST = ("localhost", "local.localhost")
 
 @dataclass
 class Context:
-    """Who to be on a remote host. Without one, the user's own SSH config decides."""
+    """The identity with which to log in to remote hosts. Without one, the user's own SSH config decides."""
 
     type: str
+    """The kind of login. Only "ssh" takes a user or a key."""
     user_id: str | None = None
+    """The user name. A name in the resource's URL overrules it."""
     user_key: str | os.PathLike[str] | None = None
+    """The path of the private key's file."""
 
 
 class Resources:
+    """A Session's resource configs and contexts."""
+
     def __init__(self) -> None:
         self._added: dict[str, Config] = {}
         self.contexts: list[Context] = []
 
     def add_config(self, config: Mapping[str, Any] | str | os.PathLike[str]) -> None:
-        """All of its labels or none. Each replaces an earlier one of that name."""
+        """Add all labels of a dict or TOML file, or none if one is refused. Each replaces a label of the same name."""
         self._added |= read_configs(config)
 
     def config(self, label: str) -> dict[str, Any]:
+        """A copy of the config with this label, as it was written."""
         return copy.deepcopy(self._find(label).table)
 
     def add_context(self, context: Context) -> None:
+        """Check a context, and use it for the remote pilots that are submitted from now on."""
         if not isinstance(context, Context):
             raise BadParameter(f"add_context takes a Context, such as Context('ssh'), not a {type(context).__name__}.")
         _identity(context)
         self.contexts.append(context)
 
     def spec(self, description: object, address: Address) -> PilotSpec:
+        """Complete a description from its config and the contexts, for a Session that is stored at `address`."""
         given = ComputePilotDescription.checked(description)
         label = given.get("resource", "localhost")
         config = self._find(label)
-        stated = _stated(description)  # even at its default value, such a field overrules the config
+        stated = _stated(description)  # A field that was set overrules the config, even at its default value.
         fields = {name: value for name, value in config.fields.items() if name not in stated} | given
         resource = config.table.get("resource") or (label if _is_launcher(label) else "localhost")
         if not _is_launcher(resource := str(resource)):
@@ -64,7 +72,7 @@ class Resources:
             raise BadParameter(f"{config.where}: there is no resource {resource!r}. {advice}")
         fields["resource"] = resource = _reached_by(fields.pop("access_schema", None), resource)
         if _is_over_ssh(resource):
-            ssh_prefix(PilotSpec(resource))  # first, so that no other message repeats a URL with a password
+            ssh_prefix(PilotSpec(resource))  # Check the URL first, so that no other error shows a password.
         launcher = launcher_class(resource)
         if not launcher.local and address.path is not None:
             raise BadParameter(
@@ -80,7 +88,7 @@ class Resources:
                 fields |= _identity(context)
             if urlsplit(resource).username:
                 fields.pop("user_id", None)
-        else:  # the service, which uses these paths, has another working folder
+        else:  # The service uses these paths, and it runs in another folder.
             for name in ("sandbox", "python") if "/" in fields.get("python", "") else ("sandbox",):
                 if name in fields:
                     fields[name] = os.path.abspath(os.path.expanduser(fields[name]))
@@ -97,19 +105,19 @@ class Resources:
         )
 
     @cached_property
-    def _own(self) -> dict[str, Config]:
+    def _user_configs(self) -> dict[str, Config]:
         path = platformdirs.user_config_path("pilot") / "resources.toml"
         return read_configs(path) if path.exists() else {}
 
     def _find(self, label: str) -> Config:
         if not isinstance(label, str):
             raise BadParameter(f"A resource's label is text, not {label!r:.80}.")
-        for configs in (self._added, self._own):
+        for configs in (self._added, self._user_configs):
             for name in (label, *(_LOCALHOST if label in _LOCALHOST else ())):
                 if name in configs:
                     return configs[name]
         if not _is_launcher(label):
-            choices = [*self._added, *self._own, *plugins.installed("launcher")]
+            choices = [*self._added, *self._user_configs, *plugins.installed("launcher")]
             raise DoesNotExist(f"There is no resource {label!r}. {suggest(label.partition('://')[0], choices)}")
         return Config({"resource": label}, {}, {}, (), "")
 
@@ -129,7 +137,7 @@ def _stated(description: Any) -> set[str]:
 
 
 def _reached_by(schema: str | None, resource: str) -> str:
-    """With "local", the script runs on the very host that the resource names."""
+    """The resource as `access_schema` changes it. "local" means that the script runs on the resource's host."""
     scheme = "localhost" if resource in _LOCALHOST else resource.partition("://")[0]
     over_ssh = _is_over_ssh(resource)
     if schema == "local" and over_ssh:
@@ -150,6 +158,6 @@ def _identity(context: Context) -> dict[str, str]:
             raise BadParameter(f"A Context takes user_id and user_key (a key file's path) as text; check its {name}.")
     if "user_key" in given:
         given["user_key"] = os.path.abspath(os.path.expanduser(given["user_key"]))
-        if not os.path.isfile(given["user_key"]):  # the value stays out of the message: it may be the key itself
+        if not os.path.isfile(given["user_key"]):  # The message omits the value, which may be the key itself.
             raise BadParameter("The Context's user_key is not the path of a file. Name the private key's file.")
     return given
