@@ -11,7 +11,7 @@ from pilot.agent.commands.command_line import THREAD_VARIABLES
 from pilot.client.describe import fields
 from pilot.client.submit import drafts
 
-TEXT = (Path(__file__).parents[2] / "docs/reference.md").read_text()
+TEXT = re.sub(r"(?s)```.*?```", "", (Path(__file__).parents[2] / "docs/reference.md").read_text())
 
 
 def named_in(text):
