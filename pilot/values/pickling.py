@@ -8,11 +8,12 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 import msgspec
 
+from pilot import released
 from pilot.model.errors import PilotException
 
 from .worker_state import Lineage
@@ -59,9 +60,18 @@ def dumps(value: object, inputs: Inputs | None = None) -> bytes:
 def _pickler() -> Any:
     import cloudpickle
 
-    # cloudpickle drops the name of the code's file, which tracebacks need.
-    reducers = cloudpickle.Pickler.dispatch_table.new_child({CodeType: _reduce_code})
-    return type("Pickler", (cloudpickle.Pickler,), {"dispatch_table": reducers})
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        # cloudpickle drops the name of the code's file, which tracebacks need.
+        dispatch_table = cloudpickle.Pickler.dispatch_table.new_child({CodeType: _reduce_code})
+
+        def _dynamic_function_reduce(self, function: FunctionType) -> Any:
+            # cloudpickle takes `d.values()` for a use of the module `pilot.values`, which a released worker lacks.
+            reduced = super()._dynamic_function_reduce(function)
+            if modules := reduced[2][1].get("_cloudpickle_submodules"):
+                modules[:] = [each for each in modules if released.may_be_pickled(each.__name__)]
+            return reduced
+
+    return Pickler
 
 
 def _reduce_code(code: CodeType) -> tuple[Any, ...]:

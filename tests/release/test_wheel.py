@@ -3,44 +3,26 @@
 import json
 import os
 import re
-import shutil
 import subprocess
-import sys
-import sysconfig
 import urllib.request
-import venv
 from pathlib import Path
 
 from tests.test_examples import ROOT, blocks, output_of
 
-SOURCES = ("pilot", "agent", "schedulers")
+from .installing import install
+
 OWN_MODULES = """
 import agent, pilot, schedulers
 print(pilot.task(agent.answer).distribute_and_wait(), schedulers.NAME, pilot.__file__)
 """
 
 
-def test_the_wheel_runs_the_main_job_the_command_and_the_dashboard(tmp_path):
-    source, environment = tmp_path / "source", tmp_path / "environment"
-    shutil.copytree(ROOT, source, ignore=_not_packaged)
-    pip = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
-    offline = ["--no-deps", "--no-index"]
-    output_of([*pip, "wheel", *offline, "--no-build-isolation", source], tmp_path)
-    venv.create(environment)
-    output_of([*pip, "--python", environment / "bin/python", "install", *offline, *tmp_path.glob("*.whl")], tmp_path)
-    shutil.rmtree(source)
-    (site,) = environment.glob("lib/*/site-packages")
-    assert [path.name for path in site.iterdir() if path.suffix != ".dist-info"] == ["pilot"]
+def test_the_wheel_runs_the_main_job_the_command_and_the_dashboard(tmp_path, todays_wheel):
+    site = install(todays_wheel, environment := tmp_path / "environment")
+    assert [path.name for path in site.iterdir() if path.suffix not in (".dist-info", ".pth")] == ["pilot"]
     assert (site / "pilot/py.typed").exists()
-    # This lends it the dependencies. Python runs no .pth file of a folder that it finds so, such as the checkout's.
-    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     (tmp_path / "work").mkdir()
     check_installation(environment, tmp_path / "work")
-
-
-def _not_packaged(folder, names):
-    wanted = (*SOURCES, "pyproject.toml", "README.md")
-    return [name for name in names if name == "__pycache__" or (folder == str(ROOT) and name not in wanted)]
 
 
 def check_installation(environment, folder):

@@ -1,0 +1,68 @@
+"""Sessions that the release began are finished by today's code, beside the release's processes or after them."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support import end_processes_of, eventually, is_running, processes_of
+from tests.test_examples import output_of
+
+from .installing import install
+
+
+@pytest.fixture
+def study(tmp_path, name):
+    """Runs steps of `user/study.py` with an interpreter, and gives the Session's status after them."""
+    folder = shutil.copytree(Path(__file__).with_name("user"), tmp_path / "user")
+    return lambda python, *steps: json.loads(output_of([python, "study.py", name, *steps], folder))
+
+
+def interpreters(status):
+    """Those of the service and of the live agents."""
+    processes = [status["service"], *(agent for each in status["pilots"] for agent in each["agents"])]
+    return [psutil.Process(each["pid"]).cmdline()[0] for each in processes]
+
+
+def test_a_released_service_and_agent_run_the_calls_of_both_versions(url, study, released_python):
+    study(released_python, "start", "close_gate", "submit:old")
+    status = study(sys.executable, "submit:new", "open_gate", "check:old", "check:new")
+    assert interpreters(status) == [str(released_python)] * 2
+
+
+def test_todays_service_and_agent_finish_what_the_release_left(url, study, released_python, pilot_home):
+    study(released_python, "start", "cancel_pilots", "close_gate", "submit:old")
+    end_processes_of(pilot_home)
+    status = study(sys.executable, "add_pilot", "submit:new", "open_gate", "check:old", "check:new")
+    assert interpreters(status) == [sys.executable] * 2
+    study(released_python, "check:old", "check:new")
+
+
+def test_released_processes_go_on_when_their_files_are_replaced(
+    study, released_wheel, todays_wheel, tmp_path, pilot_home
+):
+    def running(module):
+        commands = {each: each.as_dict(["cmdline"])["cmdline"] or () for each in processes_of(pilot_home)}
+        return [each for each, command in commands.items() if module in " ".join(command)]
+
+    install(released_wheel, environment := tmp_path / "environment")
+    python = environment / "bin/python"
+    before = study(python, "start", "close_gate", "submit:old")
+    service, (first,) = psutil.Process(before["service"]["pid"]), before["pilots"]
+    install(todays_wheel, environment)
+    for worker in running("pilot.agent.worker"):
+        worker.kill()  # a released worker cannot import what it has not yet imported
+
+    # The released agent starts today's workers, and the released service starts today's agent.
+    status = study(python, "open_gate", "check:old", "add_pilot")
+    assert status["service"] == before["service"] and status["pilots"][0]["agents"] == first["agents"]
+
+    # The released supervisor starts today's service, which must load the scheduler class.
+    supervisor = service.parent()
+    service.kill()
+    eventually(lambda: set(running("pilot.service")) - {service, supervisor})
+    status = study(python, "submit:new", "check:new")
+    assert psutil.Process(status["service"]["pid"]).parent() == supervisor and is_running(supervisor.pid)
