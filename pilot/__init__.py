@@ -4,18 +4,16 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from . import released
+from . import released  # noqa: F401 (it makes the released module paths importable)
 
 __version__ = "0.1.0"
-
-released.install()
 
 if TYPE_CHECKING:
     from .api import *  # noqa: F403
 else:
 
     def __getattr__(name: str) -> Any:
-        # `from pilot import linux` asks for the attribute first, and must not load the whole client for that.
+        # `from pilot import store` asks for the attribute first, and must not load the whole client for that.
         if (name == "__all__" or not name.startswith("_")) and find_spec(f"{__name__}.{name}") is None:
             api = import_module(".api", __name__)
             globals().update({each: getattr(api, each) for each in (*api.__all__, "__all__")})

@@ -167,7 +167,7 @@ class _Finder:
             return None
         loader: Any = _Loader()
         for finder in sys.meta_path:
-            if finder is not self and (spec := finder.find_spec(name, path, target)) is not None:
+            if not isinstance(finder, _Finder) and (spec := finder.find_spec(name, path, target)) is not None:
                 if name in _ORIGINS or name in _DESTINATIONS:
                     loader = _Loader(spec.loader)
                     spec.loader = loader
@@ -175,7 +175,5 @@ class _Finder:
         return ModuleSpec(name, loader) if name in MODULES else None
 
 
-def install() -> None:
-    """Make the released paths importable. `import pilot` calls this."""
-    if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
-        sys.meta_path.insert(0, _Finder())
+# This is done here, and not by `pilot`, because a supervisor that outlived an upgrade has the released `pilot` loaded.
+sys.meta_path.insert(0, _Finder())

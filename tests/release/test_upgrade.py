@@ -1,5 +1,6 @@
 """Sessions that the release began are finished by today's code, beside the release's processes or after them."""
 
+import contextlib
 import json
 import shutil
 import sys
@@ -8,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support import end_processes_of, eventually, is_running, processes_of
+from tests.support import end_processes_of, is_running, processes_of
 from tests.test_examples import output_of
 
 from .installing import install
@@ -44,25 +45,21 @@ def test_todays_service_and_agent_finish_what_the_release_left(url, study, relea
 def test_released_processes_go_on_when_their_files_are_replaced(
     study, released_wheel, todays_wheel, tmp_path, pilot_home
 ):
-    def running(module):
-        commands = {each: each.as_dict(["cmdline"])["cmdline"] or () for each in processes_of(pilot_home)}
-        return [each for each, command in commands.items() if module in " ".join(command)]
-
     install(released_wheel, environment := tmp_path / "environment")
     python = environment / "bin/python"
     before = study(python, "start", "close_gate", "submit:old")
     service, (first,) = psutil.Process(before["service"]["pid"]), before["pilots"]
     install(todays_wheel, environment)
-    for worker in running("pilot.agent.worker"):
-        worker.kill()  # a released worker cannot import what it has not yet imported
+    for process in processes_of(pilot_home):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if "pilot.agent.worker" in " ".join(process.cmdline()):
+                process.kill()  # a released worker can no longer import the rest of the release
 
     # The released agent starts today's workers, and the released service starts today's agent.
     status = study(python, "open_gate", "check:old", "add_pilot")
     assert status["service"] == before["service"] and status["pilots"][0]["agents"] == first["agents"]
 
-    # The released supervisor starts today's service, which must load the scheduler class.
+    # The released service exits at its first transfer, and its supervisor starts today's with the scheduler class.
     supervisor = service.parent()
-    service.kill()
-    eventually(lambda: set(running("pilot.service")) - {service, supervisor})
-    status = study(python, "submit:new", "check:new")
-    assert psutil.Process(status["service"]["pid"]).parent() == supervisor and is_running(supervisor.pid)
+    status = study(python, "transfer", "submit:new", "check:new")
+    assert not is_running(service.pid) and psutil.Process(status["service"]["pid"]).parent() == supervisor

@@ -148,6 +148,11 @@ def check(label):
         raise AssertionError("The unit did not fail.")
 
 
+def transfer():
+    first_manager().submit_units({"command": "echo far > out", "output_staging": "out"}).result(timeout=60)
+    assert Path("out").read_text() == "far\n"
+
+
 def add_pilot():
     first_manager().add_pilots(added := PilotManager(session).submit_pilots({"cores": 2}))
     added.wait(pilot.ACTIVE)
