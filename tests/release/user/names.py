@@ -46,7 +46,8 @@ def given_out(value):
 
 def reachable():
     public = [getattr(pilot, name) for name in pilot.__all__]
-    public += [pilot.dashboard.serve, *(each for name, each in vars(pilot.radical).items() if name[0] != "_")]
+    public += [each for each in vars(pilot.radical).values() if getattr(each, "__module__", "") == "pilot.radical"]
+    public.append(pilot.dashboard.serve)
     pending = [each if is_ours(each) or inspect.isfunction(each) else type(each) for each in public]
     found = {*map(pkgutil.resolve_name, UNANNOTATED), *map(vars(pilot.launchers).get, pilot.launchers.__all__)}
     while pending:
