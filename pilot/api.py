@@ -1,9 +1,7 @@
 """Every public name. `pilot` loads this on first use, so that agents and workers start without it."""
 
 from .client.api.handles import ComputePilot, ComputeUnit
-from .client.api.pilot_manager import PilotManager
-from .client.api.session import Session, list_sessions
-from .client.api.unit_manager import UnitManager
+from .client.api.session import PilotManager, Session, UnitManager, list_sessions
 from .client.describe.descriptions import ComputePilotDescription, ComputeUnitDescription
 from .client.describe.hints import PilotFields, UnitFields, UnitOptions
 from .client.describe.resources import Context

@@ -10,7 +10,9 @@ from urllib.parse import unquote, urlsplit
 
 from pydantic import field_validator
 
+from pilot.client.api.session import reconnect_at
 from pilot.client.connection.addresses import resolve_address
+from pilot.client.describe.hints import Uid
 
 from . import __version__, api
 from .api import *  # noqa: F403
@@ -93,7 +95,7 @@ class UnitManager(api.UnitManager):  # type: ignore[no-redef]
         super().__init__(session, api.SCHED_ROUND_ROBIN if scheduler is None else scheduler, *more, **options)
 
     @classmethod
-    def reconnect(cls, uid: Any, database_url: str | None = None, database_name: str | None = None) -> Self:
+    def reconnect(cls, uid: Uid, database_url: str | None = None, database_name: str | None = None) -> Self:
         return super().reconnect(uid, _url(database_url), database_name)
 
 
@@ -107,7 +109,7 @@ class Session(api.Session):  # type: ignore[no-redef]
         self,
         database_url: str | None = None,
         database_name: str | None = None,
-        uid: Any = None,
+        uid: Uid | None = None,
         name: str | None = None,
         resume: bool = False,
     ) -> None:
@@ -140,7 +142,7 @@ def _delete_if_closed(address: Address, name: str) -> None:
     with contextlib.closing(connect(address)) as backend:
         exists = SessionStore(backend, name).records.session() is not None
     if exists:
-        with contextlib.suppress(api.DoesNotExist), api.Session._at(address, name) as earlier:
+        with contextlib.suppress(api.DoesNotExist), reconnect_at(address, name) as earlier:
             if earlier.closed:
                 earlier.close(cleanup=True)
 

@@ -21,8 +21,8 @@ def pilot_home(tmp_path_factory, monkeypatch):
         monkeypatch.delenv(name, raising=False)
     yield folder
     for session in list(open_sessions):
-        with contextlib.suppress(PilotException), session._connection.hurry(0):
-            session._let_go()
+        with contextlib.suppress(PilotException), session._connection.giving_up_after(0):
+            session._disconnect()
     end_processes_of(folder)
 
 
@@ -63,7 +63,7 @@ def session(request):
         request.getfixturevalue("url")
     opened = Session()
     yield opened
-    with opened._connection.hurry(20):
+    with opened._connection.giving_up_after(20):
         opened.close()
 
 

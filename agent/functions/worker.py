@@ -159,8 +159,8 @@ class Worker:
                 raise ValueError("it takes more than 4 GiB. Write it to a file")
         except BaseException as error:
             reply = self._failure(error, context)
-        if worker_state.session is not None and not self._channel.forked:
-            worker_state.session._connection.settle()  # what it has submitted is safe before it counts as ended
+        if worker_state.await_submissions is not None and not self._channel.forked:
+            worker_state.await_submissions()  # what it has submitted is safe before it counts as ended
         return reply
 
     def _function(self, call: Call) -> Callable[..., Any]:
@@ -238,7 +238,7 @@ def _arguments(call: Call) -> tuple[tuple[Any, ...], dict[str, Any]]:
             if (data := call.inputs[position]) is not None:
                 loaded[uid] = pickle.loads(data)
             else:  # a long output, which is in a file; or a dropped result, for which this raises
-                from pilot.client.api.calls import unit_named
+                from pilot.client.api.session import unit_named
 
                 loaded[uid] = unit_named(os.environ["PILOT_SESSION_ID"], uid).result()
         return loaded[uid]

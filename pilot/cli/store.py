@@ -106,4 +106,4 @@ def pilots_of(session: "Session") -> list["ComputePilot"]:
     """All its pilots, oldest first. Autoscaled ones belong to no PilotManager."""
     managers = [*session.get_pilot_managers(), *session.get_unit_managers()]
     found = {pilot.uid: pilot for manager in managers for pilot in manager.get_pilots()}
-    return sorted(found.values(), key=lambda pilot: pilot.submission_time)
+    return sorted(found.values(), key=lambda pilot: pilot.state_history[0].timestamp)

@@ -8,25 +8,32 @@ import threading
 import weakref
 from collections.abc import Iterator
 from contextvars import ContextVar
+from functools import partial
 from types import TracebackType
-from typing import cast
 
 from msgspec.structs import replace
 
-from pilot.client.api import calls, futures
-from pilot.client.api.handles import ComputeUnit
-from pilot.client.api.session import Session, open_sessions
-from pilot.client.api.unit_manager import UnitManager
-from pilot.client.connection import waits
-from pilot.client.connection.connection import Connection
-from pilot.client.submit.drafts import Drafts
+from pilot.client.api import futures, unit_waits
+from pilot.client.api.handles import ComputeUnit, SessionConnection
+from pilot.client.api.session import (
+    Session,
+    UnitManager,
+    manager_types,
+    open_sessions,
+    session_named,
+    state_of,
+    worker_session,
+)
+from pilot.client.connection import stalls, waits
+from pilot.client.connection.connection import connection_of
+from pilot.client.connection.mirror import record_of
+from pilot.client.connection.outbox import Drafts
 from pilot.model.errors import BadParameter
 from pilot.model.states import FINAL, State
 from pilot.values import worker_state
 
-Target = tuple[Connection, str]  # with a manager's uid
+Target = tuple[SessionConnection, str]  # with a manager's uid
 
-private_sessions: weakref.WeakSet[Session] = weakref.WeakSet()  # each belongs to an Executor
 _targets: weakref.WeakKeyDictionary[Session, Target] = weakref.WeakKeyDictionary()
 _choosing = threading.RLock()
 
@@ -42,8 +49,8 @@ def innermost_session() -> Session | None:
     """This thread's, or else the process's."""
     found, thread = None, threading.current_thread()
     for session in reversed(open_sessions):
-        if session not in private_sessions and not session._only_read:
-            if session._opener is thread:
+        if (state := state_of(session)).takes_calls:
+            if state.opener is thread:
                 return session
             found = found or session
     return found
@@ -51,7 +58,7 @@ def innermost_session() -> Session | None:
 
 def default_target() -> Target:
     if worker_state.ticket_path is not None:
-        return calls.own_session()._connection, worker_state.lineage.manager
+        return state_of(worker_session()).connection, worker_state.lineage.manager
     if (session := innermost_session()) is not None and (target := _targets.get(session)) is not None:
         return target
     with _choosing:
@@ -59,7 +66,7 @@ def default_target() -> Target:
             session = Session()
             end_with_interpreter(session)
         if session not in _targets:
-            _targets[session] = session._connection, _first_manager(session).uid
+            _targets[session] = state_of(session).connection, _first_manager(session).uid
         return _targets[session]
 
 
@@ -76,27 +83,31 @@ def end_with_interpreter(session: Session) -> None:
 
 
 def _first_manager(session: Session) -> UnitManager:
+    state, (unit_manager, pilot_manager) = state_of(session), manager_types(session)
     if not (uids := session.list_unit_managers()):
-        manager = session._unit_manager(session)
+        manager = unit_manager(session)
     else:
-        manager = cast(UnitManager, session.get_unit_managers(uids[0]))
+        manager = session.get_unit_managers(uids[0])
         # Unless it is an earlier run's, which this run has not asked for, its pilots are the script's affair.
-        if not session._earlier.take_manager(manager.uid):
+        if not state.earlier.take_manager(manager.uid):
             return manager
-        if manager._record.rules or any(pilot._record.live for pilot in manager.get_pilots()):
+        if (
+            any(record_of(pilot).live for pilot in manager.get_pilots())
+            or state.connection.mirror.managers[manager.uid].rules
+        ):
             return manager
-    manager.add_pilots(session._pilot_manager(session).submit_pilots({}))
+    manager.add_pilots(pilot_manager(session).submit_pilots({}))
     return manager
 
 
 class _Batch:
     def __init__(self) -> None:
-        self.connection: Connection | None = None
+        self.connection: SessionConnection | None = None
         self.drafts = Drafts()
         self.units: list[ComputeUnit] = []
         self.ended = False  # an asyncio task that began inside the block may outlive it
 
-    def add(self, connection: Connection, drafts: Drafts) -> list[ComputeUnit]:
+    def add(self, connection: SessionConnection, drafts: Drafts) -> list[ComputeUnit]:
         if self.connection not in (None, connection):
             raise BadParameter("The calls in one batch() must go to one Session.")
         self.connection = connection
@@ -104,34 +115,28 @@ class _Batch:
         self.units += (units := connection.mirror.adopt(drafts.units))
         return units
 
-    def submit(self, connection: Connection) -> None:
+    def submit(self, connection: SessionConnection) -> None:
         units = self.drafts.units
         parents = {uid for unit in units for uid, _ in unit.parents} - {unit.uid for unit in units}
         if len(connection.units(parents)) < len(parents):  # names that are yet to be spawned
             connection.submit_later(self.drafts)
             connection.settle()
             return
-        session = calls.session_named(connection.store.uid)
-        session.get_unit_managers(units[0].manager)._await_sizes(units)
+        session_named(connection.store.uid)  # This raises if the Session was closed inside the block.
+        connection.refresh()
+        unit_waits.wait_for_pilot_sizes(connection, units[0].manager, units)
         connection.submit(self.drafts)
 
-    def abandon(self, connection: Connection, error: BaseException) -> None:
+    def abandon(self, connection: SessionConnection, error: BaseException) -> None:
         reason = f"its batch was not submitted, because of {type(error).__name__}: {error}"
-        with connection.mirror.changed:
-            for unit in self.units:
-                if not unit._record.entry:
-                    connection.mirror.units.pop(unit.uid, None)
-                    unit._record = replace(unit._record, state=State.CANCELED, reason=reason)
-                    for watcher in tuple(unit._own_hooks().watchers):
-                        watcher(unit)
-            connection.mirror.changed.notify_all()
+        connection.mirror.withdraw(self.units, reason)
 
 
 _batch: ContextVar[_Batch | None] = ContextVar("batch", default=None)
 _finishing: ContextVar[tuple[list[ComputeUnit], ...]] = ContextVar("finishing", default=())
 
 
-def send(connection: Connection, drafts: Drafts) -> list[ComputeUnit]:
+def send(connection: SessionConnection, drafts: Drafts) -> list[ComputeUnit]:
     if (gathering := _batch.get()) is not None and not gathering.ended:
         units = gathering.add(connection, drafts)
     else:
@@ -193,15 +198,17 @@ class finish:
 
         _finishing.reset(self._token)
         if error is None:
-            await asyncio.gather(*(asyncio.wrap_future(futures.ending(unit)) for unit in self._units))
+            await asyncio.gather(*(asyncio.wrap_future(futures.when_final(unit)) for unit in self._units))
             wait_for_all(self._units)
 
 
 def wait_for_all(units: list[ComputeUnit]) -> None:
     """Then raise the first failure. A cancelled unit counts only if none has failed, which would be the cause."""
-    for connection in dict.fromkeys(unit._connection for unit in units):
-        own = [unit for unit in units if unit._connection is connection]
-        waits.wait_for_handles(connection, own, lambda record: record.state in FINAL, None, own[0]._stall_test())
+    for connection in dict.fromkeys(connection_of(unit) for unit in units):
+        own = [unit for unit in units if connection_of(unit) is connection]
+        waits.wait_for_each(
+            connection, own, lambda record: record.state in FINAL, None, partial(stalls.stalled_units, connection)
+        )
     for state in (State.FAILED, State.CANCELED):
         for unit in units:
             if unit.state is state:

@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future
 from typing import Any, TypeVar
 
-from pilot.client.api.futures import follow
+from pilot.client.api.base_manager import open_connection
+from pilot.client.api.futures import listen
 from pilot.client.api.handles import ComputeUnit
-from pilot.client.api.pilot_manager import PilotManager
-from pilot.client.api.session import Session
-from pilot.client.api.unit_manager import UnitManager
+from pilot.client.api.session import PilotManager, Session, UnitManager, new_private_session, state_of
 from pilot.client.connection.addresses import resolve_address
+from pilot.client.connection.mirror import record_of
 from pilot.client.connection.waits import Deadline
 from pilot.client.describe.quantities import timeout_seconds
 from pilot.client.submit.drafts import Template
@@ -22,7 +22,7 @@ from pilot.model.errors import BadParameter, IncorrectState
 from pilot.model.messages import CancelUnits
 from pilot.model.states import State
 
-from .context import default_target, end_with_interpreter, innermost_session, private_sessions
+from .context import default_target, end_with_interpreter, innermost_session
 from .tasks import Task, checked_options
 
 T = TypeVar("T")
@@ -47,15 +47,15 @@ class UnitFuture(Future[T]):
         if self._begun is None:
             self._begun = self.set_running_or_notify_cancel()
 
-    def on_end(self, obstacle: BaseException | None) -> None:
-        cancelled = self.unit.state is State.CANCELED and self.unit._record.cause is None
+    def on_end(self, wait_error: BaseException | None) -> None:
+        cancelled = self.unit.state is State.CANCELED and record_of(self.unit).cause is None
         if cancelled:
             super().cancel()
         self.on_start()
         if self._begun:
             try:
-                if obstacle is not None or cancelled:
-                    raise obstacle or CancelledError(self.unit.reason)
+                if wait_error is not None or cancelled:
+                    raise wait_error or CancelledError(self.unit.reason)
                 value = self.unit.result()
             except BaseException as error:
                 self.set_exception(error)
@@ -89,7 +89,9 @@ class Executor(concurrent.futures.Executor):
         self._session: Session | None = None
         if pilot_fields:
             manager = self._own_manager(pilot_fields)
-        self._connection, self._manager = default_target() if manager is None else (manager._open(), manager.uid)
+        self._connection, self._manager = (
+            default_target() if manager is None else (open_connection(manager), manager.uid)
+        )
         self._pending: dict[UnitFuture[Any], None] = {}
         self._lock, self._shut = threading.RLock(), False
 
@@ -141,9 +143,8 @@ class Executor(concurrent.futures.Executor):
             self._session.__exit__(kind, error, trace)
 
     def _own_manager(self, pilot_fields: dict[str, Any]) -> UnitManager:
-        outer, session = innermost_session(), Session.__new__(Session)
-        private_sessions.add(session)
-        session._open(resolve_address(None, None) if outer is None else outer._connection.address, None, None, False)
+        outer = innermost_session()
+        session = new_private_session(resolve_address() if outer is None else state_of(outer).connection.address)
         try:
             manager = UnitManager(session)
             manager.add_pilots(PilotManager(session).submit_pilots(pilot_fields))
@@ -167,11 +168,11 @@ class Executor(concurrent.futures.Executor):
                 for unit in self._connection.submit_later(drafts):
                     futures.append(UnitFuture(self, unit))
                     self._pending[futures[-1]] = None
-                    follow(unit, futures[-1])
+                    listen(unit, futures[-1])
         return futures
 
     def _cancel(self, futures: Iterable[UnitFuture[Any]]) -> None:
-        fresh = [each for each in futures if not each.done() and not each.unit._record.tries]
+        fresh = [each for each in futures if not each.done() and not record_of(each.unit).tries]
         if (uids := [each.unit.uid for each in fresh if Future.cancel(each)]) and not self._connection.closed:
             self._connection.request(CancelUnits(self._manager, uids))
 

@@ -3,13 +3,15 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
-from pilot.client.api import calls
-from pilot.client.api.handles import ComputePilot, ComputeUnit
+from pilot.client.api.handles import ComputePilot, ComputeUnit, SessionConnection
+from pilot.client.api.session import state_of, worker_session
 from pilot.client.connection import stalls
+from pilot.client.connection.connection import connection_of
+from pilot.client.connection.outbox import Drafts
 from pilot.client.describe.arguments import uids_of
-from pilot.client.submit.drafts import Drafts, Template
+from pilot.client.submit.drafts import Template
 from pilot.model import messages
 from pilot.model.errors import BadParameter, IncorrectState
 from pilot.model.records import Manager
@@ -42,10 +44,12 @@ def reserve(
     if not any(asked.values()):
         raise BadParameter(f"reserve() needs something to hold: one of {', '.join(asked)}.")
     if pilot is None and worker_state.ticket_path is not None:
-        connection, uid = calls.own_session()._connection, os.environ["PILOT_ID"]
+        connection, uid = state_of(worker_session()).connection, os.environ["PILOT_ID"]
     else:
         uid = uids_of([pilot], "pilot")[0]
-        connection = pilot._connection if isinstance(pilot, ComputePilot) else default_target()[0]
+        connection = (
+            cast(SessionConnection, connection_of(pilot)) if isinstance(pilot, ComputePilot) else default_target()[0]
+        )
     chosen = checked_options(asked) | {"pilot": uid, "priority": _FIRST, "restartable": False, "name": "reservation"}
     template = Template(chosen | {"executable": "true", "held_by": connection.uid})
     manager = f"reservations.{uid}"

@@ -6,9 +6,8 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
-from pilot.client.api.handles import ComputeUnit
+from pilot.client.api.handles import ComputeUnit, SessionConnection
 from pilot.client.connection import stalls, waits
-from pilot.client.connection.connection import Connection
 from pilot.client.describe.quantities import timeout_seconds
 from pilot.model.errors import BadParameter
 from pilot.system.uids import new_uid
@@ -63,8 +62,13 @@ class TaskSpace:
     def __reduce__(self) -> tuple[Any, ...]:
         return TaskSpace, (self.name, self._token)
 
-    def _for_cache(self, key_of: Callable[[str], str]) -> object:
+    def __pilot_fingerprint__(self, key_of: Callable[[str], str]) -> object:
         return self.name
+
+
+def spawned_units(space: TaskSpace) -> dict[Index, ComputeUnit]:
+    """The units that this process has spawned in a space. `spawn` adds to this dict."""
+    return space._spawned
 
 
 def _part(given: Any) -> Any:
@@ -127,7 +131,7 @@ class TaskName:
         unit = self.unit(seconds)
         return unit.result(None if seconds is None else max(0.0, seconds - (time.monotonic() - began)))
 
-    def _await_spawn(self, connection: Connection, seconds: float | None) -> ComputeUnit:
+    def _await_spawn(self, connection: SessionConnection, seconds: float | None) -> ComputeUnit:
         mirror, deadline = connection.mirror, None if seconds is None else time.monotonic() + seconds
 
         def stall() -> str | None:
@@ -153,7 +157,7 @@ class TaskName:
 
         return await (self.space._spawned.get(self.index) or await asyncio.to_thread(self.unit))
 
-    def _for_cache(self, key_of: Callable[[str], str]) -> object:
+    def __pilot_fingerprint__(self, key_of: Callable[[str], str]) -> object:
         return key_of(self.uid)
 
 

@@ -6,14 +6,17 @@ from types import FunctionType
 from typing import Any
 
 from pilot.client.api.handles import ComputeUnit
+from pilot.client.connection.connection import connection_of
+from pilot.client.connection.mirror import record_of
+from pilot.client.connection.outbox import Drafts
 from pilot.client.describe.arguments import uids_of
-from pilot.client.submit.drafts import Drafts, Template
+from pilot.client.submit.drafts import Template
 from pilot.client.submit.function_packing import check_function, name_of
 from pilot.client.submit.submission import Drafter
 from pilot.model.errors import BadParameter
 
 from .context import default_target, send
-from .spaces import TaskName
+from .spaces import TaskName, spawned_units
 from .tasks import check_signature, checked_options
 
 
@@ -34,8 +37,8 @@ def spawn(task_name: Any = None, dependencies: Any = (), **options: Any) -> Any:
     def decorate(body: Callable[..., Any]) -> ComputeUnit:
         check_function(body)
         check_signature(body, (), {})
-        earlier = task_name and task_name.space._spawned.get(task_name.index)
-        if earlier and (earlier._record.entry or earlier.uid in earlier._connection.mirror.units):
+        earlier = task_name and spawned_units(task_name.space).get(task_name.index)
+        if earlier and (record_of(earlier).entry or earlier.uid in connection_of(earlier).mirror.units):
             raise BadParameter(f"{task_name} has been spawned already. Each name stands for one unit.")
         function, args, kwargs = _without_defaults(body)
         template = Template({"function": True, "name": task_name.name if task_name else name_of(body)} | chosen)
@@ -44,7 +47,7 @@ def spawn(task_name: Any = None, dependencies: Any = (), **options: Any) -> Any:
         Drafter(connection, manager, template, function).add(drafts, args, kwargs, task_name.uid if task_name else None)
         (unit,) = send(connection, drafts)
         if task_name is not None:
-            task_name.space._spawned[task_name.index] = unit
+            spawned_units(task_name.space)[task_name.index] = unit
         return unit
 
     return decorate

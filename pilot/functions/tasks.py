@@ -12,9 +12,10 @@ from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
 
 from pilot.client.api.handles import ComputeUnit
 from pilot.client.connection.connection import Connection
+from pilot.client.connection.outbox import Drafts
 from pilot.client.describe.arguments import uids_of
 from pilot.client.describe.descriptions import ComputeUnitDescription
-from pilot.client.submit.drafts import Drafts, Template
+from pilot.client.submit.drafts import Template
 from pilot.client.submit.function_packing import BadCall, check_function, is_importable, name_of
 from pilot.client.submit.submission import Drafter
 from pilot.model.errors import BadParameter, suggest
@@ -151,11 +152,11 @@ class Task(Generic[P, R]):
             template = self._template = Template({"function": True, "name": name_of(self.function)} | self.options)
         return Drafter(connection, manager, template, self._original).parts(calls, kwargs)
 
-    def _for_workers(self) -> tuple[Callable[..., Any], object]:
+    def __pilot_function__(self) -> tuple[Callable[..., Any], object]:
         """Its function, and what to pickle for that."""
         return self.function, _Named(f"{self._path()}.function") if is_importable(self._original) else self.function
 
-    def _for_cache(self, key_of: Callable[[str], str]) -> object:
+    def __pilot_fingerprint__(self, key_of: Callable[[str], str]) -> object:
         return self.function
 
     def _path(self) -> str:
@@ -166,7 +167,7 @@ class Task(Generic[P, R]):
             return pkgutil.resolve_name, (self._path(),)
         state: dict[str, Any] = self.__dict__ | {"_template": None, "_good_shapes": set()}
         if is_importable(self._original):
-            state["function"] = state["__wrapped__"] = self._for_workers()[1]
+            state["function"] = state["__wrapped__"] = self.__pilot_function__()[1]
         # The state comes second, since a recursive task's function refers to the task.
         return object.__new__, (type(self),), state
 

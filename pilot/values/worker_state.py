@@ -3,12 +3,8 @@
 import contextlib
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from msgspec import Struct
-
-if TYPE_CHECKING:
-    from pilot.client.api.session import Session
 
 
 class Lineage(Struct, frozen=True, array_like=True):
@@ -24,7 +20,8 @@ class Lineage(Struct, frozen=True, array_like=True):
 lineage = Lineage(os.urandom(8).hex())
 ticket_path: str | None = None  # of the agent, if this is a worker
 lender: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
-session: "Session | None" = None  # the unit's own, once it has been needed
+# Waits until the units that this worker has submitted are stored. It is set once the worker opens its Session.
+await_submissions: Callable[[], None] | None = None
 
 
 def lending() -> contextlib.AbstractContextManager[object]:

@@ -178,7 +178,7 @@ def test_the_disk_fills_under_mongod(small_disk, tmp_path):
             server.command("fsync")  # its next checkpoint, which it does not survive
         eventually(lambda: not server.running)
         gate.open()
-        with session._connection.hurry(0), pytest.raises(DatabaseError, match="Check that the server runs"):
+        with session._connection.giving_up_after(0), pytest.raises(DatabaseError, match="Check that the server runs"):
             manager.submit_units({"command": "true"})
 
         resize(small_disk, ROOMY)

@@ -1,114 +1,85 @@
 """What the handles of units and pilots share: states, waits and callbacks."""
 
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+from typing import Any, Self, TypeAlias, TypeVar
 
 from pilot.client.connection import waits
 from pilot.client.connection.callbacks import NO_DATA, Callback
+from pilot.client.connection.connection import Connected
+from pilot.client.connection.mirror import R
+from pilot.client.describe.hints import Duration
 from pilot.client.describe.quantities import timeout_seconds
 from pilot.model import history
-from pilot.model.records import Blob, Pilot, Unit
+from pilot.model.records import Unit
 from pilot.model.states import FINAL, State
 
 from .details import StateEntry, moment
 
-if TYPE_CHECKING:
-    from pilot.client.connection.connection import Connection
-
-R = TypeVar("R", Unit, Pilot)
-
-
-class Hooks:
-    """What few handles have, kept apart so that a million plain ones stay small."""
-
-    __slots__ = ("callbacks", "called", "values", "watchers")
-
-    def __init__(self) -> None:
-        self.callbacks: list[tuple[Callback, int]] = []  # each with the entry up to which it has been told
-        self.watchers: list[Callable[[Any], None]] = []  # run on every change, under the mirror's lock: be quick
-        self.called: list[StateEntry] = []
-        self.values: dict[Blob, bytes] = {}  # rescued before the Session was deleted
+Subject = TypeVar("Subject")
+Value = TypeVar("Value")
+States: TypeAlias = str | Iterable[str]
+"""A state such as `pilot.DONE` or its name, or several."""
+CallbackFunction: TypeAlias = Callable[[Subject, Value], object] | Callable[[Subject, Value, Any], object]
+"""A function of `(object, value)`, or of `(object, value, callback_data)`."""
 
 
-class Handle(Generic[R]):
-    __slots__ = ("__weakref__", "_connection", "_hooks", "_record")
-
-    def __init__(self, connection: "Connection", record: R) -> None:
-        self._connection = connection
-        self._record: R = record
-        self._hooks: Hooks | None = None
+class Handle(Connected[R]):
+    __slots__ = ()
 
     @property
     def uid(self) -> str:
+        """Its identifier, which finds it again from any process."""
         return self._record.uid
 
     @property
     def state(self) -> State:
+        """Its latest state. A background thread keeps this up to date, so reading it costs nothing."""
         return self._record.state
 
     @property
     def state_history(self) -> list[StateEntry]:
+        """Every state that it has been in, oldest first. Each entry equals its state, and has a `timestamp`."""
         return [StateEntry(state, when) for state, when, _ in history.steps(self._record.history)]
 
     @property
     def callback_history(self) -> list[StateEntry]:
         """The states that callbacks in this process have been called with, and when."""
-        return list(self._hooks.called) if self._hooks is not None else []
+        return [StateEntry(*each) for each in list(self._hooks.called)] if self._hooks is not None else []
 
     @property
     def submission_time(self) -> datetime | None:
+        """When the Session accepted it, in UTC. None while it is still on its way there."""
         return moment(history.first_time(self._record.history))
 
     @property
     def stop_time(self) -> datetime | None:
+        """When it reached its final state, in UTC. None until then."""
         return moment(history.last_time(self._record.history)) if self.state in FINAL else None
 
-    def wait(self, state: Any = FINAL, timeout: Any = None) -> State:
-        """Wait until it is in, or past, `state` (one or several), and return its state, also at the timeout."""
+    def wait(self, state: States | None = FINAL, timeout: Duration | None = None) -> State:
+        """Wait until it is in or past `state` (one or several), or is final.
+
+        Returns its state, also when `timeout` (seconds, or text such as "5m") has passed.
+        Without a timeout, raises Stalled if the wait can never end.
+        """
         test = waits.reached(state, isinstance(self._record, Unit))
-        waits.wait_for_handles(self._connection, [self], test, timeout_seconds(timeout), self._stall_test())
+        waits.wait_for_each(self._connection, [self], test, timeout_seconds(timeout), self._stall_test())
         return self.state
 
-    def register_callback(self, callback_function: Callable[..., Any], callback_data: Any = NO_DATA) -> None:
-        """Have `callback_function(self, state)` called with the present state, and then with each new one."""
-        callback, mirror = Callback(callback_function, callback_data), self._connection.mirror
+    def register_callback(self, callback_function: CallbackFunction[Self, State], callback_data: Any = NO_DATA) -> None:
+        """Have `callback_function(self, state)` called with the present state, and then with each new one.
+
+        Callbacks run in order on one background thread. `callback_data`, if given, is passed as a third argument.
+        """
+        callback = Callback(callback_function, callback_data)
         self._connection.require_open()
         if not self._record.entry:
             self._connection.settle()
-        with mirror.changed:
-            self._watched().callbacks.append((callback, self._record.entry))
-            mirror.callbacks.post(callback, self, self.state)
-
-    def _watch(self, watcher: Callable[[Self], None]) -> None:
-        """Call `watcher` now and on every change, under the mirror's lock. The handle is kept until it is final."""
-        with self._connection.mirror.changed:
-            self._watched().watchers.append(watcher)
-            watcher(self)
-
-    def _unwatch(self, watcher: Callable[[Self], None]) -> None:
-        with self._connection.mirror.changed:
-            if watcher in (watchers := self._own_hooks().watchers):
-                watchers.remove(watcher)
-
-    def _watched(self) -> Hooks:
-        if self.state not in FINAL:
-            self._connection.mirror.watched[self.uid] = self
-        return self._own_hooks()
-
-    def _own_hooks(self) -> Hooks:
-        with self._connection.mirror.changed:
-            if self._hooks is None:
-                self._hooks = Hooks()
-            return self._hooks
-
-    def _note_callback(self, state: State) -> None:
-        called = self._own_hooks().called
-        if not called or called[-1] != state:
-            called.append(StateEntry(state, time.time()))
+        self._connection.mirror.add_callback(self, callback)
 
     def _stall_test(self) -> Callable[[list[Any]], str | None]:
+        """Return a function that says why a wait for these records can never end."""
         raise NotImplementedError
 
     def _summary(self, *names: str) -> dict[str, Any]:

@@ -10,17 +10,21 @@ from collections import Counter
 from pilot.client.connection import waits
 from pilot.client.connection.addresses import url_unless_default
 from pilot.client.connection.connection import Connection
+from pilot.client.connection.mirror import record_of
 from pilot.model import messages
 from pilot.model.errors import DoesNotExist, PilotException
 from pilot.model.reasons import label
 from pilot.model.states import FINAL, State
+
+from .handles import SessionConnection
+from .unit_handle import keep_readable
 
 _CLOSE_TIMEOUT = 60.0
 _ERASE_TIMEOUT = 600.0
 _INTERRUPT_TIMEOUT = 5.0
 
 
-def terminate(connection: Connection, cleanup: bool) -> None:
+def terminate(connection: SessionConnection, cleanup: bool) -> None:
     """Cancel all that is unfinished, and wait until it has stopped."""
     try:
         connection.refresh()
@@ -32,7 +36,7 @@ def terminate(connection: Connection, cleanup: bool) -> None:
         if cleanup:
             _erase(connection)
         else:
-            connection.mirror.fold()  # so that the records are complete for queries and the cache
+            connection.mirror.fold()  # Queries and the cache read the records, not the journal.
     except KeyboardInterrupt:
         _say(connection, f"closing goes on in the background. To check: {_command(connection, 'status')}")
         raise
@@ -42,7 +46,7 @@ def interrupt(connection: Connection) -> None:
     """Stop the pilots on this machine and cancel nothing, whatever goes wrong meanwhile."""
     stopped = False
     try:
-        with contextlib.suppress(PilotException), connection.hurry(_INTERRUPT_TIMEOUT):
+        with contextlib.suppress(PilotException), connection.giving_up_after(_INTERRUPT_TIMEOUT):
             connection.request(messages.StopLocalPilots())
             stopped = True
             _await_pilots(connection, _INTERRUPT_TIMEOUT, only_local=True)
@@ -61,7 +65,8 @@ def interrupt(connection: Connection) -> None:
         )
 
 
-def sum_up_failures(connection: Connection) -> None:
+def print_failures(connection: Connection) -> None:
+    """Print how many units have failed, with the most common causes."""
     counts = connection.mirror.unit_counts()
     if not counts[State.FAILED]:
         return
@@ -74,22 +79,22 @@ def sum_up_failures(connection: Connection) -> None:
 
 
 def _await_pilots(connection: Connection, timeout: float, only_local: bool = False) -> bool:
-    pilots = [each for each in list(connection.mirror.pilots.values()) if each._record.spec.local or not only_local]
-    return waits.wait_until(connection, lambda: all(pilot.state in FINAL for pilot in pilots), timeout)
+    pilots = [each for each in list(connection.mirror.pilots.values()) if record_of(each).spec.local or not only_local]
+    return waits.wait_until(connection, lambda: all(record_of(pilot).state in FINAL for pilot in pilots), timeout)
 
 
-def rescue_handles(connection: Connection) -> None:
+def keep_handles_readable(connection: SessionConnection) -> None:
     """Fetch what the live handles name, so that they stay readable once the Session is deleted."""
     with connection.mirror.changed:
         units = list(connection.mirror.units.values())
     for unit in units:
-        unit._rescue()
+        keep_readable(unit)
 
 
-def _erase(connection: Connection) -> None:
-    rescue_handles(connection)
+def _erase(connection: SessionConnection) -> None:
+    keep_handles_readable(connection)
     folder = connection.folder
-    with contextlib.suppress(DoesNotExist):  # it may be gone before its answer is read
+    with contextlib.suppress(DoesNotExist):  # The Session may be gone before the answer is read.
         connection.request(messages.Close(erase=True))
     deadline = time.monotonic() + _ERASE_TIMEOUT
     while connection.store.records.session() is not None and time.monotonic() < deadline:

@@ -26,6 +26,7 @@ class StateEntry(str):
         return StateEntry, (self.state, self.timestamp.timestamp())
 
     def as_dict(self) -> dict[str, Any]:
+        """Return its `state` and `timestamp` as a dict."""
         return {"state": self.state, "timestamp": self.timestamp}
 
 
@@ -40,15 +41,29 @@ class _Fields(dict[str, Any]):
 
 
 class Usage(_Fields):
-    """`cpu_time` in seconds and `peak_memory` in bytes."""
+    """What a unit used: `cpu_time` in seconds and `peak_memory` in bytes."""
+
+    cpu_time: float
+    peak_memory: int
 
 
 class AttemptEntry(_Fields):
-    """`pilot_id`, `start_time`, `stop_time`, `exit_code`, `reason` and `locations`."""
+    """One try of a unit. While it runs, it has no `stop_time`, `exit_code` or `reason`."""
+
+    pilot_id: str
+    start_time: datetime
+    stop_time: datetime | None
+    exit_code: int | None
+    reason: str | None
+    locations: list["Location"]
 
 
 class Location(_Fields):
-    """`node` (a host name), `cores` (ids; empty if unpinned) and `gpus` (ids)."""
+    """Where a try ran: `node` (a host name), `cores` (ids; empty if unpinned) and `gpus` (ids)."""
+
+    node: str
+    cores: list[int]
+    gpus: list[str]
 
     @classmethod
     def of(cls, place: Place, pilot: Pilot) -> Self:

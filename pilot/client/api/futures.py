@@ -3,109 +3,109 @@
 import threading
 from collections import deque
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from pilot.client.connection import stalls, waits
+from pilot.client.connection.connection import Connected, Connection, connection_of
+from pilot.client.connection.mirror import record_of
+from pilot.model.records import Unit
 from pilot.model.states import FINAL, State
 
-if TYPE_CHECKING:
-    from pilot.client.connection.connection import Connection
 
-    from .handles import ComputeUnit
-
-
-class Follower(Protocol):
+class Listener(Protocol):
     def on_start(self) -> None: ...
 
-    def on_end(self, obstacle: BaseException | None) -> None:
-        """The unit is final, unless there is an `obstacle` to that."""
+    def on_end(self, error: BaseException | None) -> None:
+        """The unit is final, or else `error` says why the wait for it has failed."""
 
 
-class _Relay:
-    """One thread for a Session, for as long as any unit is followed. It does what may not be done under a lock."""
+class _Notifier:
+    """A thread that calls a Session's listeners, which must not run under the mirror's lock. It ends with the last."""
 
-    def __init__(self, connection: "Connection") -> None:
+    def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._followed: dict[ComputeUnit, list[Follower]] = {}  # all this is under the mirror's lock
-        self._changed: deque[ComputeUnit] = deque()
+        self._listeners: dict[Connected[Unit], list[Listener]] = {}  # The mirror's lock guards this and `_changed`.
+        self._changed: deque[Connected[Unit]] = deque()
         self._watcher = self._note
 
-    def add(self, unit: "ComputeUnit", follower: Follower) -> None:
-        if unit in self._followed:
-            self._followed[unit].append(follower)
+    def add(self, unit: Connected[Unit], listener: Listener) -> None:
+        if unit in self._listeners:
+            self._listeners[unit].append(listener)
             return
-        self._followed[unit] = [follower]
-        unit._watch(self._watcher)
+        self._listeners[unit] = [listener]
+        self._connection.mirror.watch(unit, self._watcher)
         if self._changed:
             self._connection.mirror.changed.notify_all()
 
     def run(self) -> None:
         connection, changed = self._connection, self._changed
         while True:
-            obstacle = None
+            error = None
             try:
                 waits.wait_until(connection, lambda: bool(changed), None, self._stall)
-            except Exception as error:
-                obstacle = error
+            except Exception as raised:
+                error = raised
             with connection.mirror.changed:
-                units = dict.fromkeys(self._followed if obstacle else changed)
+                units = dict.fromkeys(self._listeners if error else changed)
                 changed.clear()
-                started = [each for unit in units if unit.state not in FINAL for each in self._followed.get(unit, ())]
-                ended = [(unit, self._drop(unit)) for unit in units if obstacle or unit.state in FINAL]
-                if last := not self._followed:
-                    del _relays[connection]
-            for follower in () if obstacle else started:
-                follower.on_start()
-            for unit, followers in ended:
-                for follower in followers:
-                    follower.on_end(None if unit.state in FINAL else obstacle)
+                running = [unit for unit in units if record_of(unit).state not in FINAL]
+                started = [each for unit in running for each in self._listeners.get(unit, ())]
+                ended = [(unit, self._drop(unit)) for unit in units if error or record_of(unit).state in FINAL]
+                if last := not self._listeners:
+                    del _notifiers[connection]
+            for listener in () if error else started:
+                listener.on_start()
+            for unit, listeners in ended:
+                for listener in listeners:
+                    listener.on_end(None if record_of(unit).state in FINAL else error)
             if last:
                 return
 
-    def _note(self, unit: "ComputeUnit") -> None:
-        if (state := unit.state) in FINAL or state is State.EXECUTING:
+    def _note(self, unit: Connected[Unit]) -> None:
+        if (state := record_of(unit).state) in FINAL or state is State.EXECUTING:
             self._changed.append(unit)
 
-    def _drop(self, unit: "ComputeUnit") -> list[Follower]:
-        unit._unwatch(self._watcher)
-        return self._followed.pop(unit, [])
+    def _drop(self, unit: Connected[Unit]) -> list[Listener]:
+        self._connection.mirror.unwatch(unit, self._watcher)
+        return self._listeners.pop(unit, [])
 
     def _stall(self) -> str | None:
         with self._connection.mirror.changed:
-            records = [unit._record for unit in self._followed]
+            records = [record_of(unit) for unit in self._listeners]
         return stalls.stalled_units(self._connection, records)
 
 
-_relays: dict["Connection", _Relay] = {}
+_notifiers: dict[Connection, _Notifier] = {}
 
 
-def follow(unit: "ComputeUnit", follower: Follower) -> None:
-    connection = unit._connection
+def listen(unit: Connected[Unit], listener: Listener) -> None:
+    """Have `listener` told, on a background thread, when the unit starts and when it ends."""
+    connection = connection_of(unit)
     with connection.mirror.changed:
-        if (relay := _relays.get(connection)) is None:
-            relay = _relays[connection] = _Relay(connection)
-            threading.Thread(target=relay.run, name="pilot-futures", daemon=True).start()
-        relay.add(unit, follower)
+        if (notifier := _notifiers.get(connection)) is None:
+            notifier = _notifiers[connection] = _Notifier(connection)
+            threading.Thread(target=notifier.run, name="pilot-futures", daemon=True).start()
+        notifier.add(unit, listener)
 
 
-class _Ending(Future[None]):
+class _FinalFuture(Future[None]):
     def on_start(self) -> None:
         pass
 
-    def on_end(self, obstacle: BaseException | None) -> None:
+    def on_end(self, error: BaseException | None) -> None:
         if not self.set_running_or_notify_cancel():
             return
-        if obstacle is None:
+        if error is None:
             self.set_result(None)
         else:
-            self.set_exception(obstacle)
+            self.set_exception(error)
 
 
-def ending(unit: "ComputeUnit") -> Future[None]:
-    """Done once the unit is final."""
-    future = _Ending()
-    if unit.state in FINAL:
+def when_final(unit: Connected[Unit]) -> Future[None]:
+    """Return a future that is done once the unit is final."""
+    future = _FinalFuture()
+    if record_of(unit).state in FINAL:
         future.on_end(None)
     else:
-        follow(unit, future)
+        listen(unit, future)
     return future

@@ -4,23 +4,28 @@ import json
 import time
 from collections.abc import Callable
 from datetime import datetime
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pilot.client.connection import stalls
+from pilot.client.describe.descriptions import ComputePilotDescription
+from pilot.client.describe.hints import Directives
 from pilot.client.views.notebook import pilot_html
-from pilot.launchers import Launch, launcher_for
+from pilot.launchers import launcher_for
 from pilot.model import messages
 from pilot.model.records import Pilot
 from pilot.model.states import FINAL
 
+from . import staging
 from .base_handle import Handle
 from .details import moment
 
-if TYPE_CHECKING:
-    from pilot.client.describe.descriptions import ComputePilotDescription
-
 
 class ComputePilot(Handle[Pilot]):
+    """A live view of one pilot: the cores, memory and GPUs that were acquired once, to run units in.
+
+    `PilotManager.submit_pilots` returns these. One stays readable after its Session has ended.
+    """
+
     __slots__ = ()
 
     def __repr__(self) -> str:
@@ -40,21 +45,26 @@ class ComputePilot(Handle[Pilot]):
 
     @property
     def name(self) -> str | None:
+        """The `name` of its description, if it has one."""
         return self._record.spec.name
 
     @property
-    def description(self) -> "ComputePilotDescription":
-        from pilot.client.describe.descriptions import ComputePilotDescription
-
+    def description(self) -> ComputePilotDescription:
+        """A new copy of the description that it was submitted with."""
         return ComputePilotDescription.restored(json.loads(self._record.spec.description))
 
     @property
     def resource(self) -> str:
+        """The `resource` of its description, such as "localhost", a URL or the label of a resource config."""
         return self.description.resource
 
     @property
     def resource_detail(self) -> dict[str, Any]:
-        """What the pilot turned out to have. Its `nodes` are empty until its agents have reported."""
+        """What the pilot turned out to have. Its `nodes` are empty until its agents have reported.
+
+        The other keys are `cores`, `cores_per_node`, `memory` (bytes), `gpus`, `slots_per_gpu`, `job` and `time_left`
+        (seconds).
+        """
         record = self._record
         nodes = [
             {name: getattr(node, name) for name in ("host", "pid", "cores", "memory", "python")}
@@ -75,10 +85,12 @@ class ComputePilot(Handle[Pilot]):
 
     @property
     def reason(self) -> str | None:
+        """Why it waits or has ended, in words. None if there is nothing to explain."""
         return self._record.reason
 
     @property
     def start_time(self) -> datetime | None:
+        """When it became Active, in UTC. None until then."""
         return moment(self._record.active_at)
 
     @property
@@ -89,7 +101,8 @@ class ComputePilot(Handle[Pilot]):
     @property
     def stderr(self) -> str:
         """The end of what its agents and set-up lines printed."""
-        return self._record.log if self.state in FINAL else launcher_for(self._launch()).log()
+        record = self._record
+        return record.log if record.state in FINAL else launcher_for(staging.launch_of(self._connection, record)).log()
 
     @property
     def stdout(self) -> str:
@@ -98,25 +111,24 @@ class ComputePilot(Handle[Pilot]):
 
     @property
     def log(self) -> list[str]:
+        """The lines of `stderr`, followed by its `reason`."""
         return self.stderr.splitlines() + ([self.reason] if self.reason else [])
 
     def cancel(self) -> None:
-        """Have it stop. Its units go back to their manager."""
+        """Ask it to stop, and do not wait. Its units go back to their manager."""
         self._connection.request(messages.CancelPilots([self.uid]))
 
-    def stage_in(self, directives: Any) -> None:
-        """Put files on the pilot's side, for units to link or copy from `staging:///`."""
-        from .staging import stage_in
+    def stage_in(self, directives: Directives) -> None:
+        """Put files on the pilot's host, for units to link or copy from `staging:///`.
 
-        stage_in(self, directives)
+        This waits for the pilot's folder, and returns once the files are there. Relative targets lie in `staging:///`.
+        Raises DoesNotExist for a missing source, IncorrectState if the pilot has ended, or StagingError.
+        """
+        staging.stage_in(self, directives)
 
     def as_dict(self) -> dict[str, Any]:
+        """Return its uid, name, state, reason, times, sandbox, `resource` and `resource_detail` as a dict."""
         return self._summary("resource", "resource_detail")
-
-    def _launch(self) -> Launch:
-        connection = self._connection
-        folder = connection.folder / "pilots" / self.uid
-        return Launch(connection.store.uid, self.uid, self._record.spec, connection.address, folder)
 
     def _stall_test(self) -> Callable[[list[Any]], str | None]:
         since = time.monotonic()

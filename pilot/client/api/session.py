@@ -1,52 +1,118 @@
-"""A Session: the managers, pilots and units that belong together, and how a script's part in them ends."""
+"""The Session and its managers, and the Sessions that are open in this process.
 
+These classes name one another, so they stand in one module. The managers' methods are in their own files.
+"""
+
+# A uid is a `str`, and so an `Iterable[str]` too. The first overload that matches is the right one.
+# mypy: disable-error-code="overload-overlap"
 import contextlib
+import copyreg
 import os
-import socket
 import sys
 import threading
-import time
-from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
+from pathlib import Path
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, TypeVar, overload
 
-from msgspec.msgpack import encode
-from msgspec.structs import replace
+from msgspec.msgpack import decode
 
 from pilot.client.connection import waits
 from pilot.client.connection.addresses import resolve_address
-from pilot.client.connection.connection import Connection
+from pilot.client.connection.connection import connection_of
 from pilot.client.describe.arguments import like, uids_of
-from pilot.client.describe.resources import Context, Resources
+from pilot.client.describe.hints import Uid, Uids
+from pilot.client.describe.resources import Context
 from pilot.client.views.notebook import session_html
 from pilot.client.views.status import status_of
-from pilot.launchers.environment import SubmitEnvironment
-from pilot.model import messages, records
+from pilot.launchers.base import AgentTicket
+from pilot.model import messages
 from pilot.model.errors import BadParameter, DoesNotExist, IncorrectState, PilotException
-from pilot.model.records import PilotSpec
-from pilot.model.states import State
-from pilot.model.work import file_name
+from pilot.model.records import Manager
+from pilot.model.scheduler import Scheduler
 from pilot.store import connect
 from pilot.store.address import Address
 from pilot.store.records import all_sessions, session_of_manager
-from pilot.store.session_store import SessionStore
-from pilot.system.state_folder import home
 from pilot.system.uids import new_uid
+from pilot.values import pickling, worker_state
 
-from . import closing
-from .base_manager import BaseManager
-from .pilot_manager import PilotManager
-from .resumption import Resumption
-from .unit_manager import UnitManager
+from . import closing, unit_waits
+from .base_manager import BaseManager, create_manager
+from .handles import ComputeUnit
+from .pilot_manager import BasePilotManager
+from .session_state import SessionState
+from .unit_manager import BaseUnitManager, unit_manager_record
 
+M = TypeVar("M", bound="PilotManager | UnitManager")
 _MOST_NAME_LENGTH = 200
-open_sessions: list["Session"] = []  # innermost last
+open_sessions: list["Session"] = []  # The innermost is last.
+_worker_session: "Session | None" = None
+_opening = threading.Lock()
+
+
+class PilotManager(BasePilotManager):
+    """Starts and stops the pilots of a Session."""
+
+    def __init__(self, session: "Session") -> None:
+        """Make a manager in `session`. With `resume=True`, take up the earlier run's next one instead."""
+        state = state_of(session)
+        self.session = session
+        """The Session that it belongs to."""
+        uid = state.earlier.manager(of_units=False) or f"pmgr.{new_uid()}"
+        super().__init__(state, create_manager(state, Manager(uid)))
+
+
+class UnitManager(BaseUnitManager):
+    """Takes units, and has its scheduler place them on the pilots that were added to it."""
+
+    def __init__(
+        self,
+        session: "Session",
+        scheduler: str | type[Scheduler] | None = None,
+        input_transfer_workers: int = 2,
+        output_transfer_workers: int = 2,
+        raise_insufficient: bool = True,
+    ) -> None:
+        """Make a manager in `session`. With `resume=True`, take up the earlier run's next one instead.
+
+        `scheduler` is a name such as SCHED_ROUND_ROBIN, "module:Class", or a subclass of Scheduler. The default is
+        backfilling. The two counts of workers limit how many transfers of files run at once. Without
+        `raise_insufficient`, a unit that is too large for all its pilots waits, and is not refused.
+        """
+        state = state_of(session)
+        self.session = session
+        """The Session that it belongs to."""
+        workers = input_transfer_workers, output_transfer_workers
+        record, blobs = unit_manager_record(scheduler, *workers, raise_insufficient)
+        record.uid = state.earlier.manager(of_units=True) or record.uid
+        super().__init__(state, create_manager(state, record, blobs))
+
+    @classmethod
+    def reconnect(cls, uid: Uid, database_url: str | None = None, database_name: str | None = None) -> Self:
+        """Return the manager with this uid, with its scheduler, pilots and units, from any process.
+
+        This opens its Session, which is `manager.session`. Raises DoesNotExist if the store has no such manager.
+        """
+        uid, address = uids_of([uid], "UnitManager")[0], resolve_address(database_url, database_name)
+        with contextlib.closing(connect(address)) as backend:
+            found = session_of_manager(backend, uid)
+        if found is None:
+            raise DoesNotExist(f"The store {address} has no manager {uid!r}. Check the uid and the database_url.")
+        # Looking at earlier work must not draw tasks away from the Session of an open `with` block.
+        session = Session._at(address, found, outermost=True)
+        if uid not in session.list_unit_managers():
+            session.detach()
+            raise DoesNotExist(f"{uid} is not a UnitManager.")
+        return _existing_manager(cls, session, uid)
 
 
 class Session:
-    """`name` makes a new Session with that uid, `uid` reconnects, and `resume` makes or reopens a named one."""
+    """The managers, pilots and units that belong together. They are kept in a store, and outlive this process.
+
+    A `with` block waits for all units as it ends, and then closes the Session. After an exception it stops the local
+    pilots and keeps the units, so that the script can be resumed. A Session that was opened by `uid` only detaches.
+    """
 
     _unit_manager = UnitManager
     _pilot_manager = PilotManager
@@ -55,46 +121,30 @@ class Session:
         self,
         database_url: str | None = None,
         database_name: str | None = None,
-        uid: Any = None,
+        uid: Uid | None = None,
         name: str | None = None,
         resume: bool = False,
     ) -> None:
+        """Make a new Session, or open an existing one.
+
+        `database_url` is "sqlite:///path", "mongodb://host/database" or "managed". It defaults to `$PILOT_DB_URL`,
+        or else to a SQLite file in the state folder. `name` becomes the new Session's uid, and raises BadParameter if
+        it is taken, unless `resume` is set to reopen that Session. `uid` reconnects, or raises DoesNotExist.
+        """
         uid = None if uid is None else uids_of([uid], "Session")[0]
         _check_identity(uid, name, bool(resume))
-        self._open(resolve_address(database_url, database_name), uid, name, bool(resume))
+        self._open(SessionState(resolve_address(database_url, database_name), uid, name, bool(resume)), bool(resume))
 
-    def _open(self, address: Address, uid: str | None, name: str | None, resume: bool, outermost: bool = False) -> None:
-        backend = connect(address)
-        try:
-            store = SessionStore(backend, uid or name or f"session.{datetime.now():%Y%m%d-%H%M%S}.{new_uid()[:6]}")
-            is_new = uid is None and _create(store, name)
-            if uid is not None and store.records.session() is None:
-                raise DoesNotExist(
-                    f"The store {address} has no Session {uid!r}. list_sessions() names those that it has."
-                )
-            if uid is None and not is_new and not resume:
-                raise BadParameter(
-                    f"A Session named {name!r} exists already. Choose another name, carry on with resume=True, "
-                    f"or look at it with Session(uid={name!r})."
-                )
-            self._connection = connection = Connection(address, store)
-        except BaseException:
-            backend.close()
-            raise
-        self._reconnected = uid is not None and not resume
-        self._only_read = self._reconnected and self.closed  # it can take no calls
-        self._resources, self._lock = Resources(), threading.RLock()
-        self._managers: dict[str, BaseManager] = {}
-        mirror = connection.mirror
-        with mirror.changed:
-            self._earlier = Resumption(mirror.manager_records(), mirror.pilots.values()) if resume else Resumption()
-        self._opener = None if outermost else threading.current_thread()
+    def _open(self, state: SessionState, resume: bool = False, outermost: bool = False) -> None:
+        self._state, self._connection, self._lock = state, state.connection, threading.RLock()
+        if outermost:
+            state.opener = None
         open_sessions.insert(0 if outermost else sys.maxsize, self)
         try:
-            if resume and not is_new:
-                connection.request(messages.Reopen())
-            elif is_new or connection.has_work():
-                connection.attach()
+            if resume and not state.is_new:
+                state.connection.request(messages.Reopen())
+            elif state.is_new or state.connection.has_work():
+                state.connection.attach()
         except BaseException:
             self._abandon()
             raise
@@ -102,27 +152,21 @@ class Session:
     @classmethod
     def _at(cls, address: Address, uid: str, outermost: bool = False) -> Self:
         session = cls.__new__(cls)
-        session._open(address, uid, None, False, outermost)
+        session._open(SessionState(address, uid, None, False), outermost=outermost)
         return session
 
-    @classmethod
-    def _of_manager(cls, manager: str, database_url: str | None, database_name: str | None) -> Self:
-        address = resolve_address(database_url, database_name)
-        with contextlib.closing(connect(address)) as backend:
-            uid = session_of_manager(backend, manager)
-        if uid is None:
-            raise DoesNotExist(f"The store {address} has no manager {manager!r}. Check the uid and the database_url.")
-        return cls._at(address, uid, outermost=True)  # a look at old work must not take the calls of an open block
-
     def __repr__(self) -> str:
-        counts = ", ".join(f"{count} {state}" for state, count in self._counts().items()) or "no units"
+        units = self._connection.mirror.unit_counts()
+        counts = ", ".join(f"{count} {state}" for state, count in units.items()) or "no units"
         return f"<Session {self.uid!r} on {self._connection.address}: {counts}>"
 
     def _repr_html_(self) -> str:
-        return session_html(self._connection.mirror.session, self._counts(), self._connection.mirror.pilot_records())
+        mirror = self._connection.mirror
+        return session_html(mirror.session, mirror.unit_counts(), mirror.pilot_records())
 
     @property
     def uid(self) -> str:
+        """Its identifier. `Session(uid=...)` reconnects with it from any process."""
         return self._connection.store.uid
 
     @property
@@ -132,6 +176,7 @@ class Session:
 
     @property
     def created(self) -> datetime:
+        """When it was first made, in UTC."""
         return datetime.fromtimestamp(self._connection.mirror.session.created, UTC)
 
     @property
@@ -140,51 +185,72 @@ class Session:
         return self._connection.mirror.session.closed
 
     def as_dict(self) -> dict[str, Any]:
+        """Return its `uid`, `name`, `created`, `closed`, `database_url` (without password) and `database_name`."""
         address = self._connection.address
         own = {name: getattr(self, name) for name in ("uid", "name", "created", "closed")}
         return own | {"database_url": str(address), "database_name": address.database}
 
     def status(self) -> dict[str, Any]:
-        """Its service, its units by state and its pilots, as plain JSON values."""
+        """Return its `uid`, `closed`, `service`, `units` (counts by state) and `pilots`, as plain JSON values."""
         return status_of(self._connection)
 
     def list_unit_managers(self) -> list[str]:
+        """Return the uids of its UnitManagers, oldest first."""
         self._connection.require_open()
         self._connection.refresh()
-        return [manager.uid for manager in self._manager_records() if manager.scheduler]
+        return [manager.uid for manager in self._connection.mirror.manager_records() if manager.scheduler]
 
     def list_pilot_managers(self) -> list[str]:
+        """Return the uids of its PilotManagers, oldest first."""
         self._connection.require_open()
         self._connection.refresh()
-        return [manager.uid for manager in self._manager_records() if not manager.scheduler]
+        return [manager.uid for manager in self._connection.mirror.manager_records() if not manager.scheduler]
 
-    def get_unit_managers(self, unit_manager_ids: Any = None) -> Any:
+    @overload
+    def get_unit_managers(self, unit_manager_ids: Uid) -> UnitManager: ...
+    @overload
+    def get_unit_managers(self, unit_manager_ids: Iterable[Uid] | None = None) -> list[UnitManager]: ...
+    def get_unit_managers(self, unit_manager_ids: Uids | None = None) -> object:
+        """Return the UnitManager with this uid, or a list for several or by default all. Raises DoesNotExist."""
         return self._get_managers(self._unit_manager, self.list_unit_managers(), unit_manager_ids)
 
-    def get_pilot_managers(self, pilot_manager_ids: Any = None) -> Any:
+    @overload
+    def get_pilot_managers(self, pilot_manager_ids: Uid) -> PilotManager: ...
+    @overload
+    def get_pilot_managers(self, pilot_manager_ids: Iterable[Uid] | None = None) -> list[PilotManager]: ...
+    def get_pilot_managers(self, pilot_manager_ids: Uids | None = None) -> object:
+        """Return the PilotManager with this uid, or a list for several or by default all. Raises DoesNotExist."""
         return self._get_managers(self._pilot_manager, self.list_pilot_managers(), pilot_manager_ids)
 
     def add_resource_config(self, config_or_path: Mapping[str, Any] | str | os.PathLike[str]) -> None:
-        self._resources.add_config(config_or_path)
+        """Add resource configs from a dict or a file. A pilot's `resource` may then be one of their labels."""
+        self._state.resources.add_config(config_or_path)
 
     def get_resource_config(self, label: str) -> dict[str, Any]:
-        return self._resources.config(label)
+        """Return the resource config with this label as a dict."""
+        return self._state.resources.config(label)
 
     def add_context(self, context: Context) -> None:
-        self._resources.add_context(context)
+        """Add SSH credentials, for the pilots that are submitted from now on."""
+        self._state.resources.add_context(context)
 
     def list_contexts(self) -> list[Context]:
-        return list(self._resources.contexts)
+        """Return the contexts that were added in this process."""
+        return list(self._state.resources.contexts)
 
     def detach(self) -> None:
-        """Let go of the Session in this process. Its work goes on."""
+        """Disconnect this process, once all that it has submitted is stored. The Session's work goes on."""
         try:
             self._connection.settle()
         finally:
-            self._let_go()
+            self._disconnect()
 
     def close(self, cleanup: bool = False, terminate: bool = True) -> None:
-        """Cancel unfinished units and pilots; `cleanup` deletes the records too. Without `terminate`, only detach."""
+        """Cancel the unfinished units and pilots, wait until they have stopped, and disconnect.
+
+        `cleanup` also deletes the Session from the store. With `terminate=False`, this is `detach`.
+        Handles stay readable either way.
+        """
         connection = self._connection
         if terminate is not None and not terminate:
             if cleanup:
@@ -195,13 +261,13 @@ class Session:
                 closing.terminate(connection, cleanup)
             except (IncorrectState, DoesNotExist):
                 if not connection.closed and connection.store.records.session() is not None:
-                    raise  # otherwise another thread or process got there first
+                    raise  # Otherwise another thread or process has closed or deleted it first.
             finally:
-                self._let_go()
-        elif cleanup and self.closed:  # as after a `with` block
+                self._disconnect()
+        elif cleanup and self.closed:  # It was closed earlier, as by a `with` block.
             with contextlib.suppress(DoesNotExist), self._at(connection.address, self.uid) as again:
                 if again.closed and again.created == self.created:
-                    closing.rescue_handles(connection)
+                    closing.keep_handles_readable(connection)
                     again.close(cleanup=True)
 
     def __enter__(self) -> Self:
@@ -212,16 +278,17 @@ class Session:
     ) -> None:
         if self._connection.closed:
             return
-        if self._reconnected:
+        unfinished = self._state.count_unfinished
+        if self._state.reconnected:
             self.detach()
-        elif error is not None and not (isinstance(error, SystemExit) and not error.code and not self._unfinished()):
+        elif error is not None and not (isinstance(error, SystemExit) and not error.code and not unfinished()):
             self._interrupt()
         else:
             try:
-                while self._unfinished() or not self._connection.outbox.empty:
-                    for manager in self.get_unit_managers():
-                        manager._wait_for_all(None)
-                closing.sum_up_failures(self._connection)
+                while unfinished() or not self._connection.outbox.empty:
+                    for manager in self.list_unit_managers():
+                        unit_waits.wait_for_all(self._connection, manager, waits.Deadline(None), progress=False)
+                closing.print_failures(self._connection)
             except BaseException:
                 self._interrupt()
                 raise
@@ -234,56 +301,98 @@ class Session:
             self._abandon()
 
     def _abandon(self) -> None:
-        """Let go at once, even of a store that is away."""
-        with contextlib.suppress(PilotException), self._connection.hurry(0):
-            self._let_go()
+        """Disconnect at once, even if the store is unreachable."""
+        with contextlib.suppress(PilotException), self._connection.giving_up_after(0):
+            self._disconnect()
 
-    def _let_go(self) -> None:
+    def _disconnect(self) -> None:
         with contextlib.suppress(ValueError):
             open_sessions.remove(self)
         self._connection.close()
 
-    def _counts(self) -> Counter[State]:
-        return self._connection.mirror.unit_counts()
-
-    def _unfinished(self) -> int:
-        """0 only if no callback is left that could submit more."""
-        while True:
-            seen = self._manager_records()
-            waits.await_callbacks(self._connection, None)
-            self._connection.refresh()
-            managers = self._manager_records()
-            if (count := sum(manager.unfinished for manager in managers)) or managers == seen:
-                return count
-
-    def _manager_records(self) -> list[records.Manager]:
-        return self._connection.mirror.manager_records()
-
-    def _get_managers(self, kind: type[BaseManager], known: list[str], given: Any) -> Any:
+    def _get_managers(self, kind: type[M], known: list[str], given: object) -> object:
         uids = known if given is None else uids_of(given, kind.__name__)
         if missing := [uid for uid in uids if uid not in known]:
             raise DoesNotExist(f"The Session {self.uid!r} has no {kind.__name__} {missing[0]!r}. It has: {known}.")
         with self._lock:
-            return like(given, [self._managers.get(uid) or kind._existing(self, uid) for uid in uids])
-
-    def _pilot_specs(self, descriptions: list[Any]) -> list[PilotSpec]:
-        specs = [self._resources.spec(description, self._connection.address) for description in descriptions]
-        try:
-            encode(specs)
-        except UnicodeEncodeError as error:
-            raise BadParameter(f"A pilot's description must be valid UTF-8, and {error.object!r:.80} is not.") from None
-        origin = (
-            SubmitEnvironment.capture(self._connection.address).save(self._connection.folder / "origins" / new_uid())
-            if specs
-            else None
-        )
-        return [replace(spec, origin=origin) for spec in specs]
+            return like(given, [self._state.managers.get(uid) or _existing_manager(kind, self, uid) for uid in uids])
 
 
 def list_sessions(database_url: str | None = None, database_name: str | None = None) -> list[str]:
-    """The uids of the Sessions in a store, oldest first."""
+    """Return the uids of the Sessions in a store, oldest first. The arguments are those of `Session`."""
     with contextlib.closing(connect(resolve_address(database_url, database_name))) as backend:
         return [session.uid for session in all_sessions(backend)]
+
+
+def state_of(session: Session) -> SessionState:
+    """Return the inside of a Session. Raises BadParameter for anything else."""
+    if not isinstance(session, Session):
+        raise BadParameter(f"session must be a Session, not {session!r:.80}.")
+    return session._state
+
+
+def reconnect_at(address: Address, uid: str) -> Session:
+    """Like `Session(uid=uid)`, for a store whose address has been resolved already."""
+    return Session._at(address, uid)
+
+
+def new_private_session(address: Address) -> Session:
+    """Make a Session that tasks never submit to."""
+    session, state = Session.__new__(Session), SessionState(address, None, None, False)
+    state.takes_calls = False
+    session._open(state)
+    return session
+
+
+def manager_types(session: Session) -> tuple[type[UnitManager], type[PilotManager]]:
+    """Return the manager classes that go with a Session. `pilot.radical` has its own."""
+    return session._unit_manager, session._pilot_manager
+
+
+def worker_session() -> Session:
+    """In a function worker, return the Session of the unit that it runs. It is opened on first use."""
+    global _worker_session
+    with _opening:
+        if _worker_session is None or _worker_session._connection.closed:
+            ticket = decode(Path(worker_state.ticket_path or "").read_bytes(), type=AgentTicket)
+            _worker_session = Session._at(ticket.address, ticket.session)
+            worker_state.await_submissions = _worker_session._connection.settle
+        return _worker_session
+
+
+def session_named(uid: str) -> Session:
+    """Return the innermost open Session with this uid, or raise IncorrectState."""
+    if worker_state.ticket_path is not None:
+        worker_session()
+    for session in reversed(open_sessions):
+        if session.uid == uid:
+            return session
+    raise IncorrectState(f"This needs the Session {uid!r}, which is not open here. Use Session(uid={uid!r}).")
+
+
+def unit_named(session: str, uid: str) -> ComputeUnit:
+    """Return the handle of a unit of an open Session. A pickled unit is a call of this function."""
+    if (unit := session_named(session)._connection.units([uid]).get(uid)) is None:
+        raise DoesNotExist(f"The Session {session!r} has no unit {uid!r}.")
+    return unit
+
+
+def _reduce_unit(unit: ComputeUnit) -> tuple[Any, ...]:
+    """Among a call's arguments a unit stands for its result. In a closure or a result it stays a unit."""
+    if not pickling.scope.active:
+        raise BadParameter("A unit cannot be pickled. Pass its uid.")
+    return pickling.reduce_input(unit) or (unit_named, (connection_of(unit).store.uid, unit.uid))
+
+
+# This is not `ComputeUnit.__reduce__`, because loading a unit needs the open Sessions, which handles do not know.
+copyreg.pickle(ComputeUnit, _reduce_unit)
+
+
+def _existing_manager(kind: type[M], session: Session, uid: str) -> M:
+    manager: M = object.__new__(kind)
+    manager.session = session
+    BaseManager.__init__(manager, session._state, uid)
+    return manager
 
 
 def _check_identity(uid: str | None, name: object, resume: bool) -> None:
@@ -295,8 +404,3 @@ def _check_identity(uid: str | None, name: object, resume: bool) -> None:
         raise BadParameter(f"uid={uid!r} reconnects and name={name!r} makes a new Session. Give one of them.")
     if resume and uid is None and name is None:
         raise BadParameter("resume=True needs a name, by which the next run finds the Session.")
-
-
-def _create(store: SessionStore, name: str | None) -> bool:
-    folder = home() / "sessions" / f"{file_name(store.uid)[:100]}.{new_uid()[:6]}"
-    return store.records.create(records.Session(store.uid, time.time(), socket.gethostname(), str(folder), name))

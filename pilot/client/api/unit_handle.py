@@ -4,12 +4,17 @@ import os
 import time
 from collections.abc import Callable, Generator
 from datetime import datetime
-from typing import TYPE_CHECKING, Any
+from typing import Any, Generic, cast
 
 from msgspec.structs import astuple
+from typing_extensions import TypeVar
 
 from pilot.client.connection import stalls
+from pilot.client.connection.connection import connection_of
+from pilot.client.connection.mirror import record_of
+from pilot.client.describe.descriptions import ComputeUnitDescription
 from pilot.client.describe.directives import UnitFile
+from pilot.client.describe.hints import Duration
 from pilot.client.describe.quantities import timeout_seconds
 from pilot.client.submit.drafts import chosen_fields
 from pilot.client.views import output
@@ -17,22 +22,26 @@ from pilot.client.views.notebook import unit_html
 from pilot.model import messages
 from pilot.model.errors import BadParameter, IncorrectState, UnitFailed
 from pilot.model.reasons import label, why_waiting
-from pilot.model.records import Blob, Outcome, Unit, Value
+from pilot.model.records import Blob, Outcome, Pilot, Unit, Value
 from pilot.model.states import FINAL, State
 from pilot.model.work import TAIL_BYTES, Settings, Work, decode_work, settings_of
+from pilot.staging.local import STREAMS
 
-from . import calls
+from . import calls, futures, staging
 from .base_handle import Handle
 from .details import AttemptEntry, Location, Usage, moment
 
-if TYPE_CHECKING:
-    from pilot.client.describe.descriptions import ComputeUnitDescription
-
-
+T = TypeVar("T", default=Any, covariant=True)
 _NO_OUTCOME = Outcome()
 
 
-class ComputeUnit(Handle[Unit]):
+class ComputeUnit(Handle[Unit], Generic[T]):
+    """A live view of one unit. `T` is the type of its result, which `result()` and `await` give.
+
+    `UnitManager.submit_units` and `Task.distribute` return these. One stays readable after its Session has ended.
+    As an argument of a task it stands for its result, and makes that call wait for it.
+    """
+
     __slots__ = ()
 
     def __repr__(self) -> str:
@@ -44,26 +53,25 @@ class ComputeUnit(Handle[Unit]):
         # Working out why a unit waits reads the store, which a detached Session no longer does.
         return unit_html(self._record, self.reason if self.state in FINAL or not self._connection.closed else None)
 
-    def __await__(self) -> Generator[Any, None, Any]:
-        return calls.awaited(self).__await__()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return calls.reduce_unit(self)
+    def __await__(self) -> Generator[Any, None, T]:
+        """Wait for its result without blocking the event loop. Cancelling the wait does not cancel the unit."""
+        return self._awaited().__await__()
 
     @property
     def name(self) -> str | None:
+        """The `name` of its description. A task's units are named after the function."""
         return self._record.name
 
     @property
-    def description(self) -> "ComputeUnitDescription":
-        from pilot.client.describe.descriptions import ComputeUnitDescription
-
+    def description(self) -> ComputeUnitDescription:
+        """A new copy of its description. For a function unit, this unpickles the function and its arguments."""
         work = self._work()
-        return ComputeUnitDescription.restored(chosen_fields(self._record, work) | calls.call_fields(self, work))
+        call = calls.call_fields(self._connection, work, self._read)
+        return ComputeUnitDescription.restored(chosen_fields(self._record, work) | call)
 
     @property
     def reason(self) -> str | None:
-        """Why it waits, failed or was cancelled."""
+        """Why it waits, failed or was cancelled, in words. None if there is nothing to explain."""
         record, connection = self._record, self._connection
         if record.state in FINAL:
             return record.reason
@@ -72,35 +80,40 @@ class ComputeUnit(Handle[Unit]):
 
     @property
     def log(self) -> list[str]:
+        """One line for each try that has ended, followed by its present `reason`."""
         tries = [f"on {each.pilot}: {each.reason or 'it succeeded'}" for each in self._record.attempts]
         reason = self.reason
         return tries + ([reason] if reason and not (tries and tries[-1].endswith(reason)) else [])
 
     @property
     def pilot_id(self) -> str | None:
+        """The uid of the pilot that it is bound to or ran on, or None."""
         return self._record.pilot
 
     @property
     def start_time(self) -> datetime | None:
-        """Of its latest try."""
+        """When its latest try started, in UTC. None if it has not started."""
         return moment(self._record.start_time)
 
     @property
     def exit_code(self) -> int | None:
+        """The exit code of its process. None until it has ended, or if it has none."""
         return self._outcome.exit_code
 
     @property
     def cached(self) -> bool:
+        """Whether its outcome was taken from an earlier unit with the same cache key, so that it did not run."""
         return self._record.cached
 
     @property
     def usage(self) -> Usage | None:
+        """The `cpu_time` and `peak_memory` that it used. None until it has an outcome."""
         outcome = self._record.outcome
         return None if outcome is None else Usage(cpu_time=outcome.cpu_time, peak_memory=outcome.peak_memory)
 
     @property
     def attempts(self) -> list[AttemptEntry]:
-        """Its tries, the running one included."""
+        """Its tries, oldest first, including one that is running."""
         record = self._record
         found: list[Any] = [astuple(each) for each in record.attempts]
         if (running := record.assignment) is not None and running.started is not None:
@@ -112,7 +125,7 @@ class ComputeUnit(Handle[Unit]):
                 stop_time=moment(stopped),
                 exit_code=code,
                 reason=reason,
-                locations=[Location.of(place, self._connection.mirror.pilots[pilot]._record) for place in places],
+                locations=[Location.of(place, self._pilot(pilot)) for place in places],
             )
             for pilot, started, stopped, places, code, reason in found
         ]
@@ -125,60 +138,80 @@ class ComputeUnit(Handle[Unit]):
     @property
     def sandbox(self) -> str | None:
         """Its folder on its pilot's host, which exists only if something was written there."""
-        return output.sandbox(self._record, lambda uid: self._connection.mirror.pilots[uid]._record)
+        return output.sandbox(self._record, self._pilot)
 
     @property
     def working_directory(self) -> str | None:
+        """The folder that it runs in: its `cwd`, its sandbox, or for most functions the submitter's folder."""
         return output.working_directory(self._record, self._work(), self.sandbox)
 
     @property
     def stdout(self) -> str:
-        """The last 64 KiB, marked if cut. While it runs, what can be read of the file from here."""
+        """The last 64 KiB of its standard output, with a mark if more was cut. `output()` gives all of it.
+
+        While the unit runs, this is read from its file, provided that this host can see that file.
+        """
         return self._tail("stdout")
 
     @property
     def stderr(self) -> str:
+        """The last 64 KiB of its standard error, in the same way as `stdout`."""
         return self._tail("stderr")
 
     def output(self, stream: str = "stdout") -> bytes:
-        """All of "stdout" or "stderr", byte for byte, once it has ended. A long one is read from its file."""
+        """Return all of "stdout" or "stderr", byte for byte, once the unit has ended.
+
+        Output above 64 KiB is read from its file on the pilot's host. Raises DoesNotExist if that cannot be read.
+        """
         outcome = self._outcome
         if getattr(outcome, f"{_checked(stream)}_size") <= TAIL_BYTES:
             return self._read(getattr(outcome, stream))
-        from .staging import read_output
-
-        return read_output(self, stream)
+        return staging.read_output(self._connection, self._record, stream, self.output_path(stream))
 
     def output_path(self, stream: str = "stdout") -> str | None:
-        """The file, on its pilot's host, that holds all of "stdout" or "stderr"."""
+        """Return the file, on its pilot's host, that holds all of "stdout" or "stderr". None while that is unknown."""
         return output.output_path(self._record, self._work(), self.sandbox, _checked(stream))
 
     def file(self, name: str | os.PathLike[str]) -> UnitFile:
-        """One of its files, as a source for another unit's `input_staging`. That unit then depends on this one."""
-        from .staging import unit_file
+        """Name one of its files as a source for another unit's `input_staging`. That unit then depends on this one.
 
-        return unit_file(self, name)
+        `name` is relative to this unit's working directory.
+        """
+        if not isinstance(name, str | os.PathLike) or not (path := os.fsdecode(name)) or "\0" in path:
+            raise BadParameter(f"unit.file() takes the path of one of the unit's files, not {name!r:.80}.")
+        # Use the full path if the unit is known to work outside its sandbox.
+        pilots = self._connection.mirror.pilot_records()
+        certain = self._settings().cwd is not None or all(pilot.spec.local for pilot in pilots)
+        sandbox, folder = self.sandbox, self.working_directory  # The sandbox may be assigned between two reads.
+        if certain and path not in STREAMS and folder is not None and folder not in (sandbox, self.sandbox):
+            path = os.path.join(folder, path)
+        return UnitFile(self.uid, path)
 
     def cancel(self) -> None:
-        """Ask for it to be cancelled. One that runs is Canceled once its processes have ended."""
+        """Ask for it to be cancelled, and do not wait. One that runs is Canceled once its processes have ended."""
         self._connection.request(messages.CancelUnits(self._record.manager, [self.uid]))
 
-    def result(self, timeout: Any = None) -> Any:
-        """Wait for a function's value or a command's whole stdout. Raises what the function raised, or UnitFailed."""
+    def result(self, timeout: Duration | None = None) -> T:
+        """Wait for the unit, and return a function's value or a command's whole stdout.
+
+        Raises what the function raised, or UnitFailed if the unit failed otherwise or was cancelled. Raises
+        TimeoutError after `timeout` (seconds, or text such as "5m"), or without one Stalled if it can never run.
+        """
         if self._record.state not in FINAL and self.wait(timeout=timeout) not in FINAL:
             raise TimeoutError(f"{label(self._record)} is still {self.state} after {timeout_seconds(timeout):g} s.")
         record, outcome = self._record, self._outcome
         if record.state is not State.DONE:
             if outcome.error is not None and record.state is State.FAILED:
-                calls.raise_error(self, self._read(outcome.error))
+                calls.raise_error(record, self._read(outcome.error), lambda: self.stderr)
             raise UnitFailed(f"{label(record)} is {record.state}: {record.reason}", record.uid)
         if outcome.dropped:
             raise IncorrectState(f"The result of {label(record)} was dropped, as keep_result=False asks.")
         if outcome.result is not None:
-            return calls.load_result(self, self._read(outcome.result))
-        return self.output().decode(errors="replace")
+            return calls.load_result(record, self._read(outcome.result))  # type: ignore[no-any-return]
+        return cast(T, self.output().decode(errors="replace"))
 
     def as_dict(self) -> dict[str, Any]:
+        """Return its uid, name, state, reason, times, sandbox, pilot, exit code, tries and usage as a dict."""
         return self._summary("pilot_id", "exit_code", "cached", "attempts", "execution_locations", "usage")
 
     @property
@@ -188,11 +221,18 @@ class ComputeUnit(Handle[Unit]):
     def _read(self, value: Value) -> bytes:
         if isinstance(value, bytes):
             return value
-        if self._hooks is not None and value in self._hooks.values:
-            return self._hooks.values[value]
-        if not self._record.entry:
-            self._connection.settle()
-        return self._connection.store.blobs.read(value)
+        if self._hooks is not None and value in self._hooks.blobs:
+            return self._hooks.blobs[value]
+        return self._connection.read(self._record, value)
+
+    def _pilot(self, uid: str) -> Pilot:
+        return record_of(self._connection.mirror.pilots[uid])
+
+    async def _awaited(self) -> T:
+        import asyncio  # It is slow to import, and most scripts never need it.
+
+        await asyncio.wrap_future(futures.when_final(self))
+        return self.result()
 
     def _work(self) -> Work:
         return decode_work(self._read(self._record.work))
@@ -203,22 +243,16 @@ class ComputeUnit(Handle[Unit]):
     def _tail(self, stream: str) -> str:
         return output.tail(self._record, stream, self._read, self.output_path)
 
-    def _rescue(self) -> None:
-        """Fetch what this handle names, before the Session is deleted."""
-        outcome = self._outcome
-        named = [
-            self._record.work,
-            self._work().function,
-            outcome.result,
-            outcome.error,
-            outcome.stdout,
-            outcome.stderr,
-        ]
-        for blob in [value for value in named if isinstance(value, Blob)]:
-            self._own_hooks().values[blob] = self._read(blob)
-
     def _stall_test(self) -> Callable[[list[Any]], str | None]:
         return lambda units: stalls.stalled_units(self._connection, units)
+
+
+def keep_readable(unit: ComputeUnit) -> None:
+    """Copy the blobs that a unit names into its handle, before its Session is deleted."""
+    outcome, work, read = unit._outcome, unit._work(), unit._read
+    for value in (record_of(unit).work, work.function, outcome.result, outcome.error, outcome.stdout, outcome.stderr):
+        if isinstance(value, Blob):
+            connection_of(unit).mirror.hooks(unit).blobs[value] = read(value)
 
 
 def _checked(stream: str) -> str:

@@ -1,13 +1,19 @@
 """Takes units, and has them run on its pilots."""
 
+# A uid is a `str`, and so an `Iterable[str]` too. The first overload that matches is the right one.
+# mypy: disable-error-code="overload-overlap"
+
 import warnings
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeAlias, TypeVar, Unpack, overload
 
 from pilot.client.connection import waits
 from pilot.client.connection.callbacks import NO_DATA, Callback
+from pilot.client.connection.connection import connection_of
+from pilot.client.connection.mirror import record_of
 from pilot.client.describe.arguments import as_list, is_single, like, uids_of
 from pilot.client.describe.descriptions import ComputeUnitDescription
+from pilot.client.describe.hints import Duration, Uid, Uids, UnitFields, UntypedFields
 from pilot.client.describe.quantities import timeout_seconds
 from pilot.client.submit import submission
 from pilot.client.submit.scheduler_choice import choose_scheduler
@@ -15,62 +21,35 @@ from pilot.client.views.notebook import manager_html
 from pilot.client.views.tables import flat_record
 from pilot.model import messages
 from pilot.model.errors import BadParameter, DoesNotExist, suggest
-from pilot.model.records import CLOSED, Manager, PilotSpec, Profile, ScalingRule, Unit, profile_of
+from pilot.model.records import CLOSED, Blob, Manager, ScalingRule
 from pilot.model.states import FINAL, Metric, State
 from pilot.system.uids import new_uid
 
 from . import unit_waits
+from .base_handle import CallbackFunction, States
 from .base_manager import BaseManager
 from .handles import ComputePilot, ComputeUnit
+from .pilot_manager import PilotDescription
 
-if TYPE_CHECKING:
-    from .session import Session
-
-_SURVEY_TIMEOUT = 15.0
+T = TypeVar("T")
+UnitDescription: TypeAlias = ComputeUnitDescription | UnitFields | UntypedFields
 
 
-class UnitManager(BaseManager):
+class BaseUnitManager(BaseManager):
+    """The methods of `UnitManager`, which session.py defines beside the Session that it names."""
+
     _unit_description = ComputeUnitDescription
-
-    def __init__(
-        self,
-        session: "Session",
-        scheduler: Any = None,
-        input_transfer_workers: int = 2,
-        output_transfer_workers: int = 2,
-        raise_insufficient: bool = True,
-    ) -> None:
-        self._require_session(session)
-        inputs = _count("input_transfer_workers", 2 if input_transfer_workers is None else input_transfer_workers, 1)
-        outputs = _count(
-            "output_transfer_workers", 2 if output_transfer_workers is None else output_transfer_workers, 1
-        )
-        name, code, blobs = choose_scheduler(scheduler)
-        uid = session._earlier.manager(of_units=True) or f"umgr.{new_uid()}"
-        record = Manager(uid, name, code, inputs, outputs, raise_insufficient is None or bool(raise_insufficient))
-        self._create(session, record, blobs)
-
-    @classmethod
-    def reconnect(cls, uid: Any, database_url: str | None = None, database_name: str | None = None) -> Self:
-        """The manager with this uid, with its scheduler, pilots and units, from any process."""
-        from .session import Session
-
-        uid = uids_of([uid], "UnitManager")[0]
-        session = Session._of_manager(uid, database_url, database_name)
-        if uid not in session.list_unit_managers():
-            session.detach()
-            raise DoesNotExist(f"{uid} is not a UnitManager.")
-        return cls._existing(session, uid)
 
     def __repr__(self) -> str:
         counts = ", ".join(f"{count} {state}" for state, count in self._record.counts.items()) or "no units"
         return f"<UnitManager {self.uid} ({self.scheduler}): {counts}>"
 
     def _repr_html_(self) -> str:
-        return manager_html(self._record, [pilot._record for pilot in self._own()])
+        return manager_html(self._record, [record_of(pilot) for pilot in self._own()])
 
     @property
     def scheduler(self) -> str:
+        """The name of its scheduler."""
         return self._record.scheduler or ""
 
     @property
@@ -99,70 +78,96 @@ class UnitManager(BaseManager):
         }
 
     def counts(self) -> dict[State, int]:
-        """How many of its units are in each state."""
+        """Return how many of its units are in each state. This loads no unit."""
         self._connection.refresh()
         return dict(self._record.counts)
 
     def as_dict(self) -> dict[str, Any]:
-        own = {"uid": self.uid, "session": self.session.uid, "units": self.counts()}
+        """Return its `uid`, `session`, `units` (counts by state) and the scheduler's properties as a dict."""
+        own = {"uid": self.uid, "session": self._connection.store.uid, "units": self.counts()}
         return own | {name: getattr(self, name) for name in ("scheduler", "scheduler_details", "wait_queue_size")}
 
     def close(self) -> None:
-        """End this handle. The units go on."""
+        """Close this handle and drop its callbacks, once those that are due have run. The units go on."""
         if not self._closed:
             waits.await_callbacks(self._connection, None)
         self._close()
 
-    def add_pilots(self, pilots: Any) -> None:
+    def add_pilots(self, pilots: Uids) -> None:
+        """Let it run units on these pilots: handles or uids, one or several. Adding one twice gives a warning."""
         connection, uids = self._open(), uids_of(pilots, "pilot")
         present = set(self.list_pilots())
         for uid in uids:
-            if uid in present and not self.session._earlier.was_added(self.uid, uid):
+            if uid in present and not self._state.earlier.was_added(self.uid, uid):
                 warnings.warn(f"{uid} has already been added to {self.uid}.", stacklevel=2)
             present.add(uid)
         connection.request(messages.AddPilots(self.uid, uids))
 
     add_pilot = add_pilots
 
-    def list_pilots(self) -> list[str]:
-        return [pilot.uid for pilot in self.get_pilots()]
+    def remove_pilots(self, pilot_ids: Uids | None, drain: bool = True) -> None:
+        """Stop running units on these pilots. The pilots themselves go on.
 
-    def get_pilots(self, pilot_ids: Any = None) -> Any:
-        self._open().refresh()
-        return like(pilot_ids, self._pilots_among(self._own(), pilot_ids))
-
-    def remove_pilots(self, pilot_ids: Any, drain: bool = True) -> None:
-        """Units not yet started go to other pilots. Running ones finish, or without `drain` are cancelled."""
+        Units that have not started go to other pilots. Running ones finish, or without `drain` are cancelled.
+        """
         uids = [pilot.uid for pilot in as_list(self.get_pilots(pilot_ids))]
         self._open().request(messages.RemovePilots(self.uid, uids, drain is None or bool(drain)))
 
     remove_pilot = remove_pilots
 
     def autoscale(
-        self, pilot_description: Any, max_pilots: int | None = None, min_pilots: int = 0, max_total: int | None = None
+        self,
+        pilot_description: PilotDescription | None,
+        max_pilots: int | None = None,
+        min_pilots: int = 0,
+        max_total: int | None = None,
     ) -> None:
-        """Keep such pilots coming while units that fit them wait. `autoscale(None)` stops that."""
+        """Start pilots of this description while units that fit them wait. `autoscale(None)` stops that.
+
+        `max_pilots` is required, and with `min_pilots` bounds how many there are at once. `max_total` bounds how
+        many are ever started.
+        """
         connection, rule = self._open(), None
         if pilot_description is not None:
             least = _count("min_pilots", min_pilots or 0, 0)
             most = _count("max_pilots", max_pilots, max(1, least))
             total = None if max_total is None else _count("max_total", max_total, 1)
             rule = ScalingRule(
-                f"pilot.{new_uid()}", self.session._pilot_specs([pilot_description])[0], most, least, total
+                f"pilot.{new_uid()}", self._state.pilot_specs([pilot_description])[0], most, least, total
             )
         connection.request(messages.Autoscale(self.uid, rule))
 
-    def submit_units(self, unit_descriptions: Any) -> Any:
-        """Submit all or none. When this returns, the units are on disk."""
+    @overload
+    def submit_units(self, unit_descriptions: UnitDescription) -> ComputeUnit: ...
+    @overload
+    def submit_units(self, unit_descriptions: Iterable[UnitDescription]) -> list[ComputeUnit]: ...
+    def submit_units(self, unit_descriptions: object) -> object:
+        """Submit units from descriptions or dicts, all or none. Returns one handle, or a list for a list.
+
+        When this returns, the units are on disk. Raises BadParameter for a bad description, and with the manager's
+        `raise_insufficient` for a unit that is too large for all its pilots.
+        """
         connection = self._open()
         drafts = submission.draft_new(connection, self.uid, as_list(unit_descriptions), self._unit_description)
-        self._await_sizes(drafts.units)
+        unit_waits.wait_for_pilot_sizes(self._connection, self.uid, drafts.units)
         return like(unit_descriptions, connection.submit(drafts) if drafts.units else [])
 
     def list_units(self) -> list[str]:
+        """Return the uids of its units, in the order of submission."""
         return [uid for _, uid in self._fields("uid")]
 
-    def get_units(self, unit_ids: Any = None, state: Any = None) -> Any:
+    @overload
+    def get_units(self, unit_ids: Uid, state: None = None) -> ComputeUnit: ...
+    @overload
+    def get_units(self, unit_ids: Uid, state: States | None = None) -> ComputeUnit | None: ...
+    @overload
+    def get_units(self, unit_ids: Iterable[Uid] | None = None, state: States | None = None) -> list[ComputeUnit]: ...
+    def get_units(self, unit_ids: Uids | None = None, state: States | None = None) -> object:
+        """Return the unit with this uid, a list for several uids, or by default a list of all its units.
+
+        With `state` (one or several), units in other states are left out, and a single one gives None.
+        Raises DoesNotExist for a unit that it does not have.
+        """
         connection = self._open()
         states = None if state is None else waits.parse_states(state, of_units=True)
         if unit_ids is None:
@@ -175,37 +180,63 @@ class UnitManager(BaseManager):
             units = [unit for unit in units if unit.state in states]
         return next(iter(units), None) if is_single(unit_ids) else units
 
-    def cancel_units(self, unit_ids: Any = None) -> None:
-        """Ask for units to be cancelled. Those that run are Canceled once their processes have ended."""
+    def cancel_units(self, unit_ids: Uids | None = None) -> None:
+        """Ask for units (by default all) to be cancelled. Those that run are Canceled once their processes end."""
         uids = None if unit_ids is None else [unit.uid for unit in self._named(unit_ids)]
         self._open().request(messages.CancelUnits(self.uid, uids))
 
-    def retry_units(self, unit_ids: Any = None, **changes: Any) -> Any:
-        """Reopen final units, with new values for any description fields.
+    @overload
+    def retry_units(self, unit_ids: Uid, **changes: Unpack[UnitFields]) -> ComputeUnit: ...
+    @overload
+    def retry_units(
+        self, unit_ids: Iterable[Uid] | None = None, **changes: Unpack[UnitFields]
+    ) -> list[ComputeUnit]: ...
+    def retry_units(self, unit_ids: Uids | None = None, **changes: Unpack[UnitFields]) -> object:
+        """Run final units again, with new values for any description fields. Returns one handle or a list.
 
-        By default these are the failed ones, and those that were cancelled because of them or by a close.
+        By default these are the failed units, and those that were cancelled because of them or by a close.
+        `function`, `args`, `kwargs` and `cache` cannot change.
         """
         if unit_ids is None:
             ended = self.get_units(state=[State.FAILED, State.CANCELED])
-            roots = self._connection.units({unit._record.cause for unit in ended} - {None, CLOSED})
-            # A root that has been retried since counts too; one that was cancelled, or simply succeeded, does not.
+            roots = self._connection.units({cause for unit in ended if (cause := record_of(unit).cause)} - {CLOSED})
+            # A cause counts if it has ever failed, even if it has been retried since. A cancelled one does not.
             causes = {CLOSED} | {uid for uid, root in roots.items() if str(State.FAILED) in root.state_history}
-            units = [unit for unit in ended if unit.state is State.FAILED or unit._record.cause in causes]
+            units = [unit for unit in ended if unit.state is State.FAILED or record_of(unit).cause in causes]
         else:
             units = self._named(unit_ids)
-        drafts = submission.draft_retries(units, changes)
-        self._await_sizes(drafts.units)
+        drafts = submission.draft_retries(self._connection, [*map(record_of, units)], changes)
+        unit_waits.wait_for_pilot_sizes(self._connection, self.uid, drafts.units)
         self._open().request(messages.RetryUnits(drafts.units), drafts.blobs)
         return like(unit_ids, units)
 
-    def wait_units(self, unit_ids: Any = None, state: Any = FINAL, timeout: Any = None, progress: bool = False) -> Any:
-        """Wait until the units are in, or past, `state`, and return their states, also at the timeout.
+    @overload
+    def wait_units(
+        self, unit_ids: Uid, state: States | None = FINAL, timeout: Duration | None = None, progress: bool = False
+    ) -> State: ...
+    @overload
+    def wait_units(
+        self,
+        unit_ids: Iterable[Uid] | None = None,
+        state: States | None = FINAL,
+        timeout: Duration | None = None,
+        progress: bool = False,
+    ) -> list[State]: ...
+    def wait_units(
+        self,
+        unit_ids: Uids | None = None,
+        state: States | None = FINAL,
+        timeout: Duration | None = None,
+        progress: bool = False,
+    ) -> object:
+        """Wait until the units (by default all) are in or past `state`, or are final.
 
-        Without a timeout, raises Stalled if no live or coming pilot can run what is left.
+        Returns one state or a list, also when `timeout` (seconds, or text such as "5m") has passed. `progress` draws
+        a bar on stderr. Without a timeout, raises Stalled if no live or coming pilot can run what is left.
         """
         connection, test, seconds = self._open(), waits.reached(state, of_units=True), timeout_seconds(timeout)
         if unit_ids is None and (state is None or waits.parse_states(state, of_units=True) <= set(FINAL)):
-            self._wait_for_all(seconds, progress)
+            unit_waits.wait_for_all(connection, self.uid, waits.Deadline(seconds), progress)
             return [State(found) for _, found in self._fields("state")]
         deadline = waits.Deadline(seconds)
         while True:
@@ -214,19 +245,33 @@ class UnitManager(BaseManager):
             if unit_ids is not None or not found or sum(self.counts().values()) == len(units):
                 return like(unit_ids, [unit.state for unit in units])
 
-    def as_completed(self, unit_ids: Any = None) -> Iterator[ComputeUnit]:
-        """The units, each as soon as it is final."""
+    @overload
+    def as_completed(self, unit_ids: Iterable[ComputeUnit[T]]) -> Iterator[ComputeUnit[T]]: ...
+    @overload
+    def as_completed(self, unit_ids: Uids | None = None) -> Iterator[ComputeUnit]: ...
+    def as_completed(self, unit_ids: Uids | None = None) -> Iterator[ComputeUnit]:
+        """Yield the units (by default all), each as soon as it is final. Raises Stalled if the rest cannot run."""
         return unit_waits.as_completed(self._connection, as_list(self.get_units(unit_ids)))
 
-    def records(self, state: Any = None, results: bool = False) -> list[dict[str, Any]]:
-        """One flat dict a unit, ready for `pandas.DataFrame`. Metadata keys become columns."""
+    def records(self, state: States | None = None, results: bool = False) -> list[dict[str, Any]]:
+        """Return one flat dict for each unit, ready for `pandas.DataFrame`. Metadata keys become columns.
+
+        `state` (one or several) selects units, and `results` adds the column `result`.
+        """
         units = self.get_units(state=state)
-        return [flat_record(unit._record, unit.reason, unit.result if results else None) for unit in units]
+        return [flat_record(record_of(unit), unit.reason, unit.result if results else None) for unit in units]
 
     def register_callback(
-        self, callback_function: Callable[..., Any], metric: Any = Metric.UNIT_STATE, callback_data: Any = NO_DATA
+        self,
+        callback_function: CallbackFunction[Any, Any],
+        metric: str | None = Metric.UNIT_STATE,
+        callback_data: Any = NO_DATA,
     ) -> None:
-        """Have it called on every change from now on: as `(unit, state)`, or for WAIT_QUEUE_SIZE `(manager, size)`."""
+        """Have a function called on every change from now on.
+
+        For the metric UNIT_STATE it gets `(unit, state)`, and for WAIT_QUEUE_SIZE `(manager, size)`. Callbacks run
+        in order on one background thread. `callback_data`, if given, is passed as a third argument.
+        """
         if metric is not None and metric not in list(Metric):
             raise BadParameter(f"There is no metric {metric!r}. {suggest(str(metric), map(str, Metric))}")
         callback, connection = Callback(callback_function, callback_data), self._open()
@@ -238,23 +283,23 @@ class UnitManager(BaseManager):
                 connection.mirror.state_callbacks.setdefault(self.uid, []).append(callback)
 
     def _own(self) -> list[ComputePilot]:
-        return [pilot for pilot in list(self._connection.mirror.pilots.values()) if self.uid in pilot._record.serves]
+        return [pilot for pilot in list(self._connection.mirror.pilots.values()) if self.uid in record_of(pilot).serves]
 
-    def _named(self, unit_ids: Any) -> list[ComputeUnit]:
+    def _named(self, unit_ids: object) -> list[ComputeUnit]:
         connection, given = self._open(), as_list(unit_ids)
-        if all(isinstance(each, ComputeUnit) and each._connection is connection for each in given):
+        if all(isinstance(each, ComputeUnit) and connection_of(each) is connection for each in given):
             units = given
         else:
             uids = uids_of(given, "unit")
             known = connection.units(uids)
             units = [known.get(uid, uid) for uid in uids]
         for unit in units:
-            if isinstance(unit, str) or unit._record.manager != self.uid:
+            if isinstance(unit, str) or record_of(unit).manager != self.uid:
                 uid = getattr(unit, "uid", unit)
                 raise DoesNotExist(f"{self.uid} has no unit {uid!r}. list_units() names those that it has.")
         return units
 
-    def _where(self, states: Any = None) -> dict[str, Any]:
+    def _where(self, states: Iterable[State] | None = None) -> dict[str, Any]:
         return {"manager": self.uid} | ({} if states is None else {"state": sorted(map(str, states))})
 
     def _fields(self, name: str) -> Iterator[tuple[Any, ...]]:
@@ -263,33 +308,19 @@ class UnitManager(BaseManager):
         connection.mirror.fold()
         return connection.store.records.unit_fields([name], **self._where())
 
-    def _wait_for_all(self, seconds: float | None, progress: bool = False) -> None:
-        unit_waits.wait_for_all(self._connection, self.uid, waits.Deadline(seconds), progress)
 
-    def _await_sizes(self, units: list[Unit]) -> None:
-        """Let local pilots that are starting report their size, so that a unit too large for them is refused now."""
-        if self._record.raise_insufficient:
-            needs = [profile_of(profile) for profile in {unit.profile for unit in units}]
-            unsure = [pilot for pilot in self._own() if any(_size_decides(pilot._record.spec, each) for each in needs)]
-
-            def known() -> bool:
-                return all(pilot.state is State.ACTIVE or not pilot._record.live for pilot in unsure)
-
-            if unsure:
-                waits.wait_until(self._connection, known, _SURVEY_TIMEOUT)
+def unit_manager_record(
+    scheduler: object, input_workers: object, output_workers: object, raise_insufficient: object
+) -> tuple[Manager, dict[Blob, bytes]]:
+    """Check the arguments of `UnitManager`, and return a new manager's record with the blobs that it names."""
+    inputs = _count("input_transfer_workers", 2 if input_workers is None else input_workers, 1)
+    outputs = _count("output_transfer_workers", 2 if output_workers is None else output_workers, 1)
+    name, code, blobs = choose_scheduler(scheduler)
+    refuses = raise_insufficient is None or bool(raise_insufficient)
+    return Manager(f"umgr.{new_uid()}", name, code, inputs, outputs, refuses), blobs
 
 
-def _size_decides(spec: PilotSpec, needs: Profile) -> bool:
-    """Whether only a local pilot's agent can tell if such a unit fits."""
-    return spec.local and bool(
-        (needs.cores > 1 and spec.cores is None)
-        or (needs.memory and spec.memory is None)
-        or ((needs.gpus or needs.gpu_slots or needs.gpu_memory) and spec.gpus is None)
-        or (needs.gpu_memory and spec.gpu_memory is None)
-    )
-
-
-def _count(name: str, value: Any, least: int) -> int:
+def _count(name: str, value: object, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= 10**9:
         raise BadParameter(f"{name} must be a whole number of at least {least}, not {value!r}.")
     return value

@@ -4,17 +4,20 @@ import contextlib
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from pilot.client.connection import stalls, waits
 from pilot.client.connection.connection import Connection
-from pilot.model.states import FINAL, UNFINISHED
+from pilot.client.connection.mirror import record_of
+from pilot.model.records import PilotSpec, Profile, Unit, profile_of
+from pilot.model.states import FINAL, UNFINISHED, State
 
 from .handles import ComputeUnit
 
+_SIZE_TIMEOUT = 15.0
+
 
 def wait_for_all(connection: Connection, manager: str, deadline: waits.Deadline, progress: bool) -> None:
-    """Until no unit is unfinished. It goes by the manager's counts, so that no unit has to be loaded."""
+    """Wait until the manager has no unfinished unit. This goes by its counts, so that no unit has to be loaded."""
     mirror = connection.mirror
 
     def done() -> bool:
@@ -36,7 +39,8 @@ def wait_for_all(connection: Connection, manager: str, deadline: waits.Deadline,
         while waits.wait_until(connection, done, deadline.left, stall, redraw):
             seen = mirror.managers[manager]
             waits.await_callbacks(connection, deadline.left)
-            connection.settle()  # callbacks may have submitted more, which may even have ended, with callbacks to come
+            # The callbacks may have submitted more units. Those may have ended already, with callbacks still to run.
+            connection.settle()
             if (not seen.unfinished and seen is mirror.managers[manager]) or deadline.left == 0:
                 return
 
@@ -44,13 +48,13 @@ def wait_for_all(connection: Connection, manager: str, deadline: waits.Deadline,
 def wait_for_these(
     connection: Connection,
     units: list[ComputeUnit],
-    test: Callable[[Any], bool],
+    test: Callable[[Unit], bool],
     deadline: waits.Deadline,
     progress: bool,
 ) -> bool:
-    """Say whether all came to pass `test` in time."""
-    with _progress_bar(progress, lambda: (sum(test(unit._record) for unit in units), len(units))) as redraw:
-        return waits.wait_for_handles(
+    """Wait until every unit passes `test`, and return whether that happened before the deadline."""
+    with _progress_bar(progress, lambda: (sum(test(record_of(unit)) for unit in units), len(units))) as redraw:
+        return waits.wait_for_each(
             connection, units, test, deadline.left, lambda left: stalls.stalled_units(connection, left), redraw
         )
 
@@ -59,25 +63,53 @@ def as_completed(connection: Connection, units: list[ComputeUnit]) -> Iterator[C
     pending = {unit.uid: unit for unit in units}
     ended: deque[ComputeUnit] = deque()
     total = len(pending)
-    del units  # so that a unit which the caller has seen can be freed
+    del units  # A unit that has been yielded can then be freed.
 
     def note(unit: ComputeUnit) -> None:
         if unit.state in FINAL and pending.pop(unit.uid, None) is not None:
             ended.append(unit)
-            unit._unwatch(note)
+            connection.mirror.unwatch(unit, note)
 
     def stall() -> str | None:
-        return stalls.stalled_units(connection, [unit._record for unit in list(pending.values())])
+        return stalls.stalled_units(connection, [record_of(unit) for unit in list(pending.values())])
 
     try:
-        for unit in sorted(pending.values(), key=lambda unit: unit._record.entry):
-            unit._watch(note)
+        for unit in sorted(pending.values(), key=lambda unit: record_of(unit).entry):
+            connection.mirror.watch(unit, note)
         for _ in range(total):
             waits.wait_until(connection, lambda: bool(ended), None, stall)
             yield ended.popleft()
     finally:
         for unit in list(pending.values()):
-            unit._unwatch(note)
+            connection.mirror.unwatch(unit, note)
+
+
+def wait_for_pilot_sizes(connection: Connection, manager: str, units: list[Unit]) -> None:
+    """Let local pilots that are starting report their size, so that a unit too large for them is refused now."""
+    if not connection.mirror.managers[manager].raise_insufficient:
+        return
+    needs = [profile_of(profile) for profile in {unit.profile for unit in units}]
+    unsure = [
+        pilot
+        for pilot in list(connection.mirror.pilots.values())
+        if manager in record_of(pilot).serves and any(_size_decides(record_of(pilot).spec, each) for each in needs)
+    ]
+
+    def known() -> bool:
+        return all(pilot.state is State.ACTIVE or not pilot.live for pilot in map(record_of, unsure))
+
+    if unsure:
+        waits.wait_until(connection, known, _SIZE_TIMEOUT)
+
+
+def _size_decides(spec: PilotSpec, needs: Profile) -> bool:
+    """Whether only a local pilot's agent can tell if such a unit fits."""
+    return spec.local and bool(
+        (needs.cores > 1 and spec.cores is None)
+        or (needs.memory and spec.memory is None)
+        or ((needs.gpus or needs.gpu_slots or needs.gpu_memory) and spec.gpus is None)
+        or (needs.gpu_memory and spec.gpu_memory is None)
+    )
 
 
 @contextlib.contextmanager
@@ -98,7 +130,7 @@ def _progress_bar(enabled: bool, count: Callable[[], tuple[int, int]]) -> Iterat
             if (now := time.monotonic()) >= due or always:
                 finished, total = count()
                 bar.update(task, completed=finished, total=total)
-                due = now + max(0.1, 20 * (time.monotonic() - now))  # counting a million handles is slow
+                due = now + max(0.1, 20 * (time.monotonic() - now))  # Counting a million handles is slow.
 
         redraw(True)
         yield redraw

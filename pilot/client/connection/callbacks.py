@@ -14,6 +14,8 @@ NO_DATA: Any = type("NoData", (), {"__repr__": lambda self: "..."})()
 
 
 class Callback:
+    """A user's function, checked to take `(object, value)`, and the data that it gets as a third argument."""
+
     def __init__(self, function: Callable[..., Any], data: Any = NO_DATA) -> None:
         if not callable(function):
             raise BadParameter(f"callback_function must be callable, not {function!r}.")
@@ -22,7 +24,7 @@ class Callback:
         self.function, self.active = function, True
         self.extra: tuple[Any, ...] = () if data is NO_DATA or data is ... else (data,)
         if not _accepts(function, 2 + len(self.extra)):
-            # A function of three arguments gets None for data, and None is no data to a function of two.
+            # Without data, a function of three arguments gets None. With data=None, one of two gets nothing.
             self.extra = () if self.extra else (None,)
             if (data is not None and not self.extra) or not _accepts(function, 2 + len(self.extra)):
                 shape = "(object, value)" if data is NO_DATA else "(object, value, data)"
@@ -40,16 +42,18 @@ def _accepts(function: Callable[..., Any], count: int) -> bool:
 
 
 class CallbackThread:
-    def __init__(self, on_progress: Callable[[], None]) -> None:
+    """Counts the calls that are `posted` and `finished`, so that a wait can let the earlier ones run first."""
+
+    def __init__(self, on_progress: Callable[[], None], before_call: Callable[[Any, Any], None]) -> None:
         self._calls: queue.SimpleQueue[tuple[Callback, Any, Any] | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
-        self._on_progress = on_progress
+        self._on_progress, self._before_call = on_progress, before_call
         self.posted = self.finished = 0
         self.awaited: set[int] = set()  # values of `finished` that someone waits for
-        self.exit: SystemExit | None = None
+        self.exit: SystemExit | None = None  # A callback raised this. The main thread's next wait raises it again.
 
     def post(self, callback: Callback, subject: Any, value: Any) -> None:
-        """The caller holds the mirror's lock."""
+        """Queue a call. The caller must hold the mirror's lock."""
         if self._thread is None:
             self._thread = threading.Thread(target=self._run, name="pilot-callbacks", daemon=True)
             self._thread.start()
@@ -74,7 +78,7 @@ class CallbackThread:
     def _call(self, callback: Callback, subject: Any, value: Any) -> None:
         try:
             if callback.active:
-                subject._note_callback(value)
+                self._before_call(subject, value)
                 callback.function(subject, value, *callback.extra)
         except SystemExit as request:
             self.exit = request

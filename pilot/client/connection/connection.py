@@ -9,15 +9,16 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, Generic
 
-from pilot.client.api.handles import ComputePilot, ComputeUnit
-from pilot.client.submit.drafts import Drafts
+from typing_extensions import TypeVar
+
 from pilot.model import errors
 from pilot.model.errors import DatabaseError, DoesNotExist, IncorrectState, Stalled
 from pilot.model.messages import Heartbeat, Request, RetryUnits, Role, SubmitUnits
-from pilot.model.records import Blob, Unit
+from pilot.model.records import Blob, Pilot, Unit, Value
 from pilot.model.states import FINAL
 from pilot.service import startup
 from pilot.store.address import Address
@@ -27,46 +28,73 @@ from pilot.system.state_folder import home, private_folder
 from pilot.system.uids import new_uid
 from pilot.system.wakeups import Backoff, Wakeup, is_listening, service_wakeup
 
-from .mirror import Mirror
-from .outbox import Outbox
+from .mirror import Mirror, R, Tracked, record_of
+from .outbox import Drafts, Outbox
 from .peers import Peers
 from .retrying import retrying
 
 T = TypeVar("T")
+U = TypeVar("U", bound=Tracked[Unit], default=Tracked[Unit], covariant=True)
+P = TypeVar("P", bound=Tracked[Pilot], default=Tracked[Pilot], covariant=True)
 log = logging.getLogger("pilot")
-_SERVICE_START = 3.0  # before another start is tried
+_SERVICE_START = 3.0  # A service gets this long to start before another is started.
 _REMOTE_SERVICE_TIMEOUT = 10.0
 _FULL_DISK_TIMEOUT = 5.0
-_TIMEOUT = 90.0  # with a store that is away, or a journal that does not move
-_MOST_AHEAD = 8  # requests that may follow one whose answer is unread: the journal keeps only the latest few refusals
+_TIMEOUT = 90.0  # How long to wait for an unreachable store, or for a journal that does not move.
+# The journal keeps only a writer's latest few refusals, so only this many requests may follow an unread answer.
+_MOST_AHEAD = 8
 
 
-class Connection:
-    def __init__(self, address: Address, store: SessionStore) -> None:
+class Connected(Tracked[R]):
+    """A tracked record that knows its connection. The handles of units and pilots extend this."""
+
+    __slots__ = ("_connection",)
+
+    def __init__(self, connection: "Connection", record: R) -> None:
+        self._connection = connection
+        self._record = record
+        self._hooks = None
+
+
+def connection_of(tracked: Connected[Any]) -> "Connection":
+    return tracked._connection
+
+
+class Connection(Generic[U, P]):
+    """One process's link to a Session. A thread reads the journal into the mirror until `close`.
+
+    It tracks units and pilots as instances of `unit_type` and `pilot_type`. It starts no service before `attach`.
+    """
+
+    def __init__(
+        self,
+        address: Address,
+        store: SessionStore,
+        unit_type: Callable[["Connection", Unit], U] = Connected,  # type: ignore[assignment]
+        pilot_type: Callable[["Connection", Pilot], P] = Connected,  # type: ignore[assignment]
+    ) -> None:
         self.address, self.uid = address, new_uid()
-        self._direct = store  # for what must not wait
-        self.store = SessionStore(retrying(store.backend, self.persist), store.uid)
-        self._follower = threading.Thread(target=self._follow, name="pilot-journal", daemon=True)
+        self._direct = store  # Calls through this store fail at once in an outage.
+        self.store = SessionStore(retrying(store.backend, self._retry), store.uid)
+        self._journal_thread = threading.Thread(target=self._read_journal, name="pilot-journal", daemon=True)
         self.closed, self._timeout = False, _TIMEOUT
-        self.error: DatabaseError | DoesNotExist | None = None  # the last attempt to follow the journal met this
+        self.error: DatabaseError | DoesNotExist | None = None  # The journal thread's last round raised this.
         self._opened = time.time()
         self._pid, self._serial = os.getpid(), itertools.count()
         self._wakeup = Wakeup(self.uid)
-        self.mirror = Mirror(
-            self.store, self.uid, lambda unit: ComputeUnit(self, unit), lambda each: ComputePilot(self, each)
-        )
+        self.mirror = Mirror(self.store, self.uid, partial(unit_type, self), partial(pilot_type, self))
         session = self.mirror.session
         self._service = service_wakeup(session.uid, session.created)
         self.peers = Peers(self.store, self._service)
         self.inside_unit = os.environ.get("PILOT_SESSION_ID") == session.uid and "PILOT_UNIT_ID" in os.environ
-        self.outbox = Outbox(store, self.uid, self._rouse, self.spawner)
+        self.outbox = Outbox(store, self.uid, self._wake_service, self.spawner)
         self._attached = self._remote = False
         self._attaching = threading.RLock()
-        self._asking, self._asked, self._unread = threading.Condition(), 0, set[int]()  # these two by batch number
-        self._beats, self._started_at = 0, -_SERVICE_START
-        self._service_beats: set[tuple[str, int]] = set()
+        self._asking, self._asked, self._unread = threading.Condition(), 0, set[int]()  # Numbers of batches.
+        self._heartbeats, self._started_at = 0, -_SERVICE_START
+        self._service_heartbeats: set[tuple[str, int]] = set()
         self._service_seen = time.monotonic()
-        self._follower.start()
+        self._journal_thread.start()
         atexit.register(self._at_exit)
 
     @property
@@ -80,12 +108,14 @@ class Connection:
 
     @property
     def service_failure(self) -> str | None:
+        """Why the service has failed to run since this connection was opened, if it has."""
         return startup.failure(Path(self.mirror.session.folder), self._opened)
 
     def new_unit_uid(self) -> str:
         return f"unit.{self.uid}.{next(self._serial):06d}"
 
     def spawner(self) -> str | None:
+        """Return the uid of the unit that this process is running, if that unit belongs to this Session."""
         return os.environ.get("PILOT_UNIT_ID") if self.inside_unit else None
 
     def require_open(self) -> None:
@@ -103,7 +133,7 @@ class Connection:
         if isinstance(request, SubmitUnits | RetryUnits):
             self.peers.check_service(request.units)
         self.attach()
-        self.persist(self.outbox.flush)  # a failure up to here has sent nothing of this request
+        self._retry(self.outbox.flush)  # If this fails, nothing of the new request has been sent.
         number = 0
         try:
             with self._asking:
@@ -111,34 +141,34 @@ class Connection:
                 self.require_open()
                 self._asked = number = self.outbox.enqueue(request, blobs)
                 self._unread.add(number)
-            self.persist(self.outbox.flush, "The request will be sent before the next one, if there is one. ")
+            self._retry(self.outbox.flush, "The request will be sent before the next one, if there is one. ")
             self.await_answer(number)
         finally:
             with self._asking:
                 self._unread.discard(number)
                 self._asking.notify_all()
 
-    def submit(self, drafts: Drafts) -> list[ComputeUnit]:
+    def submit(self, drafts: Drafts) -> list[U]:
         """Submit all or none, and return once the journal has them."""
-        handles = self.mirror.adopt(drafts.units)
+        units = self.mirror.adopt(drafts.units)
         self.request(self.outbox.submission(drafts, self.spawner()), drafts.blobs)
-        return handles
+        return units
 
-    def submit_later(self, drafts: Drafts) -> list[ComputeUnit]:
+    def submit_later(self, drafts: Drafts) -> list[U]:
         """Submit in the background. A unit that would have been refused fails instead."""
         self.require_open()
         self.peers.check_service(drafts.units)
         if not self._attached:
             self.attach()
-        handles = self.mirror.adopt(drafts.units)
+        units = self.mirror.adopt(drafts.units)
         self.outbox.hold(drafts)
-        return handles
+        return units
 
     def settle(self) -> None:
         """Return once the journal has answered all that this process has submitted, and the mirror is up to date."""
         if not self.closed:
             if not self.outbox.empty:
-                self.persist(self.outbox.flush)
+                self._retry(self.outbox.flush)
             if self.mirror.writer.cursor < self.outbox.sent:
                 self.await_answer(self.outbox.sent, raising=False)
 
@@ -149,6 +179,7 @@ class Connection:
             self.mirror.catch_up()
 
     def await_answer(self, number: int, raising: bool = True) -> None:
+        """Wait until the service has handled the batch with this number. With `raising`, raise its refusal."""
         mirror, position, since = self.mirror, -1, 0.0
         with mirror.changed:
             while mirror.writer.cursor < number:
@@ -167,17 +198,27 @@ class Connection:
                 if refusal.batch == number:
                     raise getattr(errors, refusal.error)(refusal.message)
 
-    def units(self, uids: Iterable[str]) -> dict[str, ComputeUnit]:
-        """The handles of those among `uids` that exist."""
+    def units(self, uids: Iterable[str]) -> dict[str, U]:
+        """Track those among `uids` that exist, and return them by uid."""
         known = {uid: self.mirror.units.get(uid) for uid in uids}
-        if missing := [uid for uid, handle in known.items() if handle is None]:
+        if missing := [uid for uid, unit in known.items() if unit is None]:
             self.settle()
-            known |= {each.uid: each for each in self.mirror.load(lambda: self.store.records.units_named(missing))}
-        return {uid: handle for uid, handle in known.items() if handle is not None}
+            loaded = self.mirror.load(lambda: self.store.records.units_named(missing))
+            known |= {record_of(each).uid: each for each in loaded}
+        return {uid: unit for uid, unit in known.items() if unit is not None}
 
     def lookup(self, uid: str) -> Unit | None:
-        handle = self.units([uid]).get(uid)
-        return None if handle is None else handle._record
+        """Return a unit's latest record, or None if there is no such unit."""
+        unit = self.units([uid]).get(uid)
+        return None if unit is None else record_of(unit)
+
+    def read(self, unit: Unit, value: Value) -> bytes:
+        """Return the bytes of a value that this unit's record holds or names."""
+        if isinstance(value, bytes):
+            return value
+        if not unit.entry:  # The unit's blobs may still be in the outbox.
+            self.settle()
+        return self.store.blobs.read(value)
 
     def has_work(self) -> bool:
         """Whether a service would find something to do."""
@@ -195,23 +236,23 @@ class Connection:
         with self._attaching:
             if not self._attached and not self.closed:
                 self._attached = True
-                # The follower tries again and tells. Meanwhile a store on a full disk can still be read.
+                # The journal thread retries and logs a failure. Meanwhile a store on a full disk can still be read.
                 with contextlib.suppress(DatabaseError):
-                    self._beat()
+                    self._send_heartbeat()
                     self._ensure_service()
 
     def close(self) -> None:
-        """Stop following. What is held is sent first."""
+        """Send what the outbox holds, and then stop reading the journal."""
         if self.closed or os.getpid() != self._pid:
             return
         try:
-            self.persist(self.outbox.flush)
+            self._retry(self.outbox.flush)
         finally:
             self.closed = True
             atexit.unregister(self._at_exit)
             self.outbox.stop()
             self._wakeup.wake()
-            self._follower.join(1)
+            self._journal_thread.join(1)
             self.mirror.callbacks.stop()
             self.mirror.notify()
             with contextlib.suppress(DatabaseError):
@@ -223,8 +264,8 @@ class Connection:
             self.store.backend.close()
 
     @contextlib.contextmanager
-    def hurry(self, seconds: float) -> Iterator[None]:
-        """Give up on an absent store or service this soon."""
+    def giving_up_after(self, seconds: float) -> Iterator[None]:
+        """Inside the block, wait only this long for a store or service that does not answer."""
         self._timeout = seconds
         try:
             yield
@@ -236,35 +277,37 @@ class Connection:
             self.settle()
             self.close()
 
-    def persist(self, action: Callable[[], T], note: str = "") -> T:
-        """Ride out a short outage, such as a restart or an election."""
+    def _retry(self, action: Callable[[], T], note: str = "") -> T:
+        """Repeat `action` through a short outage of the store, such as a restart or an election."""
         deadline = time.monotonic() + self._timeout
         while True:
             try:
                 return action()
             except DatabaseError as error:
-                if threading.current_thread() is self._follower:  # it tells of the outage, and has its own loop
+                if (
+                    threading.current_thread() is self._journal_thread
+                ):  # That thread logs the outage and retries itself.
                     raise
                 if time.monotonic() > deadline or error.lasting:
                     raise DatabaseError(f"{note}{error}") from None
                 time.sleep(0.25)
 
-    def _rouse(self) -> None:
+    def _wake_service(self) -> None:
         self._remote = not self._wakeup.wake(self._service)
         if self._remote:
-            self._wakeup.wake()  # the follower has to poll for the answer
+            self._wakeup.wake()  # No wake-up will come back, so the journal thread must poll for the answer.
 
-    def _beat(self) -> None:
-        self._beats += 1
+    def _send_heartbeat(self) -> None:
+        self._heartbeats += 1
         role = Role.UNIT if self.inside_unit else Role.SCRIPT
         self._direct.records.heartbeat(
-            Heartbeat(self.uid, role, self._beats, socket.gethostname(), os.getpid(), self.mirror.position)
+            Heartbeat(self.uid, role, self._heartbeats, socket.gethostname(), os.getpid(), self.mirror.position)
         )
 
     def _ensure_service(self) -> None:
         with self._attaching:
             now = time.monotonic()
-            self._remote = not is_listening(self._service)  # or still starting, and cannot ring yet
+            self._remote = not is_listening(self._service)  # A service that is still starting counts as remote.
             if not self._remote:
                 self._started_at = now if self.service_failure else -_SERVICE_START
                 return
@@ -274,9 +317,9 @@ class Connection:
             here = socket.gethostname()
             services = self._direct.records.heartbeats(role="SERVICE")
             heartbeats = {(each.uid, each.counter) for each in services if each.host != here}
-            if heartbeats - self._service_beats:
+            if heartbeats - self._service_heartbeats:
                 self._service_seen = now
-            self._service_beats = heartbeats
+            self._service_heartbeats = heartbeats
             if not heartbeats or now - self._service_seen > _REMOTE_SERVICE_TIMEOUT:
                 self._started_at = now
                 try:
@@ -286,19 +329,19 @@ class Connection:
                         f"The Session's service cannot be started: {error}. Check $PILOT_HOME and its free disk space."
                     ) from None
 
-    def _follow(self) -> None:
-        backoff, beaten, looked = Backoff(0.2), time.monotonic(), 0.0
+    def _read_journal(self) -> None:
+        backoff, heartbeat_at, checked_at = Backoff(0.2), time.monotonic(), 0.0
         while not self.closed:
-            news = False
+            moved = False
             try:
-                news = self.mirror.catch_up()
-                if time.monotonic() - beaten >= HEARTBEAT_INTERVAL:
+                moved = self.mirror.catch_up()
+                if time.monotonic() - heartbeat_at >= HEARTBEAT_INTERVAL:
                     self.mirror.require_same(self.store.records.session())
                     if self._attached:
-                        self._beat()
-                    beaten = time.monotonic()  # only now, so that `error` stays while the store takes no writes
-                if self._attached and (self._remote or not news) and time.monotonic() - looked >= 0.5:
-                    looked = time.monotonic()
+                        self._send_heartbeat()
+                    heartbeat_at = time.monotonic()  # Set last, so that `error` stays while writes fail.
+                if self._attached and (self._remote or not moved) and time.monotonic() - checked_at >= 0.5:
+                    checked_at = time.monotonic()
                     self._ensure_service()
                 self.error = None
             except (DatabaseError, DoesNotExist) as error:
@@ -309,6 +352,6 @@ class Connection:
                 if isinstance(error, DoesNotExist):
                     return
                 time.sleep(0.25)
-            rung = self._attached and not self._remote
-            if not self.closed and self._wakeup.wait(1.0 if rung else backoff.after(news)):
+            gets_wakeups = self._attached and not self._remote
+            if not self.closed and self._wakeup.wait(1.0 if gets_wakeups else backoff.after(moved)):
                 backoff.after(True)

@@ -1,16 +1,18 @@
-"""This process's view of a Session, kept up to date by following the journal."""
+"""This process's view of a Session, kept up to date by reading the journal."""
 
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any, Generic, TypeVar
 from weakref import WeakValueDictionary
+
+from msgspec.structs import replace
 
 from pilot.model import history
 from pilot.model.errors import DoesNotExist
 from pilot.model.messages import Entry
-from pilot.model.records import Manager, Pilot, Session, Unit, Writer
+from pilot.model.records import Blob, Manager, Pilot, Session, Unit, Writer
 from pilot.model.states import FINAL, State
 from pilot.store.backends.base import Above
 from pilot.store.journal import Page
@@ -18,39 +20,66 @@ from pilot.store.session_store import SessionStore
 
 from .callbacks import Callback, CallbackThread
 
-if TYPE_CHECKING:
-    from pilot.client.api.handles import ComputePilot, ComputeUnit, Handle
+R = TypeVar("R", Unit, Pilot)
 
 
-class Mirror:
-    """It holds every manager and pilot, but only the units to which someone has a handle."""
+class Hooks:
+    """The parts that few tracked records need. They are kept apart so that a million plain ones stay small."""
+
+    __slots__ = ("blobs", "callbacks", "called", "watchers")
+
+    def __init__(self) -> None:
+        self.callbacks: list[tuple[Callback, int]] = []  # Each has been told of the journal up to this entry.
+        self.watchers: list[Callable[[Any], None]] = []  # They run under the mirror's lock, so they must be quick.
+        self.called: list[tuple[State, float]] = []  # The states that callbacks were called with, and when.
+        self.blobs: dict[Blob, bytes] = {}  # These were copied from the store before the Session was deleted.
+
+
+class Tracked(Generic[R]):
+    """Holds the latest record of one unit or pilot. The mirror replaces the record as the journal moves."""
+
+    __slots__ = ("__weakref__", "_hooks", "_record")
+    _record: R
+    _hooks: Hooks | None
+
+
+def record_of(tracked: Tracked[R]) -> R:
+    return tracked._record
+
+
+U = TypeVar("U", bound=Tracked[Unit], covariant=True)
+P = TypeVar("P", bound=Tracked[Pilot], covariant=True)
+T = TypeVar("T", bound=Tracked[Any])
+
+
+class Mirror(Generic[U, P]):
+    """Holds every manager and pilot, but only the units that someone refers to.
+
+    `make_unit` and `make_pilot` make the tracked objects, which for a Session are the user's adopted.
+    """
 
     def __init__(
-        self,
-        store: SessionStore,
-        writer: str,
-        make_unit: Callable[[Unit], "ComputeUnit"],
-        make_pilot: Callable[[Pilot], "ComputePilot"],
+        self, store: SessionStore, writer: str, make_unit: Callable[[Unit], U], make_pilot: Callable[[Pilot], P]
     ) -> None:
         self._store, self._make_unit, self._make_pilot = store, make_unit, make_pilot
-        self.changed = threading.Condition(threading.RLock())  # its lock guards all that follows
-        self._reading = threading.RLock()  # taken first, and held across reads of the store
-        self.callbacks = CallbackThread(self.notify)
+        self.changed = threading.Condition(threading.RLock())  # Its lock guards the mirror's records and hooks.
+        self._reading = threading.RLock()  # It is taken before `changed`, and held while the store is read.
+        self.callbacks = CallbackThread(self.notify, self._note_callback)
         self.position, self.moved_at = store.journal.folded_through(), time.monotonic()
         if (session := store.records.session()) is None:
             raise DoesNotExist(f"The Session {store.uid!r} has been deleted.")
         self.session = session
         self.writer = Writer(writer)
         self.managers: dict[str, Manager] = {manager.uid: manager for manager in store.records.managers()}
-        self.pilots: dict[str, ComputePilot] = {pilot.uid: make_pilot(pilot) for pilot in store.records.pilots()}
-        self.units: WeakValueDictionary[str, ComputeUnit] = WeakValueDictionary()
-        self.watched: dict[str, Handle[Any]] = {}  # kept alive for their callbacks
+        self.pilots: dict[str, P] = {pilot.uid: make_pilot(pilot) for pilot in store.records.pilots()}
+        self.units: WeakValueDictionary[str, U] = WeakValueDictionary()
+        self._watched: dict[str, Tracked[Any]] = {}  # This keeps them alive for their callbacks and watchers.
         self.state_callbacks: dict[str | None, list[Callback]] = {}  # by manager
         self.queue_callbacks: dict[str, list[tuple[Callback, Any]]] = {}  # each with its UnitManager
         self.catch_up()
 
     def require_same(self, session: Session | None) -> None:
-        """A deleted Session's name may since have been given to a new one."""
+        """Raise if the Session has been deleted, also if a new one has taken its name since."""
         if session is None or session.created != self.session.created:
             raise DoesNotExist(f"The Session {self._store.uid!r} has been deleted.")
 
@@ -74,7 +103,7 @@ class Mirror:
     def _next_entries(self) -> Page:
         if (entries := self._store.journal.read(self.position)) is not None:
             return entries
-        # Trimmed away. The records' histories tell the same, as one entry.
+        # The entries have been trimmed from the journal. Build one entry from the records that changed since.
         records, mark = self._store.records, self._store.journal.folded_through()
         units = list(records.units(version=Above(self.position)))
         writers = records.writers(uid=self.writer.uid)
@@ -94,13 +123,13 @@ class Mirror:
             if pilot.uid not in self.pilots:
                 self.pilots[pilot.uid] = self._make_pilot(pilot)
             self._update(self.pilots[pilot.uid], pilot, entry.number)
-        handle_of, callbacks = self.units.get, self.state_callbacks
+        find, callbacks = self.units.get, self.state_callbacks
         for unit in entry.units:
-            if (handle := handle_of(unit.uid)) is None:
+            if (tracked := find(unit.uid)) is None:
                 if unit.manager not in callbacks:
                     continue
-                handle = self.units[unit.uid] = self._make_unit(unit)
-            elif (known := handle._record).work == unit.work and known.name == unit.name:
+                tracked = self.units[unit.uid] = self._make_unit(unit)
+            elif (known := tracked._record).work == unit.work and known.name == unit.name:
                 # Share what has not changed: with a million handles, these copies would be a third of the memory.
                 unit.uid, unit.manager, unit.work, unit.name = known.uid, known.manager, known.work, known.name
                 if known.profile == unit.profile:
@@ -109,7 +138,7 @@ class Mirror:
                     unit.rank = unit.order
                 if unit.entry == entry.number:
                     unit.entry = entry.number
-            self._update(handle, unit, entry.number)
+            self._update(tracked, unit, entry.number)
         for manager in entry.managers:
             earlier = self.managers.get(manager.uid)
             if earlier is None or manager.entry > earlier.entry:
@@ -119,41 +148,88 @@ class Mirror:
                         self.callbacks.post(callback, subject, manager.waiting)
         self.position, self.moved_at = entry.number, time.monotonic()
 
-    def _update(self, handle: "Handle[Any]", record: Unit | Pilot, number: int) -> None:
-        if record.entry >= handle._record.entry:
-            handle._record = record
-        shared, hooks = self.state_callbacks.get(record.manager), handle._hooks
+    def _update(self, tracked: Tracked[Any], record: Unit | Pilot, number: int) -> None:
+        if record.entry >= tracked._record.entry:
+            tracked._record = record
+        shared, hooks = self.state_callbacks.get(record.manager), tracked._hooks
         if shared or (hooks is not None and hooks.callbacks):
             for state, _, entry in history.steps(record.history, self.position):
-                if entry <= number:  # a record read in place of the journal may be ahead of it
+                if entry <= number:  # A record that was read from the store can be ahead of the journal.
                     for callback in shared or ():
-                        self.callbacks.post(callback, handle, state)
+                        self.callbacks.post(callback, tracked, state)
                     for callback, since in hooks.callbacks if hooks is not None else ():
                         if entry > since:
-                            self.callbacks.post(callback, handle, state)
+                            self.callbacks.post(callback, tracked, state)
         if hooks is not None:
             for watcher in tuple(hooks.watchers):
-                watcher(handle)
-            if handle._record.state in FINAL and handle._record.entry <= number:
-                self.watched.pop(record.uid, None)
+                watcher(tracked)
+            if tracked._record.state in FINAL and tracked._record.entry <= number:
+                self._watched.pop(record.uid, None)
 
-    def adopt(self, units: Iterable[Unit]) -> list["ComputeUnit"]:
-        """Handles for these records, which are either new or come from `load`."""
+    def adopt(self, units: Iterable[Unit]) -> list[U]:
+        """Start to track these records, which are either new or come from `load`."""
         with self.changed:
-            known, handles = self.units, []
+            known, adopted = self.units, []
             for unit in units:
-                if (handle := known.get(unit.uid)) is None:
-                    handle = known[unit.uid] = self._make_unit(unit)
-                elif unit.entry > handle._record.entry:
-                    handle._record = unit
-                handles.append(handle)
-            return handles
+                if (tracked := known.get(unit.uid)) is None:
+                    tracked = known[unit.uid] = self._make_unit(unit)
+                elif unit.entry > tracked._record.entry:
+                    tracked._record = unit
+                adopted.append(tracked)
+            return adopted
 
-    def load(self, read: Callable[[], Iterable[Unit]]) -> list["ComputeUnit"]:
-        """Handles for the records that `read` gives. No entry can slip by between the reading and the handles."""
+    def load(self, read: Callable[[], Iterable[Unit]]) -> list[U]:
+        """Track the records that `read` gives. The journal is not read meanwhile, so no change to them is missed."""
         with self._reading:
             self.fold()
             return self.adopt(list(read()))
+
+    def withdraw(self, units: Iterable[Tracked[Unit]], reason: str) -> None:
+        """Mark as Canceled those of these units that never reached the journal, and stop tracking them."""
+        with self.changed:
+            for unit in units:
+                if not unit._record.entry:
+                    self.units.pop(unit._record.uid, None)
+                    unit._record = replace(unit._record, state=State.CANCELED, reason=reason)
+                    for watcher in tuple(self.hooks(unit).watchers):
+                        watcher(unit)
+            self.changed.notify_all()
+
+    def hooks(self, tracked: Tracked[Any]) -> Hooks:
+        """Return its hooks, which are made on first use."""
+        with self.changed:
+            if tracked._hooks is None:
+                tracked._hooks = Hooks()
+            return tracked._hooks
+
+    def add_callback(self, tracked: Tracked[Any], callback: Callback) -> None:
+        """Have the callback thread call `callback` with the present state, and then with each new one."""
+        with self.changed:
+            self._keep(tracked).callbacks.append((callback, tracked._record.entry))
+            self.callbacks.post(callback, tracked, tracked._record.state)
+
+    def watch(self, tracked: T, watcher: Callable[[T], None]) -> None:
+        """Call `watcher` now and on every change, under the mirror's lock."""
+        with self.changed:
+            self._keep(tracked).watchers.append(watcher)
+            watcher(tracked)
+
+    def unwatch(self, tracked: T, watcher: Callable[[T], None]) -> None:
+        with self.changed:
+            if watcher in (watchers := self.hooks(tracked).watchers):
+                watchers.remove(watcher)
+
+    def _keep(self, tracked: Tracked[Any]) -> Hooks:
+        """Keep it alive until it is final, and return its hooks."""
+        if tracked._record.state not in FINAL:
+            self._watched[tracked._record.uid] = tracked
+        return self.hooks(tracked)
+
+    def _note_callback(self, subject: object, value: Any) -> None:
+        if isinstance(subject, Tracked):  # Managers keep no history of their callbacks.
+            called = self.hooks(subject).called
+            if not called or called[-1][0] != value:
+                called.append((value, time.time()))
 
     def fold(self) -> None:
         """Make the records at least as new as the journal is now."""

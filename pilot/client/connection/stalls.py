@@ -3,44 +3,46 @@
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
 
 from pilot.model.reasons import label, why_stalled
 from pilot.model.records import Pilot, Unit
 from pilot.model.states import FINAL, UNFINISHED, State
 
-if TYPE_CHECKING:
-    from .connection import Connection
+from .connection import Connection
+from .mirror import record_of
 
 _FEW_LOOKUPS = 20
-_QUIET = 1.0  # a unit that waits for one brief child after another is never this long without news
+_QUIET = 1.0  # While a unit waits for one brief child after another, the journal never rests this long.
 
-reserved: ContextVar[tuple[str, ...]] = ContextVar("reserved", default=())  # by the blocks that this code runs in
+# The uids of the reservations whose `with reserve()` blocks the running code is inside.
+reserved: ContextVar[tuple[str, ...]] = ContextVar("reserved", default=())
 
 
-def stalled_units(connection: "Connection", units: Sequence[Unit]) -> str | None:
+def stalled_units(connection: Connection, units: Sequence[Unit]) -> str | None:
+    """Say why these units can never end, or return None if they may."""
     # This is asked only once the outbox has been answered, so a unit that is in no entry was never sent.
     if held := next((unit for unit in units if not unit.entry and unit.state not in FINAL), None):
         return f"{label(held)} is in a batch() that is still open, and is submitted only as that block ends"
     return stalled_records(connection, units)
 
 
-def stalled_records(connection: "Connection", units: Iterable[Unit]) -> str | None:
-    """For stored units, of which it reads no more than it must."""
+def stalled_records(connection: Connection, units: Iterable[Unit]) -> str | None:
+    """The same for units that are known to be in the store. `units` is consumed only as far as needed."""
+    # What the waiting code itself holds will not be freed while it waits.
     own = connection.units(filter(None, (*reserved.get(), connection.spawner())))
-    keepers = {uid: unit._record for uid, unit in own.items()}
+    holders = {uid: record_of(unit) for uid, unit in own.items()}
     if connection.inside_unit:
-        keepers |= _deadlocked(connection)
-    return _why(connection, units, keepers.values())
+        holders |= _deadlocked(connection)
+    return _why(connection, units, holders.values())
 
 
-def _why(connection: "Connection", units: Iterable[Unit], keepers: Iterable[Unit]) -> str | None:
+def _why(connection: Connection, units: Iterable[Unit], holders: Iterable[Unit]) -> str | None:
     mirror = connection.mirror
     pilots = {pilot.uid: pilot for pilot in mirror.pilot_records()}
-    return why_stalled(units, mirror.managers, pilots, _walker(connection), time.time(), list(keepers))
+    return why_stalled(units, mirror.managers, pilots, _dependency_lookup(connection), time.time(), list(holders))
 
 
-def _deadlocked(connection: "Connection") -> dict[str, Unit]:
+def _deadlocked(connection: Connection) -> dict[str, Unit]:
     """The running units, if all of them wait and together they keep every other unit from starting."""
     mirror, records = connection.mirror, connection.store.records
     if any(each.unfinished - each.waiting > each.lending for each in mirror.manager_records()):
@@ -53,8 +55,8 @@ def _deadlocked(connection: "Connection") -> dict[str, Unit]:
     return {unit.uid: unit for unit in lenders} if _why(connection, queued, lenders) else {}
 
 
-def _walker(connection: "Connection") -> Callable[[str], Unit | None]:
-    """Looks units up for a walk along dependencies. Once that proves long, it reads all unfinished units at once."""
+def _dependency_lookup(connection: Connection) -> Callable[[str], Unit | None]:
+    """Return a function that finds a unit by uid. After many misses it loads all unfinished units at once."""
     misses, kept = 0, []
 
     def lookup(uid: str) -> Unit | None:
@@ -67,7 +69,7 @@ def _walker(connection: "Connection") -> Callable[[str], Unit | None]:
     return lookup
 
 
-def stalled_pilots(connection: "Connection", pilots: Iterable[Pilot], since: float) -> str | None:
+def stalled_pilots(connection: Connection, pilots: Iterable[Pilot], since: float) -> str | None:
     """A local pilot stays for as long as its script does, so that script must not wait for it to end by itself."""
     staying = [
         pilot.state is State.ACTIVE

@@ -1,27 +1,23 @@
 """Every blocking wait: it ends on its condition, its timeout, a callback's `sys.exit()`, or a stall."""
 
-import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pilot.model import history
 from pilot.model.errors import BadParameter, DatabaseError, DoesNotExist, Stalled, suggest
 from pilot.model.records import Pilot, Unit
 from pilot.model.states import FINAL, PILOT_STATES, POSITION, UNIT_STATES, State
+from pilot.values import worker_state
 
-if TYPE_CHECKING:
-    from pilot.client.api.handles import Handle
+from .connection import Connection
+from .mirror import Tracked, record_of
 
-    from .connection import Connection
-
-_STALL_AFTER = 1.0  # between looks; a stall must be seen twice, since another thread may be about to add a pilot
-_LOOK_WHILE_BUSY = 10.0  # the longest that a look is put off because the journal moves
+# A stall must be found by two checks in a row, since another thread may be about to add a pilot.
+_CHECK_INTERVAL = 1.0
+_BUSY_INTERVAL = 10.0  # While the journal moves, a check is put off for at most this long.
 _LOG_LINES = 12
-
-# A function worker replaces this, to lend the cores of a unit that waits for other units.
-around_blocking: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
 
 
 class Deadline:
@@ -54,13 +50,16 @@ def reached(state: object, of_units: bool) -> Callable[[Unit | Pilot], bool]:
 
 
 def wait_until(
-    connection: "Connection",
+    connection: Connection,
     done: Callable[[], bool],
     timeout: float | None,
     stall: Callable[[], str | None] = lambda: None,
     on_progress: Callable[[], None] | None = None,
 ) -> bool:
-    """Say whether `done`, which runs under the mirror's lock, came true. `stall` says why it never can."""
+    """Return whether `done` came true in time. It runs under the mirror's lock.
+
+    Without a timeout, `stall` is asked now and then why the wait can never end, and its answer is raised as Stalled.
+    """
     mirror = connection.mirror
     with mirror.changed:
         _raise_exit(connection)
@@ -70,14 +69,14 @@ def wait_until(
         return False
     connection.attach()
     now = time.monotonic()
-    deadline, look_at, suspected = now + (timeout or float("inf")), now + _STALL_AFTER, False
-    position, looked = mirror.position, now
-    with around_blocking():
+    deadline, check_at, suspected = now + (timeout or float("inf")), now + _CHECK_INTERVAL, False
+    position, checked = mirror.position, now
+    with worker_state.lending():
         while True:
             with mirror.changed:
                 if not done():
                     connection.require_open()
-                    mirror.changed.wait(max(0.0, min(deadline, look_at) - time.monotonic()))
+                    mirror.changed.wait(max(0.0, min(deadline, check_at) - time.monotonic()))
                 _raise_exit(connection)
                 if done():
                     return True
@@ -87,52 +86,56 @@ def wait_until(
                 on_progress()
             if (now := time.monotonic()) >= deadline:
                 return False
-            if now >= look_at and not suspected and position != mirror.position and now - looked < _LOOK_WHILE_BUSY:
-                position, look_at = mirror.position, now + _STALL_AFTER / 2
-            elif now >= look_at:
-                looked = now
-                reason = _look(connection, stall) if timeout is None else None
+            if now >= check_at and not suspected and position != mirror.position and now - checked < _BUSY_INTERVAL:
+                position, check_at = mirror.position, now + _CHECK_INTERVAL / 2
+            elif now >= check_at:
+                checked = now
+                reason = _check_for_stall(connection, stall) if timeout is None else None
                 if reason is not None and suspected:
-                    raise Stalled(f"This wait cannot end: {reason}.{_last_words(connection)}")
+                    raise Stalled(f"This wait cannot end: {reason}.{_last_pilot_log(connection)}")
                 suspected = reason is not None
-                # A look at a large graph is costly, so it gets a small share of the time.
-                look_at = time.monotonic() + (0.5 if suspected else max(_STALL_AFTER, 20 * (time.monotonic() - now)))
+                # Checking a large graph is costly, so checks get at most a twentieth of the time.
+                check_at = time.monotonic() + (
+                    0.5 if suspected else max(_CHECK_INTERVAL, 20 * (time.monotonic() - now))
+                )
 
 
-def wait_for_handles(
-    connection: "Connection",
-    handles: Sequence["Handle[Any]"],
+def wait_for_each(
+    connection: Connection,
+    tracked: Sequence[Tracked[Any]],
     test: Callable[[Any], bool],
     timeout: float | None,
     stall: Callable[[list[Any]], str | None],
     on_progress: Callable[[], None] | None = None,
 ) -> bool:
-    """Wait until every handle passes `test` and the callbacks for that have run."""
-    pending, mirror, deadline = list(reversed(handles)), connection.mirror, Deadline(timeout)
+    """Wait until every record passes `test` and the callbacks for that have run."""
+    pending, mirror, deadline = list(reversed(tracked)), connection.mirror, Deadline(timeout)
 
     def done() -> bool:
         # A record that was read from the store can be ahead of the journal, and so of its callbacks.
         while (
-            pending and test(record := pending[-1]._record) and (record.entry <= mirror.position or connection.closed)
+            pending
+            and test(record := record_of(pending[-1]))
+            and (record.entry <= mirror.position or connection.closed)
         ):
             pending.pop()
         return not pending
 
     if not connection.outbox.empty:
         connection.settle()
-    while wait_until(connection, done, deadline.left, lambda: stall([h._record for h in pending[::-1]]), on_progress):
+    while wait_until(connection, done, deadline.left, lambda: stall([*map(record_of, pending[::-1])]), on_progress):
         await_callbacks(connection, deadline.left)
         if mirror.callbacks.posted:  # a callback may have retried one of them
-            pending.extend(handle for handle in handles if not test(handle._record))
+            pending.extend(each for each in tracked if not test(record_of(each)))
         if not pending:
             return True
     return False
 
 
-def await_callbacks(connection: "Connection", timeout: float | None) -> None:
+def await_callbacks(connection: Connection, timeout: float | None) -> None:
     """Wait for the callbacks posted so far, unless this is one of them."""
     callbacks = connection.mirror.callbacks
-    with connection.mirror.changed:  # an entry's changes may be visible before its callbacks are posted
+    with connection.mirror.changed:  # Without the lock, a change may be visible before its callbacks are posted.
         target = callbacks.posted
     if target > callbacks.finished and not callbacks.is_current and not connection.closed:
         callbacks.awaited.add(target)
@@ -144,7 +147,7 @@ def await_callbacks(connection: "Connection", timeout: float | None) -> None:
     _raise_exit(connection)
 
 
-def _look(connection: "Connection", stall: Callable[[], str | None]) -> str | None:
+def _check_for_stall(connection: Connection, stall: Callable[[], str | None]) -> str | None:
     if failure := connection.service_failure:
         return failure
     mirror = connection.mirror
@@ -158,7 +161,7 @@ def _look(connection: "Connection", stall: Callable[[], str | None]) -> str | No
         return None
 
 
-def _last_words(connection: "Connection") -> str:
+def _last_pilot_log(connection: Connection) -> str:
     ended = [pilot for pilot in connection.mirror.pilot_records() if pilot.state in FINAL]
     if not ended:
         return ""
@@ -167,7 +170,7 @@ def _last_words(connection: "Connection") -> str:
     return f"\nThe last pilot to end, {pilot.uid}, is {pilot.state}: {pilot.reason}{lines and '. Its log ends:'}{lines}"
 
 
-def _raise_exit(connection: "Connection") -> None:
+def _raise_exit(connection: Connection) -> None:
     callbacks = connection.mirror.callbacks
     if callbacks.exit is not None and threading.current_thread() is threading.main_thread():
         request, callbacks.exit = callbacks.exit, None

@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from typing import Any
 
 from msgspec.msgpack import decode, encode
@@ -36,24 +35,6 @@ _ONLY_WITH = {
     "checkpoint_before": ("checkpoint_signal",),
     "gpu_optional": ("gpus", "gpu_slots", "gpu_memory"),
 }
-
-
-@dataclass
-class Drafts:
-    """Units on their way to the store, with the blobs that they name."""
-
-    units: list[Unit] = field(default_factory=list)
-    blobs: dict[Blob, bytes] = field(default_factory=dict)
-    derived: list[str] = field(default_factory=list)  # these three as in SubmitUnits
-    refresh: list[str] = field(default_factory=list)
-    singletons: list[str] = field(default_factory=list)
-
-    def extend(self, other: "Drafts") -> None:
-        self.units += other.units
-        self.blobs.update(other.blobs)
-        self.derived += other.derived
-        self.refresh += other.refresh
-        self.singletons += other.singletons
 
 
 class Template:
@@ -90,7 +71,7 @@ class Template:
         self.metadata = json.dumps(chosen["metadata"]).encode() if "metadata" in chosen else None
 
     def unit(self, uid: str, manager: str, work: Work, blobs: dict[Blob, bytes], inputs: Iterable[str] = ()) -> Unit:
-        """`inputs` are the units whose results the call takes, in order."""
+        """Make one unit's record. `inputs` are the uids of the units whose results the call takes, in order."""
         chosen = self.chosen
         parents = (*self.parents, *((parent, Need.RESULT) for parent in inputs)) if inputs else self.parents
         if len(parents) > _FEW_PARENTS and len(encode(parents)) > MOST_PARENTS_BYTES:
@@ -112,7 +93,7 @@ class Template:
 
 
 def chosen_fields(unit: Unit, work: Work) -> dict[str, Any]:
-    """The description fields that made a record, but for a function and its arguments."""
+    """Return the description fields that made a record, except its function and that function's arguments."""
     derived = ("estimated", "stages_in", "stages_out", "held_by", "folder")
     chosen = {
         name: value for name, value in (decode(unit.profile) | json.loads(work.settings)).items() if name not in derived

@@ -3,10 +3,11 @@
 import dis
 import inspect
 import os
+import pickle
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 from msgspec.structs import replace
 
+from pilot.client.connection.connection import Connected, connection_of
 from pilot.model.errors import BadParameter
 from pilot.model.records import Blob
 from pilot.store.blobs import content_blob
@@ -168,7 +170,7 @@ _reloads, _looking = _Reloads(), threading.Lock()
 
 def body_of(function: Any) -> tuple[Any, object]:
     """The function itself or a task's, and what to pickle for that: a module knows a task's only as the task."""
-    return function._for_workers() if hasattr(type(function), "_for_workers") else (function, function)
+    return function.__pilot_function__() if hasattr(type(function), "__pilot_function__") else (function, function)
 
 
 def packed_function(function: Callable[..., Any], manager: str) -> tuple[Blob, bytes]:
@@ -201,3 +203,23 @@ def packed_function(function: Callable[..., Any], manager: str) -> tuple[Blob, b
             _kept.clear()
         _kept[id(function)] = _Kept(function, snapshot, setting, now + _KEPT_SECONDS, packed)
     return packed
+
+
+def pickled_arguments(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any], session: str
+) -> tuple[bytes, list[str]]:
+    """Return the pickled arguments of a call in `session`, and the uids of the units among them."""
+    if not kwargs and pickling.SCALARS.issuperset(map(type, args)):
+        return pickle.dumps((args, {}), 5) if args else b"", []
+    inputs: pickling.Inputs = {}
+    try:
+        data = pickling.dumps((args, kwargs), inputs)
+    except Exception as error:
+        raise BadCall(
+            f"The arguments of {name_of(function)} cannot be sent to a worker: {error}. "
+            "Pass plain data, and make such objects inside the function."
+        ) from error
+    for uid, (_, unit) in inputs.items():
+        if isinstance(unit, Connected) and (other := connection_of(unit).store.uid) != session:
+            raise BadParameter(f"The argument {uid} is a unit of another Session, {other!r}. Pass its result().")
+    return data, list(inputs)

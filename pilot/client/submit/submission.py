@@ -2,23 +2,21 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from pilot.client.api.calls import pickled_arguments
+from pilot.client.connection.connection import Connection
+from pilot.client.connection.outbox import Drafts
 from pilot.client.describe.descriptions import ComputeUnitDescription
 from pilot.model.errors import BadParameter
-from pilot.model.records import Need
-from pilot.model.work import Work, settings_of
+from pilot.model.records import Need, Unit
+from pilot.model.work import Work, decode_work, settings_of
 
 from .cache.keys import CacheKeys, unique
-from .drafts import Drafts, Template, chosen_fields
-from .function_packing import packed_function
+from .cache.lookup import attach_outcomes
+from .drafts import Template, chosen_fields
+from .function_packing import packed_function, pickled_arguments
 
-if TYPE_CHECKING:
-    from pilot.client.api.handles import ComputeUnit
-    from pilot.client.connection.connection import Connection
-
-_FIRST_PART, _LARGEST_PART = 5000, 20_000  # the first starts soon; large ones give many agents whole batches
+_FIRST_PART, _LARGEST_PART = 5000, 20_000  # A small first part starts soon. Large ones keep many agents busy.
 _OF_THE_CALL = ("function", "args", "kwargs")
 _FIXED = (*_OF_THE_CALL, "cache")
 
@@ -29,14 +27,14 @@ class Drafter:
     __slots__ = ("_connection", "_function", "_keys", "_manager", "_packed", "_template")
 
     def __init__(
-        self, connection: "Connection", manager: str, template: Template, function: Callable[..., Any] | None
+        self, connection: Connection, manager: str, template: Template, function: Callable[..., Any] | None
     ) -> None:
         self._connection, self._manager, self._template, self._function = connection, manager, template, function
         self._packed = None if function is None else packed_function(function, manager)
         self._keys = CacheKeys(connection, manager, template, function) if template.chosen.get("cache") else None
 
     def parts(self, calls: Iterable[tuple[Any, ...]], kwargs: Mapping[str, Any]) -> Iterator[Drafts]:
-        """All are drafted before any is sent, so that a bad argument submits nothing. Parts keep batches small."""
+        """Yield the calls in parts, to keep batches small. All are drafted first, so a bad argument submits nothing."""
         parts: deque[Drafts] = deque()
         end = 0
         for position, args in enumerate(calls):
@@ -44,10 +42,11 @@ class Drafter:
                 end += min(max(_FIRST_PART, position), _LARGEST_PART)
                 parts.append(drafts := Drafts())
             self.add(drafts, args, kwargs)
-        while parts:  # let go of each, since its records are soon replaced by the journal's
+        while parts:  # Drop each part once it is yielded, since the journal's records soon replace its own.
             yield parts.popleft()
 
     def add(self, drafts: Drafts, args: tuple[Any, ...], kwargs: Mapping[str, Any], uid: str | None = None) -> None:
+        """Append one unit to `drafts`. A command ignores `args` and `kwargs`."""
         connection, template, keys, key = self._connection, self._template, self._keys, None
         if self._function is None or self._packed is None:
             work, inputs = Work(template.settings), list[str]()
@@ -59,6 +58,7 @@ class Drafter:
         if keys is not None:
             key = keys.key((args, dict(kwargs)), inputs)
             uid = uid or keys.uid(key)
+            drafts.before_sending = attach_outcomes
         if uid is not None:
             drafts.derived.append(uid)
         unit = template.unit(uid or connection.new_unit_uid(), self._manager, work, drafts.blobs, inputs)
@@ -67,8 +67,9 @@ class Drafter:
 
 
 def draft_new(
-    connection: "Connection", manager: str, descriptions: list[Any], kind: type[ComputeUnitDescription]
+    connection: Connection, manager: str, descriptions: list[Any], kind: type[ComputeUnitDescription]
 ) -> Drafts:
+    """Check descriptions as instances of `kind`, and draft a unit for each. An error says which one is wrong."""
     drafts = Drafts()
     template, earlier = None, None
     for position, description in enumerate(descriptions):
@@ -86,14 +87,16 @@ def draft_new(
     return drafts
 
 
-def draft_retries(units: list["ComputeUnit"], changes: dict[str, Any]) -> Drafts:
+def draft_retries(connection: Connection, units: list[Unit], changes: Mapping[str, Any]) -> Drafts:
+    """Draft new records for final units, with `changes` to their description fields."""
     if fixed := [name for name in _FIXED if name in changes]:
         raise BadParameter(f"A retry cannot change {fixed[0]}. Submit a new unit instead.")
     changed = ComputeUnitDescription.checked(changes)
     drafts = Drafts()
-    renewed = {unit.uid: unique() for unit in units if unit._record.cache_key}  # each until its turn has come
-    for unit in sorted(units, key=lambda each: each._record.order):
-        record, work = unit._record, unit._work()
+    # A unit's key matches nothing until the loop below has worked out the new one.
+    renewed = {unit.uid: unique() for unit in units if unit.cache_key}
+    for record in sorted(units, key=lambda each: each.order):
+        work = decode_work(connection.read(record, record.work))
         kept = {name: value for name, value in chosen_fields(record, work).items() if name not in changes}
         function = {"function": work.function} if work.function is not None else {}
         template = Template(kept | changed | function, settings_of(work.settings).folder)
@@ -101,7 +104,7 @@ def draft_retries(units: list["ComputeUnit"], changes: dict[str, Any]) -> Drafts
         work = Work(template.settings, work.function, work.call)
         drafts.units.append(template.unit(record.uid, record.manager, work, drafts.blobs, inputs))
         if record.cache_key is not None:
-            keys = CacheKeys(unit._connection, record.manager, template, renewed=renewed)
+            keys = CacheKeys(connection, record.manager, template, renewed=renewed)
             drafts.units[-1].cache_key = renewed[record.uid] = keys.renew(record.cache_key, inputs)
         elif changes:
             renewed[record.uid] = unique()

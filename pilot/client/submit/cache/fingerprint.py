@@ -12,8 +12,9 @@ from functools import lru_cache
 from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
-from pilot.client.api.handles import ComputeUnit
+from pilot.client.connection.mirror import Tracked, record_of
 from pilot.client.submit.function_packing import Names, contents, is_importable, names_in
+from pilot.model.records import Unit
 from pilot.values import pickling
 
 # Bookkeeping that Python adds to a class, some of it only on first use, and where its source stands.
@@ -136,10 +137,10 @@ class _Walk:
             return _combine("dict", (part for digest, key in keys for part in (digest, self.digest(value[key]))))
         if isinstance(value, set | frozenset):
             return _combine(kind.__name__, sorted(map(self.digest, value)))
-        if isinstance(value, ComputeUnit):
-            return self._of("unit", self._key_of(value.uid))
-        if hasattr(kind, "_for_cache"):
-            return self._of(kind.__name__, value._for_cache(self._key_of))
+        if isinstance(value, Tracked) and isinstance(record := record_of(value), Unit):
+            return self._of("unit", self._key_of(record.uid))
+        if hasattr(kind, "__pilot_fingerprint__"):
+            return self._of(kind.__name__, value.__pilot_fingerprint__(self._key_of))
         if isinstance(value, CodeType):
             counts = value.co_argcount, value.co_posonlyargcount, value.co_kwonlyargcount
             names = value.co_names, value.co_varnames, value.co_freevars

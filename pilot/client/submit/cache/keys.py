@@ -8,11 +8,12 @@ import itertools
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from msgspec.msgpack import encode
 
+from pilot.client.connection.connection import Connection
 from pilot.client.describe.directives import UnitFile
 from pilot.client.submit.drafts import Template
 from pilot.client.submit.function_packing import body_of, name_of
@@ -22,13 +23,10 @@ from pilot.values.pickling import python_version
 
 from .fingerprint import fingerprint, path_digest
 
-if TYPE_CHECKING:
-    from pilot.client.connection.connection import Connection
-
 _COUNTED = ("executable", "arguments", "command", "kernel", "environment", "expand", "pre_exec", "post_exec")
 _FILES = ("stdin", "stdout", "stderr", "cleanup")
 _HALF = 24
-_submitted: WeakKeyDictionary["Connection", defaultdict[str, Iterator[int]]] = WeakKeyDictionary()
+_submitted: WeakKeyDictionary[Connection, defaultdict[str, Iterator[int]]] = WeakKeyDictionary()
 
 
 def unique() -> str:
@@ -41,7 +39,7 @@ class CacheKeys:
 
     def __init__(
         self,
-        connection: "Connection",
+        connection: Connection,
         manager: str,
         template: Template,
         function: Any = None,

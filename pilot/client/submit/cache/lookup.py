@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import cache
 from typing import NamedTuple
 
-from pilot.client.submit.drafts import Drafts
+from pilot.client.connection.outbox import Drafts
 from pilot.model.errors import DoesNotExist
 from pilot.model.records import Blob, Pilot, Unit
 from pilot.model.states import Action

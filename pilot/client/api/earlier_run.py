@@ -3,18 +3,17 @@
 import threading
 from collections.abc import Iterable
 
-from pilot.model.records import Manager, PilotSpec
+from pilot.client.connection.mirror import Tracked, record_of
+from pilot.model.records import Manager, Pilot, PilotSpec
 
-from .handles import ComputePilot
 
+class EarlierRun:
+    """Hands out each manager and pilot of the earlier run once. It is empty for a Session that does not resume."""
 
-class Resumption:
-    """Each thing is handed out once."""
-
-    def __init__(self, managers: Iterable[Manager] = (), pilots: Iterable[ComputePilot] = ()) -> None:
+    def __init__(self, managers: Iterable[Manager] = (), pilots: Iterable[Tracked[Pilot]] = ()) -> None:
         self._lock = threading.Lock()
         self._managers, self._pilots = list(managers), list(pilots)
-        self._added = {(manager, pilot.uid) for pilot in self._pilots for manager in pilot._record.serves}
+        self._added = {(manager, pilot.uid) for pilot in map(record_of, self._pilots) for manager in pilot.serves}
 
     def manager(self, of_units: bool) -> str | None:
         """The uid of the next earlier manager of this kind."""
@@ -26,7 +25,7 @@ class Resumption:
         return None
 
     def take_manager(self, uid: str) -> bool:
-        """Take up this very manager, and say whether it was still to be had."""
+        """Take the manager with this uid, and return whether it had not been handed out yet."""
         with self._lock:
             before = len(self._managers)
             self._managers = [manager for manager in self._managers if manager.uid != uid]
@@ -36,10 +35,10 @@ class Resumption:
         """The uid of a live pilot that this manager made from an equal description."""
         with self._lock:
             for pilot in self._pilots:
-                record = pilot._record
+                record = record_of(pilot)
                 if record.live and (record.manager, record.spec.description) == (manager, spec.description):
                     self._pilots.remove(pilot)
-                    return pilot.uid
+                    return record.uid
         return None
 
     def was_added(self, manager: str, pilot: str) -> bool:
