@@ -8,13 +8,22 @@ from . import released  # noqa: F401 (it makes the released module paths importa
 
 __version__ = "0.1.0"
 
+# These names load only their own module, so that the `pilot` command starts quickly.
+_LIGHT = {
+    **dict.fromkeys(("BadParameter", "DoesNotExist", "IncorrectState", "PilotException", "Stalled"), ".model.errors"),
+    **dict.fromkeys(("FINAL", "State"), ".model.states"),
+    "Overview": ".client.views.overview",
+}
+
 if TYPE_CHECKING:
     from .api import *  # noqa: F403
 else:
 
     def __getattr__(name: str) -> Any:
+        if name in _LIGHT:
+            globals()[name] = getattr(import_module(_LIGHT[name], __name__), name)
         # `from pilot import store` asks for the attribute first, and must not load the whole client for that.
-        if (name == "__all__" or not name.startswith("_")) and find_spec(f"{__name__}.{name}") is None:
+        elif (name == "__all__" or not name.startswith("_")) and find_spec(f"{__name__}.{name}") is None:
             api = import_module(".api", __name__)
             globals().update({each: getattr(api, each) for each in (*api.__all__, "__all__")})
         if name not in globals():

@@ -4,7 +4,9 @@ from .client.api.handles import ComputePilot, ComputeUnit
 from .client.api.session import PilotManager, Session, UnitManager, list_sessions
 from .client.describe.descriptions import ComputePilotDescription, ComputeUnitDescription
 from .client.describe.hints import PilotFields, UnitFields, UnitOptions
+from .client.describe.quantities import timeout_seconds
 from .client.describe.resources import Context
+from .client.views.failures import Failure, group_failures
 from .client.views.overview import Overview
 from .constants import (
     ACTIVE,
@@ -98,6 +100,7 @@ __all__ = [
     "DatabaseError",
     "DoesNotExist",
     "Executor",
+    "Failure",
     "Hold",
     "IncorrectState",
     "Overview",
@@ -120,10 +123,12 @@ __all__ = [
     "WaitingUnits",
     "batch",
     "finish",
+    "group_failures",
     "list_sessions",
     "reserve",
     "set_nesting_limit",
     "shell",
     "spawn",
     "task",
+    "timeout_seconds",
 ]

@@ -8,6 +8,7 @@ import re
 import sys
 import time
 from collections import defaultdict
+from collections.abc import Mapping
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any, TextIO
@@ -18,7 +19,7 @@ from .options import SessionName, States, option, parse_states
 from .store import Store
 from .terminal import counted, json_value, plain, say
 
-Row = dict[str, Any]
+Row = Mapping[str, Any]
 _FORMULA = re.compile(r"[\t\r\n]|\s*[-=+@\uff1d\uff0b\uff0d\uff20]")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 
@@ -49,6 +50,7 @@ def export(
     if kind is None:
         raise BadParameter(f"The ending of {output} does not show a format. Add --format csv, jsonl or perfetto.")
     wanted = parse_states(states)
+    rows: list[Row]
     if kind is Format.PERFETTO:
         with store.overview() as overview:
             tries = overview.tries(store.require(name), limit=1 + overview.count_units(name))

@@ -1,6 +1,7 @@
 """The commands that only look: sessions, status, units and show."""
 
 import sys
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Annotated, Any
 
@@ -29,7 +30,7 @@ from .wording import for_command_line
 
 _SAMPLE = 500  # of failed units, to keep `status` quick
 _PILOTS, _RUNNING, _OUTPUT_LINES, _SCREENFUL = 8, 5, 15, 100
-Row = dict[str, Any]
+Row = Mapping[str, Any]
 
 
 def sessions(store: Store, as_json: Json = False) -> None:
@@ -138,7 +139,7 @@ def show(
         handle = store.find_unit(session, unit)
         folder = handle.working_directory
     with store.overview() as overview:
-        row = _dated(overview.unit(name, handle.uid) | {"working_directory": folder})
+        row = _dated({**overview.unit(name, handle.uid), "working_directory": folder})
     row |= {key: list(map(_dated, row[key])) for key in ("history", "tries")}
     if as_json:
         print_json(row)
@@ -180,9 +181,9 @@ def _phase(session: Row) -> str:
     return "running" if State.ACTIVE in pilots else "queued" if pilots - set(FINAL) else "stopped"
 
 
-def _dated(row: Row) -> Row:
+def _dated(row: Row) -> dict[str, Any]:
     moments = ("created", "time", "submission_time", "start_time", "stop_time")
-    return row | {key: datetime.fromtimestamp(row[key], UTC) for key in moments if row.get(key) is not None}
+    return {**row} | {key: datetime.fromtimestamp(row[key], UTC) for key in moments if row.get(key) is not None}
 
 
 def _label(row: Row) -> str:

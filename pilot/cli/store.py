@@ -3,7 +3,7 @@
 import contextlib
 import difflib
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -65,7 +65,7 @@ class Store:
         flags = [*(["--db", url] if url else []), *(["--db-name", self.db_name] if self.db_name else [])]
         return shlex.join(["pilot", *words, *flags])
 
-    def find_rows(self, session: str, names: list[str]) -> list[dict[str, Any]]:
+    def find_rows(self, session: str, names: list[str]) -> list[Mapping[str, Any]]:
         """The units with these uids or names. One name may stand for several."""
         found = {}
         with self.overview() as overview:
@@ -94,8 +94,8 @@ class Store:
         return first
 
 
-def _indexed(rows: list[dict[str, Any]]) -> dict[str, list[dict[str, Any]]]:
-    index: dict[str, list[dict[str, Any]]] = {}
+def _indexed(rows: Iterable[Mapping[str, Any]]) -> dict[str, list[Mapping[str, Any]]]:
+    index: dict[str, list[Mapping[str, Any]]] = {}
     for row in rows:
         for key in {row["uid"], row["name"]}:
             index.setdefault(key, []).append(row)

@@ -16,7 +16,18 @@ from starlette.responses import FileResponse, Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
-from pilot import FAILED, BadParameter, DatabaseError, DoesNotExist, Overview, PilotException, Session, UnitManager
+from pilot import (
+    FAILED,
+    BadParameter,
+    DatabaseError,
+    DoesNotExist,
+    Failure,
+    Overview,
+    PilotException,
+    Session,
+    UnitManager,
+    group_failures,
+)
 
 from .guard import Guard
 from .timeline import lay_out
@@ -62,12 +73,14 @@ class Api:
 
     def failures(self, query: Query) -> Any:
         failed = self._overview.units(query.session, FAILED, limit=_FAILURES_READ, newest_first=True)
-        causes: dict[str, dict[str, Any]] = {}
-        for unit in failed:
-            cause = (unit["reason"] or "").partition("\n")[0][:_CELL_LENGTH]
-            causes.setdefault(cause, {"cause": cause, "count": 0, "uid": unit["uid"], "name": unit["name"]})
-            causes[cause]["count"] += 1
-        return {"causes": sorted(causes.values(), key=lambda each: -each["count"]), "read": len(failed)}
+        groups = group_failures(
+            (Failure(row["uid"], row["name"], _shortened(row["reason"])) for row in failed), exact=True
+        )
+        causes = [
+            {"cause": first.cause, "count": 1 + len(rest), "uid": first.uid, "name": first.name}
+            for first, *rest in groups
+        ]
+        return {"causes": causes, "read": len(failed)}
 
     def units(self, query: Query) -> Any:
         chosen = (query.session, query.state.split(",") if query.state else None, query.search.strip())
@@ -78,7 +91,7 @@ class Api:
         # A short page is the last, which saves a second search through every unit.
         total = page * _PAGE + len(rows) if len(rows) < _PAGE else self._overview.count_units(*chosen)
         for row in rows:
-            row.update({name: row[name] and row[name][:_CELL_LENGTH] for name in ("command", "reason")})
+            row["command"], row["reason"] = _shortened(row["command"]), _shortened(row["reason"])
         return {"rows": rows, "total": total, "page": page, "size": _PAGE}
 
     def unit(self, query: Query) -> Any:
@@ -102,6 +115,10 @@ class Api:
             yield session.get_unit_managers(uid)
         finally:
             session.detach()
+
+
+def _shortened(text: str | None) -> str | None:
+    return text and text[:_CELL_LENGTH]
 
 
 def create_app(overview: Overview, database_url: str | None, database_name: str | None, token: str) -> Starlette:

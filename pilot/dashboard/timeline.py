@@ -4,6 +4,7 @@ import heapq
 import itertools
 import math
 from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 
@@ -28,7 +29,7 @@ class _Lanes:
         return [(pairs[0][1], len(pairs)) for pairs in (list(run) for _, run in runs)]
 
 
-def lay_out(tries: list[dict[str, Any]], now: float) -> dict[str, Any]:
+def lay_out(tries: Iterable[Mapping[str, Any]], now: float) -> dict[str, Any]:
     """`nodes`, each with its number of `lanes`, and `bars` for `tries`, which come in order of their start."""
     nodes: defaultdict[tuple[str, str], _Lanes] = defaultdict(_Lanes)
     bars: list[dict[str, Any]] = []

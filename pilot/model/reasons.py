@@ -5,6 +5,7 @@ from enum import Enum
 
 from .fit import expected_nodes, fits_beside, misfit, nodes_of, time_needed, working_time
 from .history import since_reopening
+from .phrases import ADD_PILOT, Phrase, Phrased, Topic, Wording, reword
 from .records import Manager, Need, Pilot, PilotSpec, ScalingRule, Unit
 from .states import FINAL, State
 
@@ -96,7 +97,8 @@ def obstacle(unit: Unit, manager: Manager, pilots: Iterable[Pilot], now: float) 
         if not rule.can_launch
     ]
     if not found:
-        return "; ".join([f"{manager.uid} has no live pilot", *ended]) + ". Add one with add_pilots()"
+        cause = Phrase(Topic.NO_LIVE_PILOT, f"{manager.uid} has no live pilot", manager.uid)
+        return Phrased(cause, *(f"; {each}" for each in ended), ". ", ADD_PILOT)
     return f"no pilot fits it: {listed(found + ended)}. Add a pilot that does, or cancel the unit"
 
 
@@ -135,7 +137,9 @@ def _unmet(unit: Unit, lookup: Lookup) -> Iterator[tuple[str, Need, Unit | None]
             yield uid, need, parent
 
 
-def why_waiting(unit: Unit, manager: Manager, pilots: Mapping[str, Pilot], lookup: Lookup, now: float) -> str | None:
+def why_waiting(
+    unit: Unit, manager: Manager, pilots: Mapping[str, Pilot], lookup: Lookup, now: float, wording: Wording = str
+) -> str | None:
     """What an unfinished unit is waiting for; None if it is running."""
     if unit.pilot is not None:
         pilot = pilots[unit.pilot]
@@ -151,7 +155,7 @@ def why_waiting(unit: Unit, manager: Manager, pilots: Mapping[str, Pilot], looku
             return f"waits for {uid}, which has not been submitted"
         return f"waits for {label(parent)} to {_AWAITED.get(need, 'be Done')}"
     if found := obstacle(unit, manager, pilots.values(), now):
-        return found
+        return reword(found, wording)
     if unit.uid in manager.holds:
         return f"waits for free slots; a place is held for it on {manager.holds[unit.uid]}"
     active = [pilot for pilot in pilots.values() if pilot.state is State.ACTIVE]
@@ -185,7 +189,7 @@ def why_stalled(
         path = {start.uid: (start, _unmet(start, lookup))}
         while path:
             unit, parents = next(reversed(path.values()))
-            found = None
+            found: str | None = None
             if (edge := next(parents, None)) is None:
                 kind = (unit.manager, unit.profile, unit.estimate)
                 if kind not in obstacles:
@@ -193,8 +197,8 @@ def why_stalled(
                     obstacles[kind] = obstacle(unit, manager, pilots.values(), now)
                     if blockers and obstacles[kind] is None:
                         obstacles[kind] = crowded_out(unit, manager, pilots.values(), blockers)
-                if obstacles[kind] is not None:
-                    found = f"{label(unit)} cannot run: {obstacles[kind]}"
+                if (why := obstacles[kind]) is not None:
+                    found = Phrased(f"{label(unit)} cannot run: ", why)
                 else:
                     clear.add(path.popitem()[0])
             elif (parent := edge[2]) is None:

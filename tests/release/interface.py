@@ -7,7 +7,7 @@ from pathlib import Path
 import typer.main
 
 import pilot
-from pilot import launchers, radical
+from pilot import frontend, launchers, radical
 from pilot.cli.app import app
 from pilot.client.describe.base import Description
 from pilot.dashboard import serve
@@ -26,6 +26,8 @@ def facts():
             yield from _describe(f"radical.{name}", value)
     for name in ("Launcher", "Launch", "JobState", "JobStatus"):
         yield from _describe(f"launchers.{name}", getattr(launchers, name))
+    for name in frontend.__all__:
+        yield from _describe(f"frontend.{name}", getattr(frontend, name))
     yield from _describe("dashboard.serve", serve)
     yield from _commands("pilot", typer.main.get_command(app))
     for route in create_app(None, None, None, "token").routes:

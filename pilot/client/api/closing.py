@@ -5,12 +5,12 @@ import shlex
 import shutil
 import sys
 import time
-from collections import Counter
 
 from pilot.client.connection import waits
 from pilot.client.connection.addresses import url_unless_default
 from pilot.client.connection.connection import Connection
 from pilot.client.connection.mirror import record_of
+from pilot.client.views.failures import Failure, group_failures
 from pilot.model import messages
 from pilot.model.errors import DoesNotExist, PilotException
 from pilot.model.reasons import label
@@ -72,9 +72,9 @@ def print_failures(connection: Connection) -> None:
         return
     connection.mirror.fold()
     failed = connection.store.records.unit_page({"state": str(State.FAILED)}, order="serial", limit=10_000)
-    causes = Counter((unit.reason or "").partition("\n")[0] for unit in failed)
-    examples = {(unit.reason or "").partition("\n")[0]: label(unit) for unit in reversed(failed)}
-    lines = [f"\n  {times} x {cause} (first: {examples[cause]})" for cause, times in causes.most_common(5)]
+    groups = group_failures((Failure(unit.uid, unit.name, unit.reason) for unit in failed), exact=True)
+    labels = {unit.uid: label(unit) for unit in failed}
+    lines = [f"\n  {len(group)} x {group[0].cause} (first: {labels[group[0].uid]})" for group in groups[:5]]
     _say(connection, f"{counts[State.FAILED]} of {counts.total()} units failed:{''.join(lines)}")
 
 

@@ -15,6 +15,7 @@ from pilot.client.describe.resources import Resources
 from pilot.launchers.environment import SubmitEnvironment
 from pilot.model import records
 from pilot.model.errors import BadParameter, DoesNotExist
+from pilot.model.phrases import LIST_SESSIONS
 from pilot.model.records import PilotSpec
 from pilot.model.work import file_name
 from pilot.store import connect
@@ -36,9 +37,7 @@ class SessionState:
             store = SessionStore(backend, uid or name or f"session.{datetime.now():%Y%m%d-%H%M%S}.{new_uid()[:6]}")
             self.is_new = uid is None and _create(store, name)
             if uid is not None and store.records.session() is None:
-                raise DoesNotExist(
-                    f"The store {address} has no Session {uid!r}. list_sessions() names those that it has."
-                )
+                raise DoesNotExist(f"The store {address} has no Session {uid!r}. {LIST_SESSIONS}")
             if uid is None and not self.is_new and not resume:
                 raise BadParameter(
                     f"A Session named {name!r} exists already. Choose another name, carry on with resume=True, "

@@ -7,6 +7,7 @@ from pathlib import Path
 from urllib.parse import quote, unquote
 
 from pilot.model.errors import BadParameter
+from pilot.model.phrases import Phrased, argument_at_fault
 from pilot.store.address import SQLITE_PREFIX, Address
 from pilot.system.state_folder import home
 
@@ -27,14 +28,16 @@ def resolve_address(database_url: str | None = None, database_name: str | None =
 
         url = control.start()
     if not url.startswith(_MONGO):
-        raise BadParameter(
-            f"database_url {str(Address(url))!r} is not understood. Use mongodb://HOST/DATABASE, mongodb+srv://..., "
+        problem = (
+            f"{str(Address(url))!r} is not understood. Use mongodb://HOST/DATABASE, mongodb+srv://..., "
             "sqlite:///relative/path, sqlite:////absolute/path or 'managed'."
         )
+        raise BadParameter(Phrased(argument_at_fault("database_url"), problem))
     named = unquote(url.partition("://")[2].rpartition("@")[2].partition("?")[0].partition("/")[2])
     database = database_name if database_name is not None else named or "pilot"
     if not isinstance(database, str) or not re.fullmatch(r'[^/\\. "$\0]{1,63}', database):
-        raise BadParameter(f'database_name {database!r} must have 1 to 63 characters, and no space or /\\."$.')
+        problem = f'{database!r} must have 1 to 63 characters, and no space or /\\."$.'
+        raise BadParameter(Phrased(argument_at_fault("database_name"), problem))
     return Address(url, database, managed)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from pilot.model import history
 from pilot.model.errors import BadParameter, DatabaseError, DoesNotExist, Stalled, suggest
+from pilot.model.phrases import Phrased
 from pilot.model.records import Pilot, Unit
 from pilot.model.states import FINAL, PILOT_STATES, POSITION, UNIT_STATES, State
 from pilot.values import worker_state
@@ -92,7 +93,7 @@ def wait_until(
                 checked = now
                 reason = _check_for_stall(connection, stall) if timeout is None else None
                 if reason is not None and suspected:
-                    raise Stalled(f"This wait cannot end: {reason}.{_last_pilot_log(connection)}")
+                    raise Stalled(Phrased("This wait cannot end: ", reason, f".{_last_pilot_log(connection)}"))
                 suspected = reason is not None
                 # Checking a large graph is costly, so checks get at most a twentieth of the time.
                 check_at = time.monotonic() + (

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Generic, Self, TypeG
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from pilot.model.errors import BadParameter, DoesNotExist, suggest
+from pilot.model.phrases import Phrased, field_at_fault
 
 if TYPE_CHECKING:
     Held = TypeVar("Held")
@@ -125,7 +126,7 @@ class Description(BaseModel):
         try:
             return check(value)
         except ValueError as error:
-            raise BadParameter(f"{cls.__name__}.{name} cannot be {_brief.repr(value)}: {error}.") from None
+            raise cls._bad_value(name, value, str(error)) from None
 
     @classmethod
     def restored(cls, chosen: Mapping[str, Any]) -> Self:
@@ -144,4 +145,8 @@ class Description(BaseModel):
         if name not in cls._defaults:
             return BadParameter(f"{cls.__name__} has no field {name!r}. {suggest(name, cls._defaults)}")
         why = first["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-        return BadParameter(f"{cls.__name__}.{name} cannot be {_brief.repr(first['input'])}: {why.rstrip('.')}.")
+        return cls._bad_value(name, first["input"], why.rstrip("."))
+
+    @classmethod
+    def _bad_value(cls, name: str, value: object, why: str) -> BadParameter:
+        return BadParameter(Phrased(field_at_fault(cls.__name__, name), f" cannot be {_brief.repr(value)}: {why}."))

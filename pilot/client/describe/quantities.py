@@ -6,6 +6,7 @@ import re
 from datetime import timedelta
 
 from pilot.model.errors import BadParameter
+from pilot.model.phrases import TIMEDELTA, Phrased, argument_at_fault
 
 _SECONDS = {
     **dict.fromkeys(("ms", "msec"), 0.001),
@@ -45,7 +46,7 @@ def parse_duration(value: object, bare: float = 1) -> float:
             found = sum(float(number) * _SECONDS[unit] for number, unit in parts)
     if found is None or not 0 <= found < math.inf:
         plain = "minutes" if bare == 60 else "seconds"
-        raise ValueError(f"expected a duration: {plain}, a timedelta, or text such as '90s', '2h' or '01:30:00'")
+        raise ValueError(f"expected a duration: {plain},{TIMEDELTA} or text such as '90s', '2h' or '01:30:00'")
     return float(found)
 
 
@@ -56,7 +57,7 @@ def timeout_seconds(timeout: object) -> float | None:
     try:
         return parse_duration(timeout)
     except ValueError as error:
-        raise BadParameter(f"timeout={timeout!r}: {error}.") from None
+        raise BadParameter(Phrased(argument_at_fault("timeout", "="), f"{timeout!r}: {error}.")) from None
 
 
 def parse_size(value: object) -> int:

@@ -15,6 +15,7 @@ import platformdirs
 from pilot.launchers import launcher_class
 from pilot.launchers.ssh.shell import ssh_prefix
 from pilot.model.errors import BadParameter, DoesNotExist, suggest
+from pilot.model.phrases import USE_MONGODB, Phrase, Phrased, Topic
 from pilot.model.records import PilotSpec
 from pilot.store.address import Address
 from pilot.system import linux, plugins
@@ -77,12 +78,11 @@ class Resources:
         if not launcher.local and address.path is not None:
             raise BadParameter(
                 f"A pilot on {resource!r} runs on another host, which cannot use this Session's SQLite store. "
-                'Use Session("managed"), or a MongoDB URL.'
+                f"{USE_MONGODB}."
             )
         if launcher.local and fields.get("cores", 0) > (usable := linux.capacity()[0]):
-            warnings.warn(
-                f"cores={fields['cores']} is more than the {usable} usable here; units run unpinned.", stacklevel=4
-            )
+            asked = Phrase(Topic.PILOT_CORES, f"cores={fields['cores']}", str(fields["cores"]))
+            warnings.warn(Phrased(asked, f" is more than the {usable} usable here; units run unpinned."), stacklevel=4)
         if "://" in resource:
             for context in self.contexts:
                 fields |= _identity(context)

@@ -3,17 +3,41 @@
 import math
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypedDict
 
-from pilot.model import history
 from pilot.model.errors import BadParameter
 from pilot.model.records import Pilot, Place, Unit
-from pilot.model.states import FINAL, State
+from pilot.model.states import State
 from pilot.store.backends.base import Above, Bins
 from pilot.store.records import held_resources
 from pilot.store.session_store import SessionStore
 
-_MOST_RETRIED = 5000  # units whose earlier tries are read; the store sums up only the latest try of each
+from .pilots import capacity, stop_time
+
+# The store sums up only each unit's latest try. Earlier tries are read from at most this many units.
+_MAX_RETRIED_UNITS = 5000
+
+
+class PlaceRow(TypedDict):
+    """Where a try ran: the host, how many of its cores, and the ids of its GPUs."""
+
+    node: str
+    cores: float
+    gpus: list[str]
+
+
+class TryRow(TypedDict):
+    """One try of a unit. `state` is the try's own, and `stop_time` is None while it runs."""
+
+    uid: str
+    name: str | None
+    state: str
+    pilot_id: str
+    start_time: float
+    stop_time: float | None
+    exit_code: int | None
+    reason: str | None
+    places: list[PlaceRow]
 
 
 class _Level:
@@ -24,11 +48,12 @@ class _Level:
         self._changes, self._moments = [0.0] * (bins.size + 2), [0.0] * (bins.size + 2)
 
     def add(self, position: int, change: float, moment: float) -> None:
-        """Note steps in one bin: their sum, and the sum of each times its time since the origin."""
+        """Add one bin's steps. `change` is their sum; `moment` weights each step by its time since the origin."""
         self._changes[position + 1] += change
         self._moments[position + 1] += moment
 
     def hold(self, amount: float, start: float, stop: float | None) -> None:
+        """Raise the level by `amount` from `start` to `stop`, or from then on if `stop` is None."""
         origin, width, size = self._bins
         for change, when in ((amount, start), (-amount, stop)):
             if when is not None:
@@ -45,7 +70,7 @@ class _Level:
 
 def series(store: SessionStore, since: float | None, until: float | None, points: int) -> dict[str, list[float]]:
     pilots = store.records.pilots()
-    lives = [(pilot, start, _end(pilot)) for pilot in pilots if (start := pilot.active_at) is not None]
+    lives = [(pilot, start, stop_time(pilot)) for pilot in pilots if (start := pilot.active_at) is not None]
     if not all(bound is None or (isinstance(bound, int | float) and math.isfinite(bound)) for bound in (since, until)):
         raise BadParameter(f"since and until must be seconds since the epoch, not {since!r} and {until!r}.")
     now = time.time()
@@ -60,8 +85,8 @@ def series(store: SessionStore, since: float | None, until: float | None, points
         weights += [("gpus", "gpus", 1.0), ("gpu_slots", "gpus", slot)]
 
     for pilot, start, stop in lives:
-        levels["cores_total"].hold(sum(node.cores for node in pilot.nodes), start, stop)
-        levels["gpus_total"].hold(sum(len(node.gpus) for node in pilot.nodes), start, stop)
+        levels["cores_total"].hold(capacity(pilot).cores, start, stop)
+        levels["gpus_total"].hold(capacity(pilot).gpus, start, stop)
     # Ends are read first: a try that starts and ends between the two reads then shows as running, never as negative.
     for field, sign in (("try_stopped", -1), ("started", 1)):
         rows = store.backend.histogram("units", {"session": store.uid}, field, bins, [each[0] for each in weights])
@@ -70,7 +95,7 @@ def series(store: SessionStore, since: float | None, until: float | None, points
                 levels[name].add(position, sign * scale * change, sign * scale * moment)
             if field == "try_stopped" and state in rates and 0 <= position < points:
                 rates[state][position] = count / bins.width
-    for unit in store.records.unit_page({"earlier_tries": Above(0)}, limit=_MOST_RETRIED):
+    for unit in store.records.unit_page({"earlier_tries": Above(0)}, limit=_MAX_RETRIED_UNITS):
         for attempt in unit.attempts if unit.assignment else unit.attempts[:-1]:
             cores, gpus, slots = held_resources(unit, attempt.places)
             levels["cores"].hold(cores, attempt.started, attempt.stopped)
@@ -82,17 +107,17 @@ def series(store: SessionStore, since: float | None, until: float | None, points
     }
 
 
-def latest_tries(store: SessionStore, limit: int) -> list[dict[str, Any]]:
+def latest_tries(store: SessionStore, limit: int) -> list[TryRow]:
     where = {"session": store.uid, "started": Above(0)}
     latest = store.backend.find("units", where, ["uid"], "started", descending=True, limit=limit)
     running = store.backend.find("units", {"session": store.uid, "state": str(State.EXECUTING)}, ["uid"], limit=limit)
     units = store.records.units_named({uid for (uid,) in (*latest, *running)})
-    store.journal.fold()  # units are folded before their pilots
+    store.journal.fold()  # A fold writes units before pilots, so a unit's pilot may have no record yet.
     pilots = {pilot.uid: pilot for pilot in store.records.pilots()}
     return sorted((row for unit in units for row in tries_of(unit, pilots)), key=lambda row: row["start_time"])
 
 
-def tries_of(unit: Unit, pilots: Mapping[str, Pilot]) -> list[dict[str, Any]]:
+def tries_of(unit: Unit, pilots: Mapping[str, Pilot]) -> list[TryRow]:
     """A unit's tries, the running one included."""
     tries: list[tuple[Any, ...]] = [
         (each.pilot, each.started, each.stopped, each.places, each.exit_code, each.reason) for each in unit.attempts
@@ -123,13 +148,9 @@ def _state_of_try(unit: Unit, stopped: float | None, reason: str | None, latest:
     return State.FAILED if reason else State.DONE
 
 
-def _places(places: Iterable[Place], cores: float, pilot: Pilot) -> Iterator[dict[str, Any]]:
+def _places(places: Iterable[Place], cores: float, pilot: Pilot) -> Iterator[PlaceRow]:
     ranks = sum(place.ranks for place in places)
     for place in places:
         node = pilot.nodes[place.node]
         share = place.ranks / ranks if ranks else 1
         yield {"node": node.host, "cores": cores * share, "gpus": [node.gpus[device] for device in place.devices]}
-
-
-def _end(pilot: Pilot) -> float | None:
-    return history.last_time(pilot.history) if pilot.state in FINAL else None

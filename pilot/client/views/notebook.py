@@ -10,8 +10,8 @@ from pilot.model.states import FINAL, UNIT_STATES, State
 from .pilots import capacity, resource_label, time_left
 from .tables import unit_times
 
-_MOST_PILOTS = 20
-_MOST_CHARACTERS = 2000
+_MAX_PILOTS = 20
+_MAX_CHARACTERS = 2000
 
 
 def session_html(session: Session, counts: Mapping[State, int], pilots: Iterable[Pilot]) -> str:
@@ -54,7 +54,7 @@ def _pilots(pilots: Sequence[Pilot]) -> str:
     if not pilots:
         return "<p>No pilots.</p>"
     rows = []
-    for pilot in sorted(pilots, key=lambda each: each.state in FINAL)[:_MOST_PILOTS]:
+    for pilot in sorted(pilots, key=lambda each: each.state in FINAL)[:_MAX_PILOTS]:
         has, seconds = capacity(pilot), time_left(pilot)
         left = None if seconds is None else timedelta(seconds=round(seconds))
         size = (has.cores, has.gpus) if pilot.nodes else (None, None)
@@ -76,5 +76,5 @@ def _table(heads: Iterable[str], rows: Iterable[Iterable[object]]) -> str:
 def _cell(value: object, tag: str = "td") -> str:
     if isinstance(value, datetime):
         value = f"{value.astimezone():%Y-%m-%d %H:%M:%S}"
-    text = "" if value is None else str(value)[:_MOST_CHARACTERS].encode(errors="backslashreplace").decode()
+    text = "" if value is None else str(value)[:_MAX_CHARACTERS].encode(errors="backslashreplace").decode()
     return f'<{tag} style="text-align: left; white-space: pre-wrap">{escape(text)}</{tag}>'

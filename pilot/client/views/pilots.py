@@ -4,7 +4,7 @@ import json
 import time
 from typing import NamedTuple
 
-from pilot.client.describe.descriptions import ComputePilotDescription
+from pilot.model import history
 from pilot.model.records import Pilot
 from pilot.model.states import FINAL
 
@@ -22,6 +22,10 @@ def capacity(pilot: Pilot) -> Capacity:
     return Capacity(sum(n.cores for n in nodes), sum(n.memory for n in nodes), sum(len(n.gpus) for n in nodes))
 
 
+def stop_time(pilot: Pilot) -> float | None:
+    return history.last_time(pilot.history) if pilot.state in FINAL else None
+
+
 def time_left(pilot: Pilot) -> float | None:
     """Seconds until the pilot's runtime ends, or None if it has no limit, has not started or has ended."""
     return None if pilot.ends_at is None or pilot.state in FINAL else max(0.0, pilot.ends_at - time.time())
@@ -29,4 +33,4 @@ def time_left(pilot: Pilot) -> float | None:
 
 def resource_label(pilot: Pilot) -> str:
     """The resource as the user named it. `pilot.spec.resource` is what that label resolved to."""
-    return ComputePilotDescription.restored(json.loads(pilot.spec.description)).resource
+    return str(json.loads(pilot.spec.description).get("resource", "localhost"))

@@ -3,11 +3,22 @@
 import json
 from collections.abc import Callable
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, TypedDict
 
 from pilot.model import history
 from pilot.model.records import Unit
 from pilot.model.states import State
+
+
+class UnitCosts(TypedDict):
+    """What a unit asked for and used. `attempts` counts its tries, `cpu_time` is seconds and `peak_memory` bytes."""
+
+    attempts: int
+    cores: float
+    gpus: float
+    cached: bool
+    cpu_time: float | None
+    peak_memory: int | None
 
 
 def flat_record(unit: Unit, reason: str | None, result: Callable[[], object] | None = None) -> dict[str, Any]:
@@ -42,16 +53,15 @@ def unit_times(unit: Unit) -> dict[str, datetime | None]:
     return {name: None if time is None else datetime.fromtimestamp(time, UTC) for name, time in times.items()}
 
 
-def unit_costs(unit: Unit) -> dict[str, Any]:
-    """The columns that say what the unit asked for and what it used."""
+def unit_costs(unit: Unit) -> UnitCosts:
     outcome = unit.outcome
     return {
         "attempts": unit.tries,
         "cores": unit.needs.cores,
         "gpus": unit.needs.gpus,
         "cached": unit.cached,
-        "cpu_time": outcome and outcome.cpu_time,
-        "peak_memory": outcome and outcome.peak_memory,
+        "cpu_time": outcome.cpu_time if outcome else None,
+        "peak_memory": outcome.peak_memory if outcome else None,
     }
 
 

@@ -14,6 +14,7 @@ import msgspec
 
 from pilot.launchers.base import LOG_BYTES, AgentTicket, JobState, JobStatus, Launch, Launcher
 from pilot.model.errors import PilotException
+from pilot.model.phrases import USE_MONGODB
 from pilot.model.work import file_name
 from pilot.store.address import Address
 
@@ -149,7 +150,7 @@ class ShellLauncher(Launcher):
         if neighbours and not routes.has_password(address):
             raise PilotException(
                 f"The cluster cannot reach {address}, and a tunnel would open this store, which has no password, to "
-                'all of its users. Use Session("managed"), or a MongoDB URL with a password.'
+                f"all of its users. {USE_MONGODB} with a password."
             )
         entrance = routes.Endpoint(self._far.name if neighbours else "127.0.0.1", self._tunnel.open(server, neighbours))
         if not address.managed:

@@ -4,6 +4,7 @@ from typing import Any
 
 from pilot.model.errors import BadParameter, DoesNotExist, IncorrectState
 from pilot.model.messages import SubmitUnits
+from pilot.model.phrases import ASK_FOR_LESS
 from pilot.model.reasons import label, listed, misfits
 from pilot.model.records import Need, Unit
 from pilot.model.states import FINAL, State
@@ -151,10 +152,7 @@ class Intake:
         for position, unit in enumerate(units):
             which = f"Unit {position + 1} of {len(units)}" + (f" ({unit.name})" if unit.name else "")
             if unit.uid in unfit:
-                raise BadParameter(
-                    f"{which} fits no pilot: {unfit[unit.uid]}. Nothing was submitted. Ask for less, add a pilot that "
-                    "fits, or let such units wait with UnitManager(raise_insufficient=False)."
-                )
+                raise BadParameter(f"{which} fits no pilot: {unfit[unit.uid]}. Nothing was submitted. {ASK_FOR_LESS}")
             for uid, _ in unit.parents:
                 if uid not in self._working_set.units and uid not in together:
                     raise DoesNotExist(f"{which} depends on {uid!r}, which is no unit of this Session.")

@@ -10,6 +10,7 @@ from pymongo.errors import ConfigurationError
 from pymongo.read_concern import ReadConcern
 
 from pilot.model.errors import BadParameter
+from pilot.model.phrases import Phrased, argument_at_fault
 from pilot.store.address import Address
 
 T = TypeVar("T")
@@ -45,7 +46,9 @@ class MongoConnection:
             )
         except (ConfigurationError, ValueError, OSError) as error:
             found = self._address.conceal(str(error))
-            raise BadParameter(f"database_url {self._address} cannot be used: {found}") from None
+            raise BadParameter(
+                Phrased(argument_at_fault("database_url"), f"{self._address} cannot be used: {found}")
+            ) from None
 
     def _choose(self, client: MongoClient[Document]) -> Database[Document]:
         hello = client.admin.command("hello")

@@ -1,0 +1,8 @@
+"""What a command line or another front end needs besides the names in `pilot`. Importing it loads no client."""
+
+from .model.errors import suggest
+from .model.phrases import Phrase, Topic, Wording, reword
+from .model.states import UNIT_STATES
+from .system.state_folder import home as state_folder
+
+__all__ = ["UNIT_STATES", "Phrase", "Topic", "Wording", "reword", "state_folder", "suggest"]
