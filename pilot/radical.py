@@ -25,23 +25,26 @@ version = version_detail = __version__
 
 # No unit or pilot is ever in these states, but scripts compare with them.
 NEW, PENDING, CANCELING, UNKNOWN = "New", "Pending", "Canceling", "Unknown"
-# Flags of a directive. Both always hold.
+# These are flags of a staging directive. Pilot always behaves as if both were set.
 CREATE_PARENTS, SKIP_FAILED = "CreateParents", "SkipFailed"
 
 
 class Url(str):
-    """A URL or path. It serves wherever its text does."""
+    """A URL or path. It is a `str`, so it is accepted wherever its text is."""
 
     @property
     def scheme(self) -> str:
+        """The part before "://", or empty text for a plain path."""
         return urlsplit(self).scheme
 
     @property
     def host(self) -> str | None:
+        """The host name, or None if there is none."""
         return urlsplit(self).hostname
 
     @property
     def path(self) -> str:
+        """The path, with a URL's percent escapes decoded."""
         return unquote(urlsplit(self).path) if "://" in self else str(self)
 
 
@@ -51,16 +54,18 @@ class ComputeUnitDescription(api.ComputeUnitDescription):  # type: ignore[no-red
     expand: bool = True
 
     def chosen(self) -> dict[str, Any]:
+        """Return the fields that were set. `expand` is among them unless it was turned off."""
         chosen = {name: value for name, value in super().chosen().items() if name != "expand"}
         return chosen | {"expand": True} if self.expand else chosen
 
     @classmethod
     def checked(cls, given: object) -> dict[str, Any]:
+        """Check a description or dict and return its fields, with the words after `executable` moved to `arguments`."""
         if isinstance(given, api.ComputeUnitDescription) and not isinstance(given, cls):
             return api.ComputeUnitDescription.checked(given)
         chosen = super().checked(given)
         if chosen.get("expand") and " " in (line := chosen.get("executable", "")) and not os.path.exists(line):
-            with contextlib.suppress(ValueError):  # an odd quote: take it for a name
+            with contextlib.suppress(ValueError):  # With an unmatched quote, the whole line is the program's name.
                 chosen["executable"], *words = shlex.split(line, posix=False)
                 chosen["arguments"] = words + chosen.get("arguments", [])
         return chosen
@@ -81,21 +86,26 @@ class ComputePilotDescription(api.ComputePilotDescription):  # type: ignore[no-r
 
 
 class PilotManager(api.PilotManager):  # type: ignore[no-redef]
+    """Starts and stops the pilots of a Session."""
+
     def __init__(self, session: api.Session, pilot_launcher_workers: int = 1) -> None:
         """Every pilot is launched by a thread of its own, whatever `pilot_launcher_workers` says."""
         super().__init__(session)
 
 
 class UnitManager(api.UnitManager):  # type: ignore[no-redef]
-    """Its scheduler is round robin unless another is named."""
+    """Like `pilot.UnitManager`, but its scheduler is round robin unless another is named."""
 
     _unit_description = ComputeUnitDescription
 
-    def __init__(self, session: api.Session, scheduler: Any = None, *more: Any, **options: Any) -> None:
+    def __init__(
+        self, session: api.Session, scheduler: str | type[api.Scheduler] | None = None, *more: Any, **options: Any
+    ) -> None:
         super().__init__(session, api.SCHED_ROUND_ROBIN if scheduler is None else scheduler, *more, **options)
 
     @classmethod
     def reconnect(cls, uid: Uid, database_url: str | None = None, database_name: str | None = None) -> Self:
+        """Return the manager with this uid, from any process. The store defaults to `$RADICAL_PILOT_DBURL`."""
         return super().reconnect(uid, _url(database_url), database_name)
 
 
@@ -119,18 +129,21 @@ class Session(api.Session):  # type: ignore[no-redef]
         super().__init__(url, database_name, uid, name or None, resume)
 
     def close(self, cleanup: bool | None = None, terminate: bool | None = None, delete: bool | None = None) -> None:
-        """`cleanup` implies `terminate`, and `delete` is the older word for both."""
+        """Like `pilot.Session.close`, but `cleanup` implies `terminate`, and `delete` is the older word for both."""
         if delete is not None and cleanup is None and terminate is None:
             cleanup = terminate = delete
         super().close(bool(cleanup), bool(cleanup or terminate is None or terminate))
 
 
 class Overview(api.Overview):  # type: ignore[no-redef]
+    """Like `pilot.Overview`, but the store defaults to `$RADICAL_PILOT_DBURL`."""
+
     def __init__(self, database_url: str | None = None, database_name: str | None = None) -> None:
         super().__init__(_url(database_url), database_name)
 
 
 def list_sessions(database_url: str | None = None, database_name: str | None = None) -> list[str]:  # type: ignore[no-redef]
+    """Return the uids of a store's Sessions, oldest first. The store defaults to `$RADICAL_PILOT_DBURL`."""
     return api.list_sessions(_url(database_url), database_name)
 
 

@@ -18,7 +18,7 @@ class Lineage(Struct, frozen=True, array_like=True):
 
 
 lineage = Lineage(os.urandom(8).hex())
-ticket_path: str | None = None  # of the agent, if this is a worker
+ticket_path: str | None = None  # In a worker, this is the path of its agent's ticket.
 lender: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
 # Waits until the units that this worker has submitted are stored. It is set once the worker opens its Session.
 await_submissions: Callable[[], None] | None = None

@@ -43,7 +43,7 @@ def terminate(connection: SessionConnection, cleanup: bool) -> None:
 
 
 def interrupt(connection: Connection) -> None:
-    """Stop the pilots on this machine and cancel nothing, whatever goes wrong meanwhile."""
+    """Stop the local pilots, keep the units, and print how to resume. An unreachable store raises nothing here."""
     stopped = False
     try:
         with contextlib.suppress(PilotException), connection.giving_up_after(_INTERRUPT_TIMEOUT):
@@ -84,7 +84,7 @@ def _await_pilots(connection: Connection, timeout: float, only_local: bool = Fal
 
 
 def keep_handles_readable(connection: SessionConnection) -> None:
-    """Fetch what the live handles name, so that they stay readable once the Session is deleted."""
+    """Copy into the live handles the blobs that they name, since the Session is about to be deleted."""
     with connection.mirror.changed:
         units = list(connection.mirror.units.values())
     for unit in units:

@@ -22,7 +22,7 @@ def launch_of(connection: Connection, pilot: Pilot) -> Launch:
 
 
 def stage_in(tracked: Connected[Pilot], directives: object) -> None:
-    """Returns once the files are there. Relative targets lie in `staging:///`."""
+    """Carry out `ComputePilot.stage_in`. Every source on this host is checked before anything is copied."""
     try:
         parsed = parse_directives(directives)
     except ValueError as error:

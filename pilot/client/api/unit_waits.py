@@ -114,7 +114,7 @@ def _size_decides(spec: PilotSpec, needs: Profile) -> bool:
 
 @contextlib.contextmanager
 def _progress_bar(enabled: bool, count: Callable[[], tuple[int, int]]) -> Iterator[Callable[[], None] | None]:
-    """Gives a function that redraws a bar on stderr from `count()`, which is (finished, total)."""
+    """Yield a function that redraws a bar on stderr. `count()` gives the finished units and the total."""
     if not enabled:
         yield None
         return

@@ -24,7 +24,7 @@ def resolve_address(database_url: str | None = None, database_name: str | None =
     if url.startswith(SQLITE_PREFIX) and url not in (SQLITE_PREFIX, SQLITE_PREFIX + ":memory:"):
         return Address(f"{SQLITE_PREFIX}{Path(url.removeprefix(SQLITE_PREFIX)).expanduser().resolve()}")
     if managed := url == "managed":
-        from pilot.managed_db import control  # loads PyMongo, which SQLite users never need
+        from pilot.managed_db import control  # It loads PyMongo, which SQLite users never need.
 
         url = control.start()
     if not url.startswith(_MONGO):
@@ -42,7 +42,7 @@ def resolve_address(database_url: str | None = None, database_name: str | None =
 
 
 def url_unless_default(address: Address) -> str | None:
-    """The URL, without its password, that leads another command here; None if that needs none."""
+    """Return the URL, without its password, that another command needs to find this store. None for the default."""
     if address.managed:
         return None if os.environ.get("PILOT_DB_URL") == "managed" else "managed"
     with contextlib.suppress(BadParameter):

@@ -90,7 +90,9 @@ class Connection(Generic[U, P]):
         self.outbox = Outbox(store, self.uid, self._wake_service, self.spawner)
         self._attached = self._remote = False
         self._attaching = threading.RLock()
-        self._asking, self._asked, self._unread = threading.Condition(), 0, set[int]()  # Numbers of batches.
+        self._answers = threading.Condition()  # It guards the two fields below.
+        self._last_request = 0  # The batch number of the latest request.
+        self._unread: set[int] = set()  # The batch numbers of the requests whose answers have not been read.
         self._heartbeats, self._started_at = 0, -_SERVICE_START
         self._service_heartbeats: set[tuple[str, int]] = set()
         self._service_seen = time.monotonic()
@@ -136,17 +138,19 @@ class Connection(Generic[U, P]):
         self._retry(self.outbox.flush)  # If this fails, nothing of the new request has been sent.
         number = 0
         try:
-            with self._asking:
-                self._asking.wait_for(lambda: self._asked - min(self._unread, default=self._asked) < _MOST_AHEAD)
+            with self._answers:
+                self._answers.wait_for(
+                    lambda: self._last_request - min(self._unread, default=self._last_request) < _MOST_AHEAD
+                )
                 self.require_open()
-                self._asked = number = self.outbox.enqueue(request, blobs)
+                self._last_request = number = self.outbox.enqueue(request, blobs)
                 self._unread.add(number)
             self._retry(self.outbox.flush, "The request will be sent before the next one, if there is one. ")
             self.await_answer(number)
         finally:
-            with self._asking:
+            with self._answers:
                 self._unread.discard(number)
-                self._asking.notify_all()
+                self._answers.notify_all()
 
     def submit(self, drafts: Drafts) -> list[U]:
         """Submit all or none, and return once the journal has them."""
@@ -173,7 +177,7 @@ class Connection(Generic[U, P]):
                 self.await_answer(self.outbox.sent, raising=False)
 
     def refresh(self) -> None:
-        """Settle, and read what others have done meanwhile."""
+        """Do as `settle` does, and also read what other processes have done meanwhile."""
         if not self.closed:
             self.settle()
             self.mirror.catch_up()
@@ -232,7 +236,7 @@ class Connection(Generic[U, P]):
         )
 
     def attach(self) -> None:
-        """From now on keep a service running, and local pilots with it."""
+        """From now on, send heartbeats and keep a service running. The heartbeats keep local pilots alive."""
         with self._attaching:
             if not self._attached and not self.closed:
                 self._attached = True
@@ -284,10 +288,8 @@ class Connection(Generic[U, P]):
             try:
                 return action()
             except DatabaseError as error:
-                if (
-                    threading.current_thread() is self._journal_thread
-                ):  # That thread logs the outage and retries itself.
-                    raise
+                if threading.current_thread() is self._journal_thread:
+                    raise  # That thread logs the outage, and retries in its own loop.
                 if time.monotonic() > deadline or error.lasting:
                     raise DatabaseError(f"{note}{error}") from None
                 time.sleep(0.25)

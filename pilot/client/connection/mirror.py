@@ -36,7 +36,10 @@ class Hooks:
 
 
 class Tracked(Generic[R]):
-    """Holds the latest record of one unit or pilot. The mirror replaces the record as the journal moves."""
+    """Holds the latest record of one unit or pilot. The mirror replaces the record as the journal moves.
+
+    The members are private because the public handles inherit them. Other modules call `record_of`.
+    """
 
     __slots__ = ("__weakref__", "_hooks", "_record")
     _record: R
@@ -55,7 +58,7 @@ T = TypeVar("T", bound=Tracked[Any])
 class Mirror(Generic[U, P]):
     """Holds every manager and pilot, but only the units that someone refers to.
 
-    `make_unit` and `make_pilot` make the tracked objects, which for a Session are the user's adopted.
+    `make_unit` and `make_pilot` make the tracked objects, which for a Session are the user's handles.
     """
 
     def __init__(
@@ -74,8 +77,8 @@ class Mirror(Generic[U, P]):
         self.pilots: dict[str, P] = {pilot.uid: make_pilot(pilot) for pilot in store.records.pilots()}
         self.units: WeakValueDictionary[str, U] = WeakValueDictionary()
         self._watched: dict[str, Tracked[Any]] = {}  # This keeps them alive for their callbacks and watchers.
-        self.state_callbacks: dict[str | None, list[Callback]] = {}  # by manager
-        self.queue_callbacks: dict[str, list[tuple[Callback, Any]]] = {}  # each with its UnitManager
+        self.state_callbacks: dict[str | None, list[Callback]] = {}  # The key is a manager's uid.
+        self.queue_callbacks: dict[str, list[tuple[Callback, Any]]] = {}  # Each is paired with its UnitManager.
         self.catch_up()
 
     def require_same(self, session: Session | None) -> None:

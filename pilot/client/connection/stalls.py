@@ -20,7 +20,7 @@ reserved: ContextVar[tuple[str, ...]] = ContextVar("reserved", default=())
 
 def stalled_units(connection: Connection, units: Sequence[Unit]) -> str | None:
     """Say why these units can never end, or return None if they may."""
-    # This is asked only once the outbox has been answered, so a unit that is in no entry was never sent.
+    # This runs only after the service has answered the whole outbox, so a unit without a journal entry was never sent.
     if held := next((unit for unit in units if not unit.entry and unit.state not in FINAL), None):
         return f"{label(held)} is in a batch() that is still open, and is submitted only as that block ends"
     return stalled_records(connection, units)

@@ -22,6 +22,8 @@ _LOG_LINES = 12
 
 
 class Deadline:
+    """The end of a timeout that several waits share. None means that there is no timeout."""
+
     def __init__(self, seconds: float | None) -> None:
         self._at = None if seconds is None else time.monotonic() + seconds
 
@@ -41,7 +43,7 @@ def parse_states(state: object, of_units: bool) -> frozenset[State]:
 
 
 def reached(state: object, of_units: bool) -> Callable[[Unit | Pilot], bool]:
-    """A test for a record that is in one of these states, has passed one, or is final."""
+    """Return a test of whether a record is in one of these states, has passed one, or is final."""
     earliest = min(POSITION[each] for each in parse_states(FINAL if state is None else state, of_units))
     if earliest >= POSITION[State.DONE]:
         return lambda record: record.state in FINAL
@@ -126,7 +128,7 @@ def wait_for_each(
         connection.settle()
     while wait_until(connection, done, deadline.left, lambda: stall([*map(record_of, pending[::-1])]), on_progress):
         await_callbacks(connection, deadline.left)
-        if mirror.callbacks.posted:  # a callback may have retried one of them
+        if mirror.callbacks.posted:  # A callback may have retried one of the units.
             pending.extend(each for each in tracked if not test(record_of(each)))
         if not pending:
             return True
@@ -134,7 +136,7 @@ def wait_for_each(
 
 
 def await_callbacks(connection: Connection, timeout: float | None) -> None:
-    """Wait for the callbacks posted so far, unless this is one of them."""
+    """Wait until the callbacks posted so far have run. Inside a callback, do not wait."""
     callbacks = connection.mirror.callbacks
     with connection.mirror.changed:  # Without the lock, a change may be visible before its callbacks are posted.
         target = callbacks.posted
