@@ -9,12 +9,29 @@ from typer.core import TyperCommand, TyperGroup
 
 from pilot import __version__
 
-from . import doctor, export, logs, looking, managing, running, servers
+from .commands import (
+    add,
+    cancel,
+    dashboard,
+    db,
+    doctor,
+    export,
+    logs,
+    retry,
+    rm,
+    run,
+    serve,
+    sessions,
+    show,
+    status,
+    units,
+    wait,
+)
 from .options import with_groups
 
 
 class _PlainHelp:
-    """Typer's help would show a type beside each flag, and put arguments in braces, which mean placeholders here."""
+    """Removes from Typer's help the type beside each flag, and the braces that would look like placeholders."""
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         return [re.sub("[{}]", "", piece) for piece in super().collect_usage_pieces(ctx)]  # type: ignore[misc]
@@ -38,31 +55,23 @@ class _Group(_PlainHelp, TyperGroup):
 app = typer.Typer(
     cls=_Group,
     no_args_is_help=True,
-    pretty_exceptions_enable=False,  # they can show local variables, and so a password
+    pretty_exceptions_enable=False,  # Those tracebacks can show local variables, such as a password.
     context_settings={"help_option_names": ["--help", "-h"]},
 )
 _COMMANDS: dict[str, list[Callable[..., None]]] = {
-    "Run": [running.run, running.retry, running.add, managing.wait, managing.cancel, managing.rm],
-    "Look": [
-        looking.sessions,
-        looking.status,
-        looking.units,
-        looking.show,
-        logs.logs,
-        export.export,
-        servers.dashboard,
-    ],
-    "Set up": [doctor.doctor, managing.serve],
+    "Run": [run.run, retry.retry, add.add, wait.wait, cancel.cancel, rm.rm],
+    "Look": [sessions.sessions, status.status, units.units, show.show, logs.logs, export.export, dashboard.dashboard],
+    "Set up": [doctor.doctor, serve.serve],
 }
 for panel, commands in _COMMANDS.items():
     for command in commands:
-        # All that follows the program's name belongs to the program.
-        settings = {"allow_interspersed_args": command is not running.run}
+        # In `pilot run`, every word after the program's name is that program's argument.
+        settings = {"allow_interspersed_args": command is not run.run}
         app.command(cls=_Command, rich_help_panel=panel, context_settings=settings)(with_groups(command))
-db = typer.Typer(cls=_Group, help="Run the private MongoDB that --db managed uses.", no_args_is_help=True)
-for command in (servers.start, servers.stop, servers.status, servers.url):
-    db.command(cls=_Command)(command)
-app.add_typer(db, name="db", rich_help_panel="Set up")
+_db = typer.Typer(cls=_Group, help="Run the private MongoDB that --db managed uses.", no_args_is_help=True)
+for command in (db.start, db.stop, db.status, db.url):
+    _db.command(cls=_Command)(command)
+app.add_typer(_db, name="db", rich_help_panel="Set up")
 
 
 def _print_version(asked: bool) -> None:

@@ -9,14 +9,14 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from pilot.model.errors import BadParameter
+import pilot as library
+from pilot import FINAL, BadParameter, PilotException, State
+from pilot.frontend import UNIT_STATES, suggest
 
 
 def _session_names(incomplete: str) -> list[str]:
-    from pilot import PilotException, list_sessions
-
     try:
-        return [uid for uid in list_sessions() if uid.startswith(incomplete)]
+        return [uid for uid in library.list_sessions() if uid.startswith(incomplete)]
     except PilotException:
         return []
 
@@ -55,12 +55,11 @@ class UnitOptions:
     estimate: Annotated[str | None, _unit("TIME", "Start it only on a pilot with this long left.")] = None
 
     def fields(self, defaults_too: bool = False) -> dict[str, Any]:
-        from pilot import ComputeUnitDescription
-
+        """The checked description fields. `defaults_too` adds the defaults of the options that were not given."""
         fields = _given(self)
         if self.ranks is not None:
             fields = {"mpi": True, "cores": self.ranks} | fields
-        checked = ComputeUnitDescription(**fields)
+        checked = library.ComputeUnitDescription(**fields)
         return {name: checked[name] for name in ([*vars(self), "mpi"] if defaults_too else fields)}
 
 
@@ -85,10 +84,9 @@ class PilotOptions:
     max_pilots: Annotated[int | None, _pilot("N", "Keep up to N pilots coming while units wait.", min=1)] = None
 
     def fields(self) -> dict[str, Any]:
-        from pilot import ComputePilotDescription
-
+        """The checked description fields that differ from their defaults."""
         given = {name.removeprefix("pilot_"): each for name, each in _given(self).items() if name != "max_pilots"}
-        return ComputePilotDescription(**given).chosen()
+        return library.ComputePilotDescription(**given).chosen()
 
     @property
     def are_given(self) -> bool:
@@ -100,9 +98,7 @@ def _given(options: "UnitOptions | PilotOptions") -> dict[str, Any]:
 
 
 def parse_states(given: list[str] | None) -> list[str] | None:
-    from pilot.model.errors import suggest
-    from pilot.model.states import FINAL, UNIT_STATES, State
-
+    """The unit states that the words of `--state` stand for, or None if there are no words."""
     known = {state.lower(): [state] for state in UNIT_STATES}
     waiting: list[State] = [state for state in UNIT_STATES if state not in (*FINAL, State.EXECUTING)]
     known |= {"running": [State.EXECUTING], "waiting": waiting, "cancelled": [State.CANCELED]}
@@ -113,7 +109,7 @@ def parse_states(given: list[str] | None) -> list[str] | None:
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Typer wants one parameter an option. This spreads out each parameter that is a dataclass of options."""
+    """Let a command take dataclasses of options. Typer needs a parameter for each option, so they are expanded."""
     signature = inspect.signature(command)
     groups: dict[str, Any] = {
         name: each.annotation

@@ -1,4 +1,4 @@
-"""The store that a command works on, and finding in it what the user has named."""
+"""The store that a command works on, and the Sessions and units in it that the user names."""
 
 import contextlib
 import difflib
@@ -7,15 +7,16 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
-from pilot.model.errors import BadParameter, DoesNotExist
+import pilot as library
+from pilot import BadParameter, DoesNotExist
 
 from .options import option
+from .output.wording import in_commands
 
 if TYPE_CHECKING:
-    from pilot import ComputePilot, ComputeUnit, Session
-    from pilot.client.views.overview import Overview
+    from pilot import ComputeUnit, Overview, Session
 
-_FEW_NAMES = 10  # that are searched for one by one
+_FEW_NAMES = 10  # Up to this many names are searched for one by one. For more, all units are read once.
 
 
 @dataclass
@@ -25,18 +26,15 @@ class Store:
     ] = None
     db_name: Annotated[str | None, option("The store", "NAME", "The MongoDB database, if the URL names none.")] = None
 
-    def overview(self) -> "Overview":
-        from pilot.client.views.overview import Overview
-
-        return Overview(self.db, self.db_name)
+    def overview(self, reworded: bool = False) -> "Overview":
+        """With `reworded`, the reasons of waiting units name commands in place of Python calls."""
+        return library.Overview(self.db, self.db_name, in_commands if reworded else str)
 
     def names(self) -> list[str]:
-        from pilot import list_sessions
-
-        return list_sessions(self.db, self.db_name)
+        return library.list_sessions(self.db, self.db_name)
 
     def require(self, name: str | None) -> str:
-        """`name` if there is such a Session; for None, the newest."""
+        """Return `name`, or the newest Session's name for None. Raise DoesNotExist if there is no such Session."""
         names = self.names()
         if name is None and names:
             return names[-1]
@@ -50,13 +48,11 @@ class Store:
 
     @contextlib.contextmanager
     def open(self, name: str | None, reopen: bool = False) -> Iterator["Session"]:
-        """An existing Session, whose work goes on afterwards."""
-        from pilot import Session
-
+        """Attach to an existing Session, and detach afterwards. `reopen` lets a closed Session take work again."""
         uid = self.require(name)
         if reopen:
-            Session(self.db, self.db_name, name=uid, resume=True).detach()
-        with Session(self.db, self.db_name, uid=uid) as session:
+            library.Session(self.db, self.db_name, name=uid, resume=True).detach()
+        with library.Session(self.db, self.db_name, uid=uid) as session:
             yield session
 
     def hint(self, *words: str) -> str:
@@ -100,10 +96,3 @@ def _indexed(rows: Iterable[Mapping[str, Any]]) -> dict[str, list[Mapping[str, A
         for key in {row["uid"], row["name"]}:
             index.setdefault(key, []).append(row)
     return index
-
-
-def pilots_of(session: "Session") -> list["ComputePilot"]:
-    """All its pilots, oldest first. Autoscaled ones belong to no PilotManager."""
-    managers = [*session.get_pilot_managers(), *session.get_unit_managers()]
-    found = {pilot.uid: pilot for manager in managers for pilot in manager.get_pilots()}
-    return sorted(found.values(), key=lambda pilot: pilot.state_history[0].timestamp)

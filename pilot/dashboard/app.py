@@ -1,4 +1,4 @@
-"""The page and the questions that it asks."""
+"""The dashboard's routes: the page, and the JSON API that it calls."""
 
 import json
 import time
@@ -42,9 +42,11 @@ _STATUS = {DoesNotExist: 404, BadParameter: 400, DatabaseError: 503}
 
 
 class Query(msgspec.Struct):
+    """The query parameters of every route."""
+
     session: str = ""
     unit: str = ""
-    state: str = ""  # several are joined by commas
+    state: str = ""  # Several states are joined by commas.
     search: str = ""
     page: int = 0
     newest_first: bool = False
@@ -53,6 +55,8 @@ class Query(msgspec.Struct):
 
 
 class Api:
+    """Each public method is the route /api/ with its name."""
+
     def __init__(self, overview: Overview, database_url: str | None, database_name: str | None) -> None:
         self._overview, self._store = overview, (database_url, database_name)
 
@@ -86,7 +90,7 @@ class Api:
         chosen = (query.session, query.state.split(",") if query.state else None, query.search.strip())
         page = query.page
         rows = self._overview.units(*chosen, _PAGE, page * _PAGE, query.newest_first)
-        if page and not rows:  # units have left the chosen state
+        if page and not rows:  # Units have left the chosen state, so this page is gone.
             return self.units(msgspec.structs.replace(query, page=0))
         # A short page is the last, which saves a second search through every unit.
         total = page * _PAGE + len(rows) if len(rows) < _PAGE else self._overview.count_units(*chosen)
@@ -96,7 +100,7 @@ class Api:
 
     def unit(self, query: Query) -> Any:
         unit = self._overview.unit(query.session, query.unit)
-        # As text, since a browser would round large integers and refuse NaN.
+        # The metadata is sent as text, since a browser would round large integers and refuse NaN.
         return unit | {"metadata": unit["metadata"] and json.dumps(unit["metadata"], ensure_ascii=False)}
 
     def cancel(self, query: Query) -> Any:
@@ -123,28 +127,28 @@ def _shortened(text: str | None) -> str | None:
 
 def create_app(overview: Overview, database_url: str | None, database_name: str | None, token: str) -> Starlette:
     api = Api(overview, database_url, database_name)
-    questions = (api.sessions, api.session, api.activity, api.timeline, api.failures, api.units, api.unit)
+    readers = (api.sessions, api.session, api.activity, api.timeline, api.failures, api.units, api.unit)
     routes = [
         Route("/", lambda _: FileResponse(_STATIC / "index.html")),
         Mount("/static", StaticFiles(directory=_STATIC)),
-        *(_route(answer, "GET") for answer in questions),
-        *(_route(answer, "POST") for answer in (api.cancel, api.retry)),
+        *(_route(handler, "GET") for handler in readers),
+        *(_route(handler, "POST") for handler in (api.cancel, api.retry)),
     ]
     # The Host check stops a web site that has pointed its own name at loopback. Any port passes, for SSH tunnels.
     hosts = Middleware(TrustedHostMiddleware, allowed_hosts=["127.0.0.1", "localhost"])
     return Starlette(routes=routes, middleware=[hosts, Middleware(Guard, token=token)])
 
 
-def _route(answer: Callable[[Query], Any], method: str) -> Route:
+def _route(handler: Callable[[Query], Any], method: str) -> Route:
     def respond(request: Request) -> Response:
         try:
-            content, status = answer(msgspec.convert(dict(request.query_params), Query, strict=False)), 200
+            content, status = handler(msgspec.convert(dict(request.query_params), Query, strict=False)), 200
         except msgspec.ValidationError as error:
             content, status = {"error": str(error)}, 400
         except PilotException as error:
             content = {"error": str(error)}
             status = next((code for kind, code in _STATUS.items() if isinstance(error, kind)), 409)
-        # In ASCII, which can also carry file names that are not UTF-8.
+        # The JSON is ASCII, because escapes can also carry file names that are not UTF-8.
         return Response(json.dumps(content, separators=(",", ":")), status, media_type="application/json")
 
-    return Route(f"/api/{answer.__name__}", respond, methods=[method])
+    return Route(f"/api/{handler.__name__}", respond, methods=[method])

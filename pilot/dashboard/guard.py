@@ -1,4 +1,4 @@
-"""Who may ask, and what the page may load."""
+"""The dashboard's token check and security headers."""
 
 import secrets
 
@@ -21,9 +21,10 @@ _REFUSAL = "This needs the dashboard's token. Open the whole address that `pilot
 
 
 class Guard:
-    """Demands the token for all but the scripts and styles.
+    """Middleware that demands the token for everything except the static files.
 
-    It is not kept in a cookie, which a browser would also send to other users' servers on this host's other ports.
+    The token is not kept in a cookie, because a browser would also send that to other users' servers on this host's
+    other ports.
     """
 
     def __init__(self, app: ASGIApp, token: str) -> None:

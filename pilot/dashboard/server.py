@@ -1,4 +1,4 @@
-"""The process around the page: its socket, its token and the browser."""
+"""Runs the dashboard's web server, and opens the browser."""
 
 import contextlib
 import os
@@ -22,7 +22,7 @@ def run(database_url: str | None, database_name: str | None, port: int, open_bro
         token, port = secrets.token_urlsafe(24), listener.getsockname()[1]
         url = f"http://127.0.0.1:{port}/?token={token}"
         app = create_app(overview, database_url, database_name, token)
-        # No access log, since addresses hold the token.
+        # The access log is off, because the page's address holds the token.
         config = uvicorn.Config(
             app, log_level="warning", access_log=False, lifespan="off", ws="none", timeout_graceful_shutdown=2
         )

@@ -17,7 +17,7 @@ class _Lanes:
         self._busy: list[tuple[float, list[int]]] = []
 
     def take(self, wanted: int, start: float, stop: float) -> list[tuple[int, int]]:
-        """The first lane and the length of each run of neighbouring lanes."""
+        """Occupy `wanted` lanes from `start` to `stop`. Return each block of adjacent ones as (first, length)."""
         while self._busy and self._busy[0][0] <= start:
             for lane in heapq.heappop(self._busy)[1]:
                 heapq.heappush(self._free, lane)
@@ -30,7 +30,7 @@ class _Lanes:
 
 
 def lay_out(tries: Iterable[Mapping[str, Any]], now: float) -> dict[str, Any]:
-    """`nodes`, each with its number of `lanes`, and `bars` for `tries`, which come in order of their start."""
+    """Return the `nodes`, each with its number of `lanes`, and the `bars`. `tries` must be sorted by start time."""
     nodes: defaultdict[tuple[str, str], _Lanes] = defaultdict(_Lanes)
     bars: list[dict[str, Any]] = []
     for each in tries:

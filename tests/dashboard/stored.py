@@ -42,7 +42,7 @@ def stored_unit(number, state, *spans, name=None, manager="umgr", **needs):
 
 
 def store_session(uid, units, folder, cores=4, seconds=None):
-    """Write the journal alone, as a service leaves it that dies at once. Its one pilot has ended after `seconds`."""
+    """Write only the journal, as if the service died before any fold. The one pilot ends after `seconds`."""
     steps = [(State.ACTIVE, 0), *([(State.DONE, seconds)] if seconds else [])]
     nodes = (Node(0, "node1", 1, cores, 1 << 30, ("0", "1"), (0, 0)),)
     spec = PilotSpec(slots_per_gpu=4)

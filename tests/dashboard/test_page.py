@@ -165,4 +165,4 @@ def test_function_units_are_never_unpickled(browser, dashboard, manager, tmp_pat
         assert overview.unit(manager.session.uid, unit.uid)["command"] is None
     assert not os.path.exists(path)
     assert unit.description.args
-    assert os.path.exists(path)  # so the wire does trip
+    assert os.path.exists(path)  # This shows that unpickling would have been noticed.

@@ -4,7 +4,8 @@ import re
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
-_PARTICULARS = re.compile(r"""(?<!\w)'[^']*'|"[^"]*"|\S*[/\d]\S*|\w+\.\w+""")  # quotations, paths and numbers
+# Quotations, paths and numbers differ between units that fail for the same cause.
+_PARTICULARS = re.compile(r"""(?<!\w)'[^']*'|"[^"]*"|\S*[/\d]\S*|\w+\.\w+""")
 
 
 class Failure(NamedTuple):

@@ -1,4 +1,4 @@
-// Asks the server, once or again and again.
+// Calls the server's API, once or by polling.
 
 import { say } from "./dom.js";
 
@@ -15,7 +15,8 @@ export async function ask(name, query = {}, method = "GET") {
   throw new Error(isJson ? (await response.json()).error : await response.text());
 }
 
-// Keeps `show` supplied with the answer to `query()`, unless that is empty. Returns a function that asks at once.
+// Polls the route `name` with the parameters from `query()`, if it gives any, and passes each answer to `show`.
+// Returns a function that polls at once.
 // While `version()` stays the same and is not null, the answer cannot have changed and is not asked for again.
 export function follow(name, seconds, query, show, version = () => null) {
   let timer, shown;
@@ -35,7 +36,7 @@ export function follow(name, seconds, query, show, version = () => null) {
       if (!error) queueMicrotask(() => show(answer));
     }
     say("problem", [...problems.values()][0]);
-    // A slow question is asked rarely, so that watching does not slow the work down.
+    // A slow route is polled less often, so that the dashboard does not slow the Session down.
     timer = setTimeout(refresh, Math.max(1000 * seconds, Math.min(30000, 10 * (performance.now() - began))));
   }
 

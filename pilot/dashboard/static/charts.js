@@ -62,7 +62,7 @@ export function seriesChart(id, lines, onZoom) {
   return (activity) => plot.setData([activity.time, ...lines.map(([name]) => activity[name])]);
 }
 
-// Returns a function that shows a laid-out timeline within a range of time.
+// Returns a function that draws an answer of /api/timeline for a range of time.
 export function timelineChart(id, onZoom, onOpen) {
   let [nodes, bars, lanes] = [[], [], 1];
   const top = (bar) => nodes[bar.node].first + bar.lane;

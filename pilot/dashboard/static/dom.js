@@ -12,7 +12,7 @@ export function element(tag, properties, ...children) {
 
 export const span = (className, ...children) => element("span", { className }, children);
 
-// Leaves alone what has not changed, so that focus, selection and scrolling survive a refresh.
+// Replaces an element's children only if they differ, so that focus, selection and scrolling survive a refresh.
 export function fill(id, ...children) {
   const target = byId(id);
   const fresh = element("div", {}, children);

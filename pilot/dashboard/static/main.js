@@ -131,7 +131,7 @@ const plots = [
 const showTimeline = timelineChart("timeline", zoom, (unit) => (location.hash = address(chosen, unit)));
 
 const about = (more) => session && { session: chosen, ...more };
-// Without a live pilot, nothing changes unless the counts do.
+// Without a live pilot, a Session's charts and tables change only when its summary does, so polling can pause.
 const version = () => (session && !livePilots(session).length ? JSON.stringify(session) : null);
 const refreshSessions = follow("sessions", 3, () => ({}), showSessions);
 const refreshSession = follow("session", 1, () => chosen && { session: chosen }, showSession);

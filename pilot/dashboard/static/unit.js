@@ -40,7 +40,7 @@ function show(unit) {
     heading("History"), table(["Time", "State", "Lasted"], steps, ""));
 }
 
-// Output follows its end, unless the reader has scrolled up.
+// Keeps the output scrolled to its end, unless the reader has scrolled up.
 function showOutput(unit) {
   const boxes = () => [...byId("unit-output").querySelectorAll("pre")];
   const held = boxes().map((box) => (box.scrollTop + box.clientHeight < box.scrollHeight - 4 ? box.scrollTop : null));
@@ -72,7 +72,7 @@ for (const button of buttons) {
   };
 }
 
-// Not on the dialog's close event, which comes later and could undo a click on another unit.
+// This is called directly, because the dialog's close event comes later and could undo a click on another unit.
 function leave() {
   dialog.close();
   location.hash = address(place().session);

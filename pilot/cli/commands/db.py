@@ -1,4 +1,4 @@
-"""The commands for the managed database and the dashboard."""
+"""`pilot db`, the commands for the managed database. Each imports `control` itself, as that loads PyMongo."""
 
 import dataclasses
 import sys
@@ -6,9 +6,9 @@ from typing import Annotated
 
 from typer import Option
 
-from .options import Json, option
-from .store import Store
-from .terminal import Exit, print_fields, print_json, say
+from pilot.cli.exit_status import Exit
+from pilot.cli.options import Json
+from pilot.cli.output.terminal import print_fields, print_json, say
 
 
 def start(expose: Annotated[bool, Option("--expose", help="Let other hosts connect.")] = False) -> None:
@@ -47,14 +47,3 @@ def url(as_json: Json = False) -> None:
     from pilot.managed_db import control
 
     (print_json if as_json else print)(control.url())
-
-
-def dashboard(
-    store: Store,
-    port: Annotated[int, option(None, "N", "The port on 127.0.0.1. Default: a free one.", min=0, max=65535)] = 0,
-    browser: Annotated[bool, Option(help="Open the page in a browser.")] = True,
-) -> None:
-    """Watch the Sessions in a browser."""
-    from pilot.dashboard import serve
-
-    serve(database_url=store.db, database_name=store.db_name, port=port, open_browser=browser)

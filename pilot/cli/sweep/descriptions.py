@@ -1,4 +1,4 @@
-"""From what `pilot run` is given to the descriptions of its units."""
+"""Turns the input and command of `pilot run` into the descriptions of its units."""
 
 import os
 import shlex
@@ -6,14 +6,18 @@ import shutil
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from pilot.model.errors import BadParameter
+from pilot import BadParameter
+from pilot.cli.options import option
 
-from .options import option
+from .placeholders import Template, names_in
+from .tables import read_table
+from .values import Source, for_programs, read_commands, read_lines, read_null_separated, read_range
 
 _PANEL = "What to sweep over"
+# These programs give {} a meaning of their own.
 _OWN_BRACES = ("find", "xargs", "parallel", "fd")
 _NAME_LENGTH = 200
-_NOTE_LENGTH = 1000  # of a value in a unit's metadata; the command gets all of it
+_NOTE_LENGTH = 1000  # A value is cut to this length in the unit's metadata, but not in its command.
 
 
 @dataclass
@@ -29,26 +33,23 @@ class Sweep:
     env: Annotated[list[str] | None, option("Each unit", "NAME=VALUE", "Set a variable; {} is filled in.")] = None
 
     def descriptions(self, words: list[str]) -> list[dict[str, Any]]:
-        from . import inputs
-        from .table import read_table
-        from .template import Template, names_in
-
+        """The fields of one unit for each value, line or row. `words` are the command's program and arguments."""
         self._check(words)
         environment, columns = self._environment(), None
         if self.commands is not None:
-            lines = [row.values[""] for row in inputs.read_commands(inputs.Source.read(self.commands), self.encoding)]
+            lines = [row.values[""] for row in read_commands(Source.read(self.commands), self.encoding)]
             return [
-                {"command": inputs.for_programs(line), "environment": environment, "name": line[:_NAME_LENGTH]}
+                {"command": for_programs(line), "environment": environment, "name": line[:_NAME_LENGTH]}
                 for line in lines
             ]
         if self.table is not None:
             wanted = names_in([*words, *environment.values()])
-            columns, rows = read_table(inputs.Source.read(self.table), wanted, self.encoding)
+            columns, rows = read_table(Source.read(self.table), wanted, self.encoding)
         elif self.lines is not None:
-            source = inputs.Source.read(self.lines)
-            rows = inputs.read_null_separated(source) if self.null else inputs.read_lines(source, self.encoding)
+            source = Source.read(self.lines)
+            rows = read_null_separated(source) if self.null else read_lines(source, self.encoding)
         elif self.range is not None:
-            rows = inputs.read_range(self.range)
+            rows = read_range(self.range)
         else:
             name = os.path.basename(words[0])[:_NAME_LENGTH]
             return [{"executable": words[0], "arguments": words[1:], "environment": environment, "name": name}]
@@ -92,7 +93,7 @@ class Sweep:
 
 
 def require_program(descriptions: list[dict[str, Any]]) -> None:
-    """Refuse once what would otherwise fail in every unit."""
+    """Raise BadParameter if all units run one program and it cannot be found, as each of them would fail."""
     programs = {each.get("executable") for each in descriptions}
     program = programs.pop()
     if programs or program is None or shutil.which(program, path=descriptions[0]["environment"].get("PATH")):

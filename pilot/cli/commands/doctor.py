@@ -1,4 +1,4 @@
-"""Checks what Pilot needs of this machine, and names the mend for each problem."""
+"""`pilot doctor`: checks what Pilot needs of this machine, and names a remedy for each problem."""
 
 import glob
 import os
@@ -10,16 +10,18 @@ import time
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
-from pilot.model.errors import PilotException
-from pilot.system.state_folder import home
-
-from .options import Json
-from .store import Store
-from .terminal import Exit, counted, duration, plain, print_json, size, styled
-from .wording import for_command_line
+import pilot as library
+from pilot import PilotException, State
+from pilot.cli.exit_status import Exit
+from pilot.cli.options import Json
+from pilot.cli.output.formats import counted, duration, size
+from pilot.cli.output.terminal import plain, print_json, styled
+from pilot.cli.output.wording import for_command_line
+from pilot.cli.store import Store
+from pilot.frontend import state_folder
 
 _TIMEOUT = 30.0
-_LEAST_DISK = 200 << 20
+_MIN_FREE_BYTES = 200 << 20
 _NETWORK_FILE_SYSTEMS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "panfs", "fuse.sshfs", "wekafs")
 
 
@@ -50,14 +52,14 @@ def _examine(store: Store) -> Iterator[Finding]:
         yield from _trial(store)
     except (PilotException, OSError) as error:
         mend = "Check --db or $PILOT_DB_URL, and that the server runs. Without either, Pilot uses a local SQLite file."
-        yield Finding("store", "problem", for_command_line(str(error)), mend)
+        yield Finding("store", "problem", for_command_line(error), mend)
     yield _slurm()
 
 
 def _folder() -> Finding:
     elsewhere = "set PILOT_HOME to a folder of your own"
     try:
-        folder = home()
+        folder = state_folder()
         mode, free = folder.stat().st_mode, shutil.disk_usage(folder).free
     except OSError as error:
         return Finding("folder", "problem", str(error), f"To keep state elsewhere, {elsewhere}.")
@@ -67,23 +69,21 @@ def _folder() -> Finding:
         return Finding(
             "folder", "problem", f"others can write to {folder}, and so run code as you", f"chmod 700 {folder}"
         )
-    if free < _LEAST_DISK:
+    if free < _MIN_FREE_BYTES:
         return Finding("folder", "problem", f"{folder} is nearly full", f"Use `pilot rm`, or {elsewhere}.")
     return Finding("folder", "ok", f"{folder}, {size(free)} free")
 
 
 def _trial(store: Store) -> Iterator[Finding]:
     """Run one unit in a Session that is then deleted, so that the answers are those of a real pilot."""
-    from pilot import DONE, PilotManager, Session, UnitManager
-
     began = time.monotonic()
-    session = Session(store.db, store.db_name, name=f"doctor-{secrets.token_hex(3)}")
+    session = library.Session(store.db, store.db_name, name=f"doctor-{secrets.token_hex(3)}")
     try:
-        manager = UnitManager(session)
+        manager = library.UnitManager(session)
         yield _store(session.as_dict()["database_url"])
-        manager.add_pilots(pilot := PilotManager(session).submit_pilots({}))
+        manager.add_pilots(pilot := library.PilotManager(session).submit_pilots({}))
         unit = manager.submit_units({"executable": "bash", "arguments": ["-c", ""]})
-        if unit.wait(timeout=_TIMEOUT) != DONE:
+        if unit.wait(timeout=_TIMEOUT) != State.DONE:
             detail = f"a trial unit is {unit.state}: {unit.reason}. {' '.join(pilot.log[-3:])}"
             mend = f"See that bash is on $PATH, and that `{sys.executable} -m pip check` finds nothing broken."
             yield Finding("pilot", "problem", detail, mend)

@@ -1,4 +1,4 @@
-"""Ranges, lists and text files, as people type and save them."""
+"""Reads the values of a sweep from ranges, lists and text files."""
 
 import codecs
 import os
@@ -7,10 +7,11 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from pilot.model.errors import BadParameter
+from pilot import BadParameter
 
-MOST_VALUES = 10_000_000
-_MARKS = {  # UTF-32's begin with UTF-16's, so they go first
+_MAX_VALUES = 10_000_000
+# A UTF-32 byte order mark can begin with a UTF-16 one, so UTF-32 is tested first.
+_MARKS = {
     "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
     "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
     "utf-8": (codecs.BOM_UTF8,),
@@ -21,17 +22,19 @@ _NOT_TEXT = {
     b"\x1f\x8b": "compressed. Unpack it, or pipe it in through zcat and give - as the file",
     b"{\\rtf": "rich text. Save it as plain text",
 }
-_LINE = re.compile(r"[^\r\n]*(?:\r*\n|\r)|[^\r\n]+")  # splitlines() would also cut at form feeds and the like
+_LINE = re.compile(r"[^\r\n]*(?:\r*\n|\r)|[^\r\n]+")  # str.splitlines would also split at form feeds.
 
 
 class Row(NamedTuple):
-    """What one unit is made from. A list's or range's only value has the key ""."""
+    """One unit's values by column. A list or range has only one column, whose name is empty."""
 
     line: int
     values: dict[str, str]
 
 
 class Source(NamedTuple):
+    """An input file's bytes, and what error messages call it."""
+
     label: str
     data: bytes
 
@@ -60,7 +63,7 @@ class Source(NamedTuple):
             line = len(_LINE.findall(self.data[: error.start].decode(encoding, "replace") + "?"))
             advice = "Save it as UTF-8, or name its encoding: --encoding cp1252 suits most files from Windows."
             raise self.refusal(line, f"this is not {encoding.upper()} text. {advice}") from None
-        # Files that were joined have a mark in the middle, and DOS ended files with Ctrl-Z.
+        # Concatenated files have byte order marks in the middle, and DOS ended files with Ctrl-Z.
         lines = [line.lstrip("\ufeff") for line in _LINE.findall(text.removesuffix("\x1a"))]
         if "\0" in text:
             line = next(number for number, each in enumerate(lines, 1) if "\0" in each)
@@ -76,7 +79,7 @@ def _unmarked_encoding(data: bytes) -> str:
 
 
 def for_programs(text: str) -> str:
-    """Text that the locale cannot spell goes to programs as UTF-8."""
+    """Make text fit for a program's arguments. If the locale cannot encode it, the program gets UTF-8."""
     try:
         os.fsencode(text)
     except UnicodeEncodeError:
@@ -90,7 +93,7 @@ def read_lines(source: Source, encoding: str | None = None) -> list[Row]:
 
 
 def read_null_separated(source: Source) -> list[Row]:
-    """Values byte for byte, whatever they hold."""
+    """The values between NUL bytes, unchanged."""
     values = source.data.decode(errors="surrogateescape").split("\0")
     return [Row(number, {"": value}) for number, value in enumerate(values, 1) if value]
 
@@ -104,7 +107,7 @@ def read_commands(source: Source, encoding: str | None = None) -> list[Row]:
 
 
 def read_range(text: str) -> list[Row]:
-    """`1-100`, `0-100:5`, `001-100` (padded) or several, with commas between them."""
+    """The numbers of `1-100`, `0-100:5` or `001-100` (padded with zeros), or of several ranges joined by commas."""
     values: list[str] = []
     for part in text.split(","):
         match = re.fullmatch(r"\s*(-?\d{1,18})(?:\s*(?:-|\.\.)\s*(-?\d{1,18})(?::(\d{1,18}))?)?\s*", part, re.ASCII)
@@ -114,8 +117,8 @@ def read_range(text: str) -> list[Row]:
         numbers = range(int(first), int(last) + 1, int(match[3] or 1))
         if not numbers:
             raise BadParameter(f"--range {part.strip()} runs backwards. Write {last}-{first}.")
-        if len(values) + len(numbers) > MOST_VALUES:
-            raise BadParameter(f"--range {text} has more than {MOST_VALUES:,} values. Give each unit several.")
+        if len(values) + len(numbers) > _MAX_VALUES:
+            raise BadParameter(f"--range {text} has more than {_MAX_VALUES:,} values. Give each unit several.")
         width = len(first) if re.match(r"-?0\d", first) else 0
         values += (f"{number:0{width}}" for number in numbers)
     return [Row(number, {"": value}) for number, value in enumerate(values, 1)]

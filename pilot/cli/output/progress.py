@@ -16,19 +16,19 @@ from rich.segment import Segment, Segments
 from rich.table import Table
 from rich.text import Text
 
-from pilot.model.errors import PilotException
-from pilot.model.states import FINAL, State
+from pilot import FINAL, PilotException, State
 
-from .terminal import duration, plain, say, tally, tamed, write_output
+from .formats import duration, tally
+from .terminal import plain, sanitised, say, write_output
 
 _REDRAW = 0.1
-_LOG_EVERY = 60.0  # where stderr is no terminal
-_SAMPLES = 200  # of changes; the rate is taken over them
-_MOST_HELD = 1 << 20
+_LOG_EVERY = 60.0  # Progress is logged this often if stderr is not a terminal.
+_SAMPLES = 200  # The rate is measured over this many changes of the finished count.
+_MAX_HELD_BYTES = 1 << 20
 
 
 class Progress:
-    """`counts` gives the units by state, and `note` says why none runs. A thread of its own asks them."""
+    """Polls `counts` for the units by state, and `note` for why none is running, in a thread of its own."""
 
     def __init__(self, counts: Callable[[], Mapping[Any, int]], note: Callable[[], str], quiet: bool) -> None:
         self._counts, self._note, self._quiet = counts, note, quiet
@@ -64,16 +64,16 @@ class Progress:
         if stream.isatty() and not data.endswith(b"\n"):
             data += b"\n"
         if self._live is None or not stream.isatty():
-            self._make_way()
+            self._clear_line()
             write_output(stream, data)
             return
-        with self._lock:  # held until the next redraw: drawing for every unit would slow a quick sweep
+        with self._lock:  # Output waits for the next redraw, as drawing for every unit would slow a quick sweep.
             self._held += data
-            if len(self._held) > _MOST_HELD:
+            if len(self._held) > _MAX_HELD_BYTES:
                 self._flush()
 
-    def _make_way(self) -> None:
-        """Clear the line for a moment, since what reads the pipe may print to the same terminal, as tee does."""
+    def _clear_line(self) -> None:
+        """Clear the progress line for a moment. The reader of the pipe, such as tee, may print to the same terminal."""
         if self._live is not None and self._piped:
             with self._lock:
                 if self._drawn > self._written:
@@ -83,7 +83,7 @@ class Progress:
     def _flush(self) -> None:
         with self._lock:
             if self._held and self._live is not None:
-                text = tamed(self._held.decode(errors="surrogateescape"))
+                text = sanitised(self._held.decode(errors="surrogateescape"))
                 self._live.console.print(Segments([Segment(text)]), crop=False)
                 self._held.clear()
 
@@ -94,10 +94,10 @@ class Progress:
                 counts = self._counts()
                 finished, total = sum(counts.get(state, 0) for state in FINAL), sum(counts.values())
                 running = bool(counts.get(State.EXECUTING))
-                outlook = (not running and self._note()) or self._outlook(finished, total)
-            except PilotException:  # the wait itself reports what lasts
+                forecast = (not running and self._note()) or self._rate_and_time_left(finished, total)
+            except PilotException:  # If the error lasts, the wait in the main thread reports it.
                 continue
-            text = "  ".join(filter(None, [f"{finished:,}/{total:,}", tally(counts), plain(outlook)]))
+            text = "  ".join(filter(None, [f"{finished:,}/{total:,}", tally(counts), plain(forecast)]))
             if self._live is not None:
                 line = Table.grid(padding=(0, 1))
                 line.add_column(width=(width := self._live.console.width // 7))
@@ -112,11 +112,11 @@ class Progress:
                 logged = time.monotonic()
                 say(f"pilot: {text}")
 
-    def _outlook(self, finished: int, total: int) -> str:
+    def _rate_and_time_left(self, finished: int, total: int) -> str:
         now, samples = time.monotonic(), self._samples
         if not samples or samples[-1][1] != finished:
             samples.append((now, finished))
-        # Up to the last change, so that the rate of long units does not sag between their ends.
+        # The rate is measured up to the last change, so that it does not fall while long units run.
         (since, before), (until, _) = samples[0], samples[-1]
         if finished <= before:
             return ""

@@ -1,4 +1,4 @@
-"""CSV, TSV and JSON Lines. Every value stays the text that was typed."""
+"""Reads CSV, TSV and JSON Lines. Every value stays the text that was typed."""
 
 import csv
 import re
@@ -7,16 +7,13 @@ import unicodedata
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-import msgspec
+from pilot import BadParameter
 
-from pilot.model.errors import BadParameter
-
-from .inputs import Row, Source
+from .values import Row, Source
 
 _DELIMITERS = ",\t;|"
-_HEADER_WITHIN = 100  # lines
+_HEADER_WITHIN = 100  # The header is looked for among this many lines.
 _JSON_START = re.compile(r'\s*(?:\[\s*)?\{\s*["}]')
-_Object = dict[str, msgspec.Raw]
 
 
 class Table(NamedTuple):
@@ -25,19 +22,19 @@ class Table(NamedTuple):
 
 
 def column_key(name: str) -> str:
-    """What is left of a column's name without its case and spacing."""
+    """A column's name with case and spacing normalised."""
     plain = "".join(each for each in unicodedata.normalize("NFKC", name) if unicodedata.category(each) != "Cf")
     return re.sub(r"[\s_]+", "_", plain.lstrip("# ").strip().casefold())
 
 
 def columns_named(name: str, columns: Collection[str]) -> list[str]:
-    """The exact spelling wins, so that `n` and `N` can be two columns."""
+    """The columns that `name` stands for. An exact match wins, so that `n` and `N` can be two columns."""
     key = column_key(name)
     return [each for each in columns if each == name] or [each for each in columns if key and column_key(each) == key]
 
 
 def read_table(source: Source, wanted: Collection[str], encoding: str | None = None) -> Table:
-    """`wanted` are the names that the command asks for. They tell the header from a title, and show the delimiter."""
+    """Read a table. The command's `wanted` column names help to find the header and the delimiter."""
     lines = source.lines(encoding)
     if not any(line.strip() for line in lines):
         raise BadParameter(f"{source.label} is empty.")
@@ -47,7 +44,7 @@ def read_table(source: Source, wanted: Collection[str], encoding: str | None = N
 
 
 def _find_header(lines: list[str], wanted: Collection[str]) -> tuple[int, str]:
-    """The first line, and its delimiter, that has the most wanted names, and then the most cells."""
+    """The header's index and delimiter. The line with the most wanted names wins, then the one with most cells."""
     keys = set(map(column_key, wanted))
 
     def merit(candidate: tuple[int, str]) -> tuple[int, int]:
@@ -73,7 +70,8 @@ def _read_delimited(source: Source, lines: list[str], wanted: Collection[str]) -
             raise source.refusal(start + 1, f"{len(twins)} columns are called {name!r}. Rename all but one.")
     rows: list[Row] = []
     if not any(columns_named(name, columns) for name in wanted):
-        return Table(columns, rows)  # this may be no header at all, and the unknown name is the better message
+        # This line may not be a header. An error about the unknown column helps more than one about the rows.
+        return Table(columns, rows)
     for line, cells in records:
         if len(cells) < len(header) or any(cells[len(header) :]):
             advice = (
@@ -85,7 +83,7 @@ def _read_delimited(source: Source, lines: list[str], wanted: Collection[str]) -
             raise source.refusal(
                 line, f"it has {found}, and the header on line {start + 1} has {len(header)}. {advice}"
             )
-        if len(header) == 1 or cells[: len(header)] != header:  # files that were joined repeat their header
+        if len(header) == 1 or cells[: len(header)] != header:  # Concatenated files repeat their header.
             rows.append(Row(line, {name: cell for name, cell in zip(header, cells, strict=False) if name}))
     return Table(columns, rows)
 
@@ -107,22 +105,24 @@ def _records(source: Source, lines: list[str], start: int, delimiter: str) -> It
 
 
 def _read_json(source: Source, lines: list[str], wanted: Collection[str]) -> Table:
-    rows, names = [], dict[str, str]()  # the keys of all rows, each with the spelling that the table goes by
+    import msgspec  # It is slow to import, and only JSON input needs it.
+
+    rows, names = [], dict[str, str]()  # `names` maps each key, as a row spells it, to its column.
     number, whole = 1, "".join(lines)
     try:
         if is_array := whole.lstrip().startswith("["):
-            objects = list(enumerate(msgspec.json.decode(whole, type=list[_Object]), 1))
+            objects = list(enumerate(msgspec.json.decode(whole, type=list[dict[str, msgspec.Raw]]), 1))
         else:
             objects = []
             for number, line in enumerate(lines, 1):
                 if line.strip() and not line.lstrip().startswith(("#", "//")):
-                    objects.append((number, msgspec.json.decode(line.strip(), type=_Object)))
+                    objects.append((number, msgspec.json.decode(line.strip(), type=dict[str, msgspec.Raw])))
         for number, found in objects:
             for key in found:
                 if key not in names:
                     alike = columns_named(key.strip(), [each for each in set(names.values()) if each not in found])
                     names[key] = alike[0] if alike else key.strip()
-            rows.append(Row(number, {names[key]: _as_typed(value) for key, value in found.items()}))
+            rows.append(Row(number, {names[key]: _as_typed(bytes(value)) for key, value in found.items()}))
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         if is_array:
             raise BadParameter(f"{source.label} is not a JSON array of objects: {error}.") from None
@@ -136,6 +136,9 @@ def _read_json(source: Source, lines: list[str], wanted: Collection[str]) -> Tab
     return Table(columns, rows)
 
 
-def _as_typed(value: msgspec.Raw) -> str:
-    text = bytes(value).decode()
+def _as_typed(value: bytes) -> str:
+    """A JSON value's text as it stands in the file, except that a string loses its quotes and null is empty."""
+    import msgspec
+
+    text = value.decode()
     return msgspec.json.decode(text, type=str) if text.startswith('"') else "" if text == "null" else text

@@ -1,6 +1,6 @@
-"""Matches what `--resume` is given against the units that its Session has.
+"""Matches the commands of a run with `--resume` to the units that its Session has.
 
-The store's cache would not do: it takes outcomes from other Sessions, and runs equal lines only once.
+The store's cache cannot do this job, because it takes outcomes from other Sessions and runs equal commands only once.
 """
 
 from collections import defaultdict, deque
@@ -17,7 +17,10 @@ def identity(fields: Mapping[str, Any]) -> Hashable:
 
 
 def pair(wanted: Iterable[Hashable], earlier: Iterable[tuple[Hashable, T]]) -> tuple[list[T | None], list[T]]:
-    """For each wanted identity its earlier unit, the n-th of equals with the n-th; and the earlier ones left over."""
+    """Return the earlier unit, or None, for each wanted identity, and the earlier units that are left over.
+
+    Equal identities are paired in order.
+    """
     waiting: defaultdict[Hashable, deque[T]] = defaultdict(deque)
     for key, unit in earlier:
         waiting[key].append(unit)

@@ -10,8 +10,7 @@ import pty
 import psutil
 import pytest
 
-from pilot import ACTIVE, Session, UnitManager
-from pilot.cli.failures import Failure, by_cause
+from pilot import ACTIVE, Failure, Session, UnitManager, group_failures
 from tests.faults.tools import pause
 from tests.support import eventually, processes_of
 
@@ -77,8 +76,10 @@ def test_causes_ignore_what_differs_from_unit_to_unit():
         "code 2: no file d.txt",
         "code 1: full",
     ]
-    groups = by_cause(Failure(str(number), "x", reason) for number, reason in enumerate(reasons))
+    groups = group_failures(Failure(str(number), "x", reason) for number, reason in enumerate(reasons))
     assert [[each.uid for each in group] for group in groups] == [["0", "1", "2"], ["3"], ["4"]]
+    exact = group_failures((Failure("0", None, reason) for reason in ("a 1", "a 2\nx", "a 2\ny")), exact=True)
+    assert [(group[0].cause, len(group)) for group in exact] == [("a 2", 2), ("a 1", 1)]
 
 
 def test_status_does_not_read_the_units(cli):
@@ -86,7 +87,7 @@ def test_status_does_not_read_the_units(cli):
         session = Session()
         UnitManager(session).submit_units([{"executable": "true"}] * count)
         session.detach()
-        cli("status")  # the first reader may have to fold the journal
+        cli("status")  # The first reader may have to fold the journal.
         before = os.times().children_user
         assert f"{count:,} waiting" in cli("status").stdout
         return os.times().children_user - before
@@ -101,7 +102,7 @@ def test_serve_brings_back_a_service_that_is_gone(url, cli, pilot_home, session,
     session.detach()
     both = service.parent(), service
     assert set(both) <= set(processes_of(pilot_home))
-    for process in both:  # or the survivor would replace the other
+    for process in both:  # Both are paused first, or the survivor would replace the other.
         pause(process)
     for process in both:
         process.kill()
@@ -130,7 +131,7 @@ def test_doctor_names_each_problem_and_its_mend(cli):
     assert "secret" not in report
 
 
-@pytest.mark.usefixtures("mongod")  # so that there is a mongod to find
+@pytest.mark.usefixtures("mongod")  # The fixture fetches a mongod for the command to find.
 def test_the_managed_database(cli):
     assert "pilot db start" in cli("db", "url", status=3).stderr
     try:

@@ -1,4 +1,4 @@
-"""Printing what units and pilots wrote."""
+"""`pilot logs`."""
 
 import contextlib
 import sys
@@ -7,14 +7,17 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from pilot.model.states import FINAL, State
-
-from .options import Json, SessionName, States, parse_states
-from .store import Store, pilots_of
-from .terminal import plain, print_json, styled, write_output
+from pilot import FINAL, State
+from pilot.cli.interruptions import explain_stalls
+from pilot.cli.monitor import whole_output
+from pilot.cli.options import Json, SessionName, States, parse_states
+from pilot.cli.output.terminal import plain, print_json, styled, write_output
+from pilot.cli.pilots import pilots_of
+from pilot.cli.store import Store
 
 if TYPE_CHECKING:
     from pilot import ComputePilot, ComputeUnit, Session
+
 
 _POLL = 0.2
 
@@ -33,10 +36,8 @@ def logs(
     as_json: Json = False,
 ) -> None:
     """Print what units wrote: stdout to stdout, and stderr to stderr."""
-    from .watching import explaining_stalls
-
     wanted = parse_states(states)
-    with store.open(name) as session, explaining_stalls(store, session):
+    with store.open(name) as session, explain_stalls(store, session):
         if pilot := next((each for each in pilots_of(session) if each.uid == unit), None):
             _pilot_log(pilot, follow, as_json)
             return
@@ -80,7 +81,7 @@ def _stream(unit: "ComputeUnit", follow: bool) -> None:
     printed, tries = {"stdout": 0, "stderr": 0}, len(unit.attempts)
     while True:
         ended = unit.state in FINAL
-        if (now := len(unit.attempts)) != tries:  # a new try writes new files
+        if (now := len(unit.attempts)) != tries:  # A new try writes new files.
             printed, tries = dict.fromkeys(printed, 0), now
         for stream, offset in printed.items():
             data = _output_from(unit, stream, offset)
@@ -91,12 +92,10 @@ def _stream(unit: "ComputeUnit", follow: bool) -> None:
         if tries:
             unit.wait(timeout=_POLL)
         else:
-            unit.wait(State.EXECUTING)  # which raises if it can never start
+            unit.wait(State.EXECUTING)  # This raises Stalled if the unit can never start.
 
 
 def _output_from(unit: "ComputeUnit", stream: str, offset: int) -> bytes:
-    from .watching import whole_output
-
     if unit.state in FINAL:
         return whole_output(unit, stream)[offset:]
     with contextlib.suppress(OSError), open(unit.output_path(stream) or "", "rb") as file:

@@ -1,0 +1,1 @@
+"""One module for each verb of `pilot`. A command's docstring is its help text."""

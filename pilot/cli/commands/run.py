@@ -1,0 +1,152 @@
+"""`pilot run`."""
+
+import json
+import os
+import re
+import secrets
+import sys
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+import pilot as library
+from pilot import FINAL, BadParameter, State
+from pilot.cli.interruptions import stop_on_interrupt
+from pilot.cli.monitor import Monitor, Selection, announce_detached, is_finished
+from pilot.cli.options import Detach, PilotOptions, Quiet, UnitOptions, option
+from pilot.cli.output.formats import command_text, counted
+from pilot.cli.output.terminal import plain, say
+from pilot.cli.pilots import ensure_pilot
+from pilot.cli.resume import identity, pair
+from pilot.cli.store import Store
+from pilot.cli.sweep import Sweep, require_program
+
+if TYPE_CHECKING:
+    from pilot import ComputeUnit, Session, UnitManager
+
+
+def run(
+    sweep: Sweep,
+    needs: UnitOptions,
+    place: PilotOptions,
+    store: Store,
+    command: Annotated[
+        list[str] | None,
+        Argument(metavar="COMMAND", help="A program and its arguments. No shell reads them.", show_default=False),
+    ] = None,
+    name: Annotated[str | None, option(None, "NAME", "Name the Session, to find it later.", "--name", "-n")] = None,
+    resume: Annotated[bool, Option("--resume", help="Skip what the Session --name has done already.")] = False,
+    detach: Detach = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Print the commands and run nothing.")] = False,
+    keep_order: Annotated[bool, Option("--keep-order", "-k", help="Print output in the order of the input.")] = False,
+    quiet: Quiet = False,
+    as_json: Annotated[bool, Option("--json", help="Print a summary as JSON, in place of the output.")] = False,
+) -> None:
+    """Run a command for each number, line or table row.
+
+    pilot run --range 1-1000 -- ./simulate --seed {}
+    ls *.log | pilot run --lines - -- gzip {}
+    pilot run --lines files.txt -- bash -c 'sort {} > {.}.sorted'
+    pilot run --table runs.csv --gpus 1 -- python train.py {model} {rate}
+    pilot run --commands jobs.txt --on slurm --nodes 4 --runtime 2h --detach
+    """
+    if resume and name is None:
+        raise BadParameter("--resume needs --name, by which it finds the earlier run. `pilot sessions` lists names.")
+    shared, pilot = needs.fields() | {"cwd": os.getcwd()}, place.fields()
+    descriptions = [own | shared for own in sweep.descriptions(command or [])]
+    if not descriptions:
+        raise BadParameter("There is nothing to run: the input has no values.")
+    if dry_run:
+        _print_plan(_not_done(store, name, descriptions) if resume and name else descriptions, as_json)
+        return
+    if pilot.get("resource", "localhost") == "localhost":
+        require_program(descriptions)
+    is_new = name not in store.names()
+    if not (is_new or resume):
+        raise BadParameter(
+            f"A Session named {name!r} exists already. Add --resume to carry on with it, choose another name, "
+            f"or delete it: {store.hint('rm', name or '')}"
+        )
+
+    session = library.Session(store.db, store.db_name, name=name or _new_name(sweep, command), resume=resume)
+    try:
+        with stop_on_interrupt(store, session):
+            try:
+                manager = library.UnitManager(session)
+                units, done = _submit(session, manager, descriptions, needs.fields(defaults_too=True), place)
+            except BadParameter:
+                if is_new:  # Deleting it withdraws queued pilots and frees the name for a corrected command.
+                    session.close(cleanup=True)
+                raise
+            skipped = f", {len(done):,} of them done earlier" if done else ""
+            if detach:
+                announce_detached(store, session, f"{counted(len(units), 'unit')} submitted{skipped}", as_json)
+                return
+            if not (quiet or as_json):
+                say(f"{session.uid}: {counted(len(units), 'unit')}{skipped}")
+            monitor = Monitor(store, session, [Selection(manager, units)], quiet or as_json)
+            monitor.follow(not as_json, keep_order, done)
+            status = monitor.summarise(as_json)
+            if is_finished(session):
+                session.close()
+    finally:
+        session.detach()
+    sys.exit(status)
+
+
+def _submit(
+    session: "Session",
+    manager: "UnitManager",
+    descriptions: list[dict[str, Any]],
+    changes: dict[str, Any],
+    place: PilotOptions,
+) -> tuple[list["ComputeUnit"], frozenset[str]]:
+    """Submit or retry what is not Done. Return a unit for each description, and the uids of those Done earlier."""
+    paired, others = _pair(manager, descriptions)
+    done = frozenset(unit.uid for unit in paired if unit and unit.state is State.DONE)
+    if len(done) == len(descriptions):
+        return list(filter(None, paired)), done
+    if all(pilot.state in FINAL for pilot in manager.get_pilots()):
+        # No pilot is live, so it is safe to cancel earlier units that this run drops or gives other options.
+        if dropped := [unit for unit in others if unit.state not in FINAL]:
+            say(f"{session.uid}: cancelling {counted(len(dropped), 'earlier unit')} that this run does not have")
+        queued = [unit for unit in paired if unit and unit.state not in FINAL]
+        stale = [unit for unit in queued if any(unit.description[name] != new for name, new in changes.items())]
+        if dropped or stale:
+            manager.cancel_units(dropped + stale)
+            manager.wait_units(dropped + stale)
+    ensure_pilot(session, [manager], place, {})
+    new = iter(manager.submit_units([each for each, unit in zip(descriptions, paired, strict=True) if unit is None]))
+    if again := [unit for unit in paired if unit and unit.state in (State.FAILED, State.CANCELED)]:
+        manager.retry_units(again, **changes)
+    return [unit or next(new) for unit in paired], done
+
+
+def _pair(
+    manager: "UnitManager", descriptions: list[dict[str, Any]]
+) -> tuple[list["ComputeUnit | None"], list["ComputeUnit"]]:
+    earlier = [(identity(unit.description.chosen()), unit) for unit in manager.get_units()]
+    return pair(map(identity, descriptions), earlier)
+
+
+def _not_done(store: Store, name: str, descriptions: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    if name not in store.names():
+        return descriptions
+    with store.open(name) as session:
+        for manager in session.get_unit_managers()[:1]:
+            paired = zip(descriptions, _pair(manager, descriptions)[0], strict=True)
+            return [each for each, unit in paired if unit is None or unit.state is not State.DONE]
+    return descriptions
+
+
+def _print_plan(descriptions: list[dict[str, Any]], as_json: bool) -> None:
+    if as_json:
+        print("[\n" + ",\n".join(map(json.dumps, descriptions)) + "\n]")
+    else:
+        show = plain if sys.stdout.isatty() else str
+        sys.stdout.writelines(show(command_text(each)) + "\n" for each in descriptions)
+
+
+def _new_name(sweep: Sweep, command: list[str] | None) -> str:
+    stem = os.path.splitext(os.path.basename(command[0] if command else sweep.commands or ""))[0]
+    return f"{re.sub(r'[^A-Za-z0-9_]+', '-', stem).strip('-')[:20] or 'run'}-{secrets.token_hex(3)}"

@@ -1,0 +1,69 @@
+"""`pilot status`."""
+
+from typing import Annotated
+
+import pilot as library
+from pilot import FINAL, State
+from pilot.cli.options import Json, parse_states, session_argument
+from pilot.cli.output.failures import failure_summary
+from pilot.cli.output.formats import counted, duration, local_time, tally
+from pilot.cli.output.rows import Row, session_phase, with_datetimes
+from pilot.cli.output.terminal import plain, print_fields, print_heading, print_json, print_table
+from pilot.cli.store import Store
+
+_MAX_FAILURES = 500  # Reading only this many failed units keeps the command quick.
+_MAX_PILOTS = 8
+_MAX_RUNNING = 5
+
+
+def status(
+    store: Store,
+    name: Annotated[str | None, session_argument("Default: the newest.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Show how far a Session is, what failed, and why units wait."""
+    with store.open(name) as session:  # Opening it also restarts its service after a reboot.
+        name = session.uid
+        if as_json:
+            print_json(session.status())
+            return
+    with store.overview(reworded=True) as overview:
+        whole = overview.session(name)
+        failed = overview.units(name, State.FAILED, limit=_MAX_FAILURES)
+        running = overview.units(name, State.EXECUTING, limit=_MAX_RUNNING)
+        waiting = overview.units(name, parse_states(["waiting"]), limit=1)
+    counts, phase = whole["units"], session_phase(whole)
+    created = local_time(with_datetimes(whole)["created"])
+    print_fields({"Session": name, "State": phase, "Units": tally(counts), "Created": created})
+    live = [pilot for pilot in whole["pilots"] if pilot["state"] not in FINAL]
+    if pilots := live[:_MAX_PILOTS] or (whole["pilots"][-1:] if phase == "stopped" else []):
+        print_heading("Pilots" if live else "Last pilot", len(pilots), len(live))
+        print_table(None, map(_pilot_cells, pilots), indent="  ")
+    if running:
+        print_heading("Running", len(running), counts.get(State.EXECUTING, 0))
+        cells = [
+            (_label(row)[:40], duration(row["duration"]), (row["command"] != row["name"] and row["command"]) or "")
+            for row in running
+        ]
+        print_table(None, cells, indent="  ")
+    if waiting:
+        print_heading("Next in line")
+        print("  " + plain(f"{_label(waiting[0])}: {waiting[0]['reason'] or waiting[0]['state']}"))
+    if failed:
+        print_heading("Failed", len(failed), counts.get(State.FAILED, 0))
+        groups = library.group_failures(library.Failure(row["uid"], row["name"], row["reason"]) for row in failed)
+        print("\n".join(map(plain, failure_summary(groups))))
+        print(f"\nList them:  {store.hint('units', name, '--state', 'failed')}")
+        print(f"Try again:  {store.hint('retry', name)}")
+    elif phase == "stopped":
+        print(f"\nCarry on:  {store.hint('retry', name)}")
+
+
+def _label(row: Row) -> str:
+    return str(row["name"] or row["uid"])
+
+
+def _pilot_cells(pilot: Row) -> tuple[object, ...]:
+    amounts = [counted(pilot[key], noun) for key, noun in (("cores", "core"), ("gpus", "GPU")) if pilot[key]]
+    left = pilot["time_left"] is not None and f"{duration(pilot['time_left'])} left"
+    return pilot["uid"], pilot["state"], pilot["resource"], ", ".join(amounts), left or "", pilot["reason"]

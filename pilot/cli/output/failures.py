@@ -1,0 +1,23 @@
+"""The summary of failed units."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pilot import Failure
+
+_SHOWN, _EXAMPLES = 8, 3
+
+
+def failure_summary(groups: list[list["Failure"]]) -> list[str]:
+    """Two lines for each of the largest groups: its cause, and some of its units."""
+    lines = []
+    width = len(f"{len(groups[0]):,}") if groups else 0
+    for group in groups[:_SHOWN]:
+        names = [(each.name or each.uid)[:60] for each in group[:_EXAMPLES]]
+        more = f" and {len(group) - _EXAMPLES:,} more" if len(group) > _EXAMPLES else ""
+        cause = group[0].cause if group[0].reason else "no reason is known"
+        lines.append(f"  {len(group):>{width},} x {cause}")
+        lines.append(f"  {'':{width}}   unit{'s' * (len(group) > 1)} {', '.join(names)}{more}")
+    if rest := groups[_SHOWN:]:
+        lines.append(f"  and {sum(map(len, rest)):,} with other causes")
+    return lines

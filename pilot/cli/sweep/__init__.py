@@ -1,0 +1,5 @@
+"""The input of `pilot run`: values, tables, and the placeholders that they fill."""
+
+from .descriptions import Sweep, require_program
+
+__all__ = ["Sweep", "require_program"]
