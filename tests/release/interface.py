@@ -12,6 +12,7 @@ from pilot.cli.app import app
 from pilot.client.describe.base import Description
 from pilot.dashboard import serve
 from pilot.dashboard.app import create_app
+from pilot.managed_db import control
 
 PINNED = Path(__file__).with_name("interface.txt")
 
@@ -28,6 +29,8 @@ def facts():
         yield from _describe(f"launchers.{name}", getattr(launchers, name))
     for name in frontend.__all__:
         yield from _describe(f"frontend.{name}", getattr(frontend, name))
+    for name in ("start", "stop", "status", "url"):
+        yield from _describe(f"managed_db.control.{name}", getattr(control, name))
     yield from _describe("dashboard.serve", serve)
     yield from _commands("pilot", typer.main.get_command(app))
     for route in create_app(None, None, None, "token").routes:
