@@ -1,0 +1,1 @@
+"""Python functions as units: `task`, `spawn`, `Executor`, and the blocks around them."""

@@ -1,4 +1,4 @@
-"""Where the units of tasks, spawns and executors go, and the blocks that gather them."""
+"""Chooses the manager that function calls go to, and collects calls in `batch` and `finish` blocks."""
 
 import atexit
 import contextlib
@@ -32,21 +32,24 @@ from pilot.model.errors import BadParameter
 from pilot.model.states import FINAL, State
 from pilot.values import worker_state
 
-Target = tuple[SessionConnection, str]  # with a manager's uid
+Target = tuple[SessionConnection, str]  # The text is a UnitManager's uid.
 
 _targets: weakref.WeakKeyDictionary[Session, Target] = weakref.WeakKeyDictionary()
-_choosing = threading.RLock()
+_targets_lock = threading.RLock()
 
 
 def set_nesting_limit(levels: int) -> None:
-    """How many levels of units may submit further units, for the calls submitted from now on. 0 forbids it."""
+    """Set how many levels deep units may submit further units. The default is 32, and 0 forbids it.
+
+    The limit applies to calls that are submitted from now on. A submission beyond it raises RecursionError.
+    """
     if isinstance(levels, bool) or not isinstance(levels, int) or not 0 <= levels <= 10**9:
         raise BadParameter(f"The nesting limit must be a whole number of at least 0, not {levels!r}.")
     worker_state.lineage = replace(worker_state.lineage, nesting_limit=levels)
 
 
 def innermost_session() -> Session | None:
-    """This thread's, or else the process's."""
+    """The newest open Session that takes calls, preferring one that this thread opened."""
     found, thread = None, threading.current_thread()
     for session in reversed(open_sessions):
         if (state := state_of(session)).takes_calls:
@@ -57,11 +60,12 @@ def innermost_session() -> Session | None:
 
 
 def default_target() -> Target:
+    """Where calls go. Inside a unit that is its own manager. A Session, manager and pilot are made if needed."""
     if worker_state.ticket_path is not None:
         return state_of(worker_session()).connection, worker_state.lineage.manager
     if (session := innermost_session()) is not None and (target := _targets.get(session)) is not None:
         return target
-    with _choosing:
+    with _targets_lock:
         if (session := innermost_session()) is None:
             session = Session()
             end_with_interpreter(session)
@@ -71,12 +75,12 @@ def default_target() -> Target:
 
 
 def end_with_interpreter(session: Session) -> None:
-    """As if the rest of the script were its `with` block."""
+    """End the Session when the interpreter exits, as if the rest of the script were its `with` block."""
     pid, reference = os.getpid(), weakref.ref(session)
 
     @atexit.register
     def end() -> None:
-        # At a prompt, the last exception is not what ended the interpreter.
+        # At an interactive prompt, the last exception did not end the interpreter, so ignore it.
         error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
         if os.getpid() == pid and (still_open := reference()) is not None:
             still_open.__exit__(None if error is None else type(error), error, None)
@@ -88,7 +92,7 @@ def _first_manager(session: Session) -> UnitManager:
         manager = unit_manager(session)
     else:
         manager = session.get_unit_managers(uids[0])
-        # Unless it is an earlier run's, which this run has not asked for, its pilots are the script's affair.
+        # The script gives its own managers their pilots. Only one left over from an earlier run may need a new pilot.
         if not state.earlier.take_manager(manager.uid):
             return manager
         if (
@@ -101,11 +105,13 @@ def _first_manager(session: Session) -> UnitManager:
 
 
 class _Batch:
+    """The calls that an open `batch` block has collected."""
+
     def __init__(self) -> None:
         self.connection: SessionConnection | None = None
         self.drafts = Drafts()
         self.units: list[ComputeUnit] = []
-        self.ended = False  # an asyncio task that began inside the block may outlive it
+        self.ended = False  # An asyncio task that began inside the block may outlive it.
 
     def add(self, connection: SessionConnection, drafts: Drafts) -> list[ComputeUnit]:
         if self.connection not in (None, connection):
@@ -118,7 +124,7 @@ class _Batch:
     def submit(self, connection: SessionConnection) -> None:
         units = self.drafts.units
         parents = {uid for unit in units for uid, _ in unit.parents} - {unit.uid for unit in units}
-        if len(connection.units(parents)) < len(parents):  # names that are yet to be spawned
+        if len(connection.units(parents)) < len(parents):  # Some dependencies have not been spawned yet.
             connection.submit_later(self.drafts)
             connection.settle()
             return
@@ -133,58 +139,66 @@ class _Batch:
 
 
 _batch: ContextVar[_Batch | None] = ContextVar("batch", default=None)
-_finishing: ContextVar[tuple[list[ComputeUnit], ...]] = ContextVar("finishing", default=())
+_finish_blocks: ContextVar[tuple[list[ComputeUnit], ...]] = ContextVar("finishing", default=())
 
 
 def send(connection: SessionConnection, drafts: Drafts) -> list[ComputeUnit]:
-    if (gathering := _batch.get()) is not None and not gathering.ended:
-        units = gathering.add(connection, drafts)
+    """Submit drafts in the background, or add them to the open `batch`. Open `finish` blocks will wait for them."""
+    if (open_batch := _batch.get()) is not None and not open_batch.ended:
+        units = open_batch.add(connection, drafts)
     else:
         units = connection.submit_later(drafts)
         if drafts.derived and any(unit.state in FINAL for unit in units):
-            connection.settle()  # a handle from an earlier run, whose failure this submission may undo
-    for spawned in _finishing.get():
+            # A unit from an earlier run shows its old failure until the service has handled this submission.
+            connection.settle()
+    for spawned in _finish_blocks.get():
         spawned += units
     return units
 
 
 @contextlib.contextmanager
 def batch() -> Iterator[None]:
-    """The calls inside are submitted together as the block ends, all or none."""
+    """Collect the `distribute`, `map` and `spawn` calls in a `with` block, and submit them together when it ends.
+
+    If the block raises or one call is refused, none is submitted. A nested block joins the outer one.
+    """
     if (outer := _batch.get()) is not None and not outer.ended:
         yield
         return
-    token = _batch.set(gathering := _Batch())
+    token = _batch.set(open_batch := _Batch())
     try:
         try:
             yield
         finally:
             _batch.reset(token)
-            gathering.ended = True
+            open_batch.ended = True
     except BaseException as error:
-        if gathering.connection is not None:
-            gathering.abandon(gathering.connection, error)
+        if open_batch.connection is not None:
+            open_batch.abandon(open_batch.connection, error)
         raise
-    if gathering.connection is not None and gathering.units:
+    if open_batch.connection is not None and open_batch.units:
         try:
-            gathering.submit(gathering.connection)
+            open_batch.submit(open_batch.connection)
         except BadParameter as error:
-            gathering.abandon(gathering.connection, error)
+            open_batch.abandon(open_batch.connection, error)
             raise
 
 
 class finish:
-    """Waits, as the block ends, for the units that were spawned or distributed inside. Raises the first failure."""
+    """A `with` or `async with` block that ends by waiting for the units spawned or distributed inside it.
+
+    It then raises the first failure. `as` gives the list of those units.
+    """
 
     def __enter__(self) -> list[ComputeUnit]:
         self._units: list[ComputeUnit] = []
-        self._token = _finishing.set((*_finishing.get(), self._units))
+        self._token = _finish_blocks.set((*_finish_blocks.get(), self._units))
         return self._units
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        _finishing.reset(self._token)
+        _finish_blocks.reset(self._token)
         if error is None:
             wait_for_all(self._units)
 
@@ -196,14 +210,14 @@ class finish:
     ) -> None:
         import asyncio
 
-        _finishing.reset(self._token)
+        _finish_blocks.reset(self._token)
         if error is None:
             await asyncio.gather(*(asyncio.wrap_future(futures.when_final(unit)) for unit in self._units))
             wait_for_all(self._units)
 
 
 def wait_for_all(units: list[ComputeUnit]) -> None:
-    """Then raise the first failure. A cancelled unit counts only if none has failed, which would be the cause."""
+    """Wait, then raise the first failure. A failure comes before a cancellation, which it may have caused."""
     for connection in dict.fromkeys(connection_of(unit) for unit in units):
         own = [unit for unit in units if connection_of(unit) is connection]
         waits.wait_for_each(

@@ -4,9 +4,9 @@ import concurrent.futures
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import CancelledError, Future
-from typing import Any, TypeVar
+from typing import Any, TypeVar, Unpack, overload
 
 from pilot.client.api.base_manager import open_connection
 from pilot.client.api.futures import listen
@@ -15,6 +15,7 @@ from pilot.client.api.session import PilotManager, Session, UnitManager, new_pri
 from pilot.client.connection.addresses import resolve_address
 from pilot.client.connection.mirror import record_of
 from pilot.client.connection.waits import Deadline
+from pilot.client.describe.hints import Duration, PilotFields, UnitOptions, UntypedFields
 from pilot.client.describe.quantities import timeout_seconds
 from pilot.client.submit.drafts import Template
 from pilot.client.submit.submission import Drafter
@@ -29,30 +30,37 @@ T = TypeVar("T")
 
 
 class ShutDown(IncorrectState, RuntimeError):
-    """What other executors raise as a RuntimeError."""
+    """A call was submitted after `shutdown`. It is a RuntimeError too, as with other executors."""
 
 
 class UnitFuture(Future[T]):
-    def __init__(self, executor: "Executor", unit: ComputeUnit) -> None:
+    """The future of one call on an Executor."""
+
+    unit: ComputeUnit[T]
+    """The unit that runs the call."""
+
+    def __init__(self, executor: "Executor", unit: ComputeUnit[T]) -> None:
         super().__init__()
         self.unit, self._executor = unit, executor
-        self._begun: bool | None = None  # False if it was cancelled first
+        self._started: bool | None = None  # This becomes False if the call is cancelled before it starts.
 
     def cancel(self) -> bool:
-        """Refused once the call is known to have started. `unit.cancel()` ends a running one."""
+        """Cancel the call, or return False if it is known to have started. `unit.cancel()` ends a running call."""
         self._executor._cancel([self])
         return self.cancelled()
 
     def on_start(self) -> None:
-        if self._begun is None:
-            self._begun = self.set_running_or_notify_cancel()
+        """Pilot calls this when the unit starts."""
+        if self._started is None:
+            self._started = self.set_running_or_notify_cancel()
 
     def on_end(self, wait_error: BaseException | None) -> None:
+        """Pilot calls this when the unit has ended, or with the error that makes it impossible to wait for that."""
         cancelled = self.unit.state is State.CANCELED and record_of(self.unit).cause is None
         if cancelled:
             super().cancel()
         self.on_start()
-        if self._begun:
+        if self._started:
             try:
                 if wait_error is not None or cancelled:
                     raise wait_error or CancelledError(self.unit.reason)
@@ -65,9 +73,11 @@ class UnitFuture(Future[T]):
 
 
 class Executor(concurrent.futures.Executor):
-    """Runs calls on a UnitManager, or on a pilot of its own with these description fields, or where tasks go.
+    """A `concurrent.futures.Executor` that runs each call as a unit.
 
-    `options` are fields of ComputeUnitDescription for every call.
+    `Executor(manager)` submits to that UnitManager. `Executor(cores=8)`, or any other ComputePilotDescription fields,
+    starts a pilot and a Session of its own; `max_workers` means `cores`. `Executor()` submits where tasks do.
+    `options` are ComputeUnitDescription fields for every call.
     """
 
     def __init__(
@@ -75,10 +85,10 @@ class Executor(concurrent.futures.Executor):
         manager: UnitManager | int | None = None,
         *,
         max_workers: int | None = None,
-        options: dict[str, Any] | None = None,
-        **pilot_fields: Any,
+        options: UnitOptions | UntypedFields | None = None,
+        **pilot_fields: Unpack[PilotFields],
     ) -> None:
-        if isinstance(manager, int):  # where other executors take max_workers
+        if isinstance(manager, int):  # Other executors take max_workers in this position.
             manager, max_workers = None, manager
         if max_workers is not None:
             pilot_fields.setdefault("cores", max_workers)
@@ -93,28 +103,49 @@ class Executor(concurrent.futures.Executor):
             default_target() if manager is None else (open_connection(manager), manager.uid)
         )
         self._pending: dict[UnitFuture[Any], None] = {}
-        self._lock, self._shut = threading.RLock(), False
+        self._lock, self._shut_down = threading.RLock(), False
 
     @property
     def _max_workers(self) -> int:
-        """How many calls Dask keeps under way."""
+        """Dask reads this to decide how many calls to keep submitted."""
         pilots = [
             each for each in self._connection.mirror.pilot_records() if each.live and self._manager in each.serves
         ]
         cores = sum(sum(node.cores for node in each.nodes) or each.spec.cores or 0 for each in pilots)
-        return 2 * (cores or os.cpu_count() or 1)  # so that no core waits for the store
+        return 2 * (cores or os.cpu_count() or 1)  # With two calls for each core, the next is ready when one ends.
 
-    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> UnitFuture[T]:
+    @overload
+    def submit(self, fn: Callable[..., Coroutine[Any, Any, T]], /, *args: Any, **kwargs: Any) -> UnitFuture[T]: ...
+    @overload
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> UnitFuture[T]: ...
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> UnitFuture[Any]:
+        """Submit a call in the background, and return its future. Units among the arguments arrive as their results."""
         return self._submit(fn, [args], kwargs)[0]
 
+    @overload
     def map(
-        self, fn: Callable[..., T], *iterables: Iterable[Any], timeout: Any = None, chunksize: int = 1
-    ) -> Iterator[T]:
-        """`chunksize` changes nothing: calls travel in batches anyway."""
+        self,
+        fn: Callable[..., Coroutine[Any, Any, T]],
+        *iterables: Iterable[Any],
+        timeout: Duration | None = None,
+        chunksize: int = 1,
+    ) -> Iterator[T]: ...
+    @overload
+    def map(
+        self, fn: Callable[..., T], *iterables: Iterable[Any], timeout: Duration | None = None, chunksize: int = 1
+    ) -> Iterator[T]: ...
+    def map(
+        self, fn: Callable[..., Any], *iterables: Iterable[Any], timeout: Duration | None = None, chunksize: int = 1
+    ) -> Iterator[Any]:
+        """Submit a call for each item at once, and yield the results in order.
+
+        `timeout` counts from this call, in seconds or as text such as "5m". `chunksize` is ignored, because calls are
+        sent in batches anyway.
+        """
         deadline = Deadline(timeout_seconds(timeout))
         waiting = deque(self._submit(fn, list(zip(*iterables, strict=False)), {}))
 
-        def results() -> Iterator[T]:
+        def results() -> Iterator[Any]:
             try:
                 while waiting:
                     value = waiting[0].result(deadline.left)
@@ -126,23 +157,27 @@ class Executor(concurrent.futures.Executor):
         return results()
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Take no more calls. Once those submitted have ended, close the Executor's own Session if it has one.
+
+        `wait` blocks until then. `cancel_futures` cancels the calls that have not started.
+        """
         with self._lock:
-            self._shut = True
+            self._shut_down = True
         if cancel_futures:
             self._cancel(list(self._pending))
         if wait:
-            self._wind_up()
+            self._wait_and_close()
         elif self._session is not None:
-            threading.Thread(target=self._wind_up, name="pilot-shutdown").start()
+            threading.Thread(target=self._wait_and_close, name="pilot-shutdown").start()
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, trace: Any) -> None:
         if not isinstance(error, KeyboardInterrupt):
             self.shutdown()
         elif self._session is not None:
-            self._shut = True
+            self._shut_down = True
             self._session.__exit__(kind, error, trace)
 
-    def _own_manager(self, pilot_fields: dict[str, Any]) -> UnitManager:
+    def _own_manager(self, pilot_fields: PilotFields) -> UnitManager:
         outer = innermost_session()
         session = new_private_session(resolve_address() if outer is None else state_of(outer).connection.address)
         try:
@@ -162,7 +197,7 @@ class Executor(concurrent.futures.Executor):
             template = Template(template.chosen | fn.options)
         futures: list[UnitFuture[Any]] = []
         with self._lock:
-            if self._shut:
+            if self._shut_down:
                 raise ShutDown("This Executor has been shut down, and takes no new calls.")
             for drafts in Drafter(self._connection, self._manager, template, fn).parts(calls, kwargs):
                 for unit in self._connection.submit_later(drafts):
@@ -172,11 +207,11 @@ class Executor(concurrent.futures.Executor):
         return futures
 
     def _cancel(self, futures: Iterable[UnitFuture[Any]]) -> None:
-        fresh = [each for each in futures if not each.done() and not record_of(each.unit).tries]
-        if (uids := [each.unit.uid for each in fresh if Future.cancel(each)]) and not self._connection.closed:
+        unstarted = [each for each in futures if not each.done() and not record_of(each.unit).tries]
+        if (uids := [each.unit.uid for each in unstarted if Future.cancel(each)]) and not self._connection.closed:
             self._connection.request(CancelUnits(self._manager, uids))
 
-    def _wind_up(self) -> None:
+    def _wait_and_close(self) -> None:
         concurrent.futures.wait(list(self._pending))
         with self._lock:
             if self._session is not None:

@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import cast
 
 from pilot.client.api.handles import ComputePilot, ComputeUnit, SessionConnection
 from pilot.client.api.session import state_of, worker_session
@@ -11,6 +11,7 @@ from pilot.client.connection import stalls
 from pilot.client.connection.connection import connection_of
 from pilot.client.connection.outbox import Drafts
 from pilot.client.describe.arguments import uids_of
+from pilot.client.describe.hints import Size, Uid
 from pilot.client.submit.drafts import Template
 from pilot.model import messages
 from pilot.model.errors import BadParameter, IncorrectState
@@ -22,23 +23,23 @@ from pilot.values import worker_state
 from .context import default_target
 from .tasks import checked_options
 
-_FIRST = 10**9
+_TOP_PRIORITY = 10**9
 
 
 @contextlib.contextmanager
 def reserve(
-    pilot: Any = None,
+    pilot: Uid | None = None,
     *,
     cores: float = 0,
-    memory: Any = None,
+    memory: Size | None = None,
     gpus: float | None = None,
     gpu_slots: int | None = None,
-    gpu_memory: Any = None,
+    gpu_memory: Size | None = None,
 ) -> Iterator[ComputeUnit]:
     """Wait until these resources are free on the pilot, and hold them until the block or this process ends.
 
-    Inside a unit, the pilot defaults to the unit's own. The block gets a unit whose `execution_locations` say
-    which cores and GPUs are held.
+    The amounts mean the same as in a ComputeUnitDescription. Inside a unit, the pilot defaults to the unit's own. `as`
+    gives a unit whose `execution_locations` say which cores and GPUs are held.
     """
     asked = {"cores": cores, "memory": memory, "gpus": gpus, "gpu_slots": gpu_slots, "gpu_memory": gpu_memory}
     if not any(asked.values()):
@@ -50,7 +51,12 @@ def reserve(
         connection = (
             cast(SessionConnection, connection_of(pilot)) if isinstance(pilot, ComputePilot) else default_target()[0]
         )
-    chosen = checked_options(asked) | {"pilot": uid, "priority": _FIRST, "restartable": False, "name": "reservation"}
+    chosen = checked_options(asked) | {
+        "pilot": uid,
+        "priority": _TOP_PRIORITY,
+        "restartable": False,
+        "name": "reservation",
+    }
     template = Template(chosen | {"executable": "true", "held_by": connection.uid})
     manager = f"reservations.{uid}"
     if manager not in connection.mirror.managers:

@@ -1,13 +1,17 @@
-"""Names for units that can be used before the units exist."""
+"""Names for units that can be used before the units exist.
+
+Stored pickles hold this module's path and the names of its classes.
+"""
 
 import itertools
 import operator
 import time
 from collections.abc import Callable, Generator, Iterator
-from typing import Any
+from typing import Any, SupportsIndex, overload
 
 from pilot.client.api.handles import ComputeUnit, SessionConnection
 from pilot.client.connection import stalls, waits
+from pilot.client.describe.hints import Duration
 from pilot.client.describe.quantities import timeout_seconds
 from pilot.model.errors import BadParameter
 from pilot.system.uids import new_uid
@@ -17,13 +21,14 @@ from .context import default_target
 
 Index = tuple[int | str, ...]
 _MOST_NAME_LENGTH = 100
-_LOOK_EVERY = 0.02
+_POLL_INTERVAL = 0.02
 
 
 class TaskSpace:
-    """`T[i]` and `T[i, j]` name units, and `T[0:n]` several. Two spaces never share a unit, whatever they are called.
+    """Names for `spawn`, which other units can depend on before they are spawned.
 
-    A slice without an end, and the space itself, stand for the matching names that this process has spawned so far.
+    `T[i]` and `T[i, j]` each name one unit, and `T[0:n]` several. A slice without an end, or the space itself, gives
+    the matching names that this process has spawned so far. Two spaces never share a unit, even if `name` is the same.
     """
 
     def __init__(self, name: str | None = "T", _token: str | None = None) -> None:
@@ -38,6 +43,10 @@ class TaskSpace:
     def __repr__(self) -> str:
         return f"<TaskSpace {self.name}: {len(self._spawned)} spawned>"
 
+    @overload
+    def __getitem__(self, index: SupportsIndex | str | tuple[SupportsIndex | str, ...]) -> "TaskName": ...  # type: ignore[overload-overlap]
+    @overload
+    def __getitem__(self, index: slice | tuple[SupportsIndex | str | slice, ...]) -> "TaskNames": ...
     def __getitem__(self, index: Any) -> Any:
         parts = [_part(each) for each in (index if isinstance(index, tuple) else (index,))]
         if not any(isinstance(part, range | slice) for part in parts):
@@ -72,6 +81,7 @@ def spawned_units(space: TaskSpace) -> dict[Index, ComputeUnit]:
 
 
 def _part(given: Any) -> Any:
+    """One checked part of an index: a number, text, a range, or a slice without an end."""
     try:
         if not isinstance(given, slice):
             return given if isinstance(given, str) else operator.index(given)
@@ -92,7 +102,7 @@ def _matches(part: Any, value: int | str) -> bool:
 
 
 class TaskName:
-    """It serves wherever its unit would: as a dependency, as an argument, and to wait on."""
+    """One name from a TaskSpace. Like its unit, it can be a dependency or an argument, and can be awaited."""
 
     __slots__ = ("index", "name", "space", "uid")
 
@@ -116,8 +126,8 @@ class TaskName:
     def __await__(self) -> Generator[Any, None, Any]:
         return self._awaited().__await__()
 
-    def unit(self, timeout: Any = None) -> ComputeUnit:
-        """Its unit, as soon as this or another process has spawned it."""
+    def unit(self, timeout: Duration | None = None) -> ComputeUnit:
+        """Wait until any process has spawned this name, and return its unit. Raises TimeoutError or Stalled."""
         if (unit := self.space._spawned.get(self.index)) is not None:
             return unit
         connection = default_target()[0]
@@ -126,7 +136,8 @@ class TaskName:
         with worker_state.lending():
             return self._await_spawn(connection, timeout_seconds(timeout))
 
-    def result(self, timeout: Any = None) -> Any:
+    def result(self, timeout: Duration | None = None) -> Any:
+        """Wait until its unit has been spawned and has ended, and return the result. `timeout` covers both waits."""
         seconds, began = timeout_seconds(timeout), time.monotonic()
         unit = self.unit(seconds)
         return unit.result(None if seconds is None else max(0.0, seconds - (time.monotonic() - began)))
@@ -134,23 +145,23 @@ class TaskName:
     def _await_spawn(self, connection: SessionConnection, seconds: float | None) -> ComputeUnit:
         mirror, deadline = connection.mirror, None if seconds is None else time.monotonic() + seconds
 
-        def stall() -> str | None:
+        def stall_reason() -> str | None:
             managers = [each for each in list(mirror.managers.values()) if not each.hidden]
             if any(each.unfinished - each.waiting > each.lending for each in managers):
-                return None  # a unit that is at work may yet spawn it
+                return None  # A running unit may still spawn this name.
             mirror.fold()
             queued = list(connection.store.records.units(state=["Scheduling", "Unscheduled"]))
-            hopeless = not queued or stalls.stalled_units(connection, queued)
-            return f"{self.name} was never spawned" if hopeless else None
+            stalled = not queued or stalls.stalled_units(connection, queued)
+            return f"{self.name} was never spawned" if stalled else None
 
         while True:
             seen = mirror.position
             if (unit := connection.units([self.uid]).get(self.uid)) is not None:
                 return unit
             left = None if deadline is None else max(0.0, deadline - time.monotonic())
-            if left == 0 or not waits.wait_until(connection, lambda: mirror.position > seen, left, stall):  # noqa: B023
+            if left == 0 or not waits.wait_until(connection, lambda: mirror.position > seen, left, stall_reason):  # noqa: B023
                 raise TimeoutError(f"{self.name} has not been spawned after {seconds} s.")
-            time.sleep(_LOOK_EVERY)
+            time.sleep(_POLL_INTERVAL)
 
     async def _awaited(self) -> Any:
         import asyncio
@@ -162,7 +173,7 @@ class TaskName:
 
 
 class TaskNames(list[TaskName]):
-    """A slice of a TaskSpace."""
+    """The names in a slice of a TaskSpace. Awaiting it gives their results."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TaskNames if pickling.scope.inputs is None else list, (list(self),)
@@ -171,6 +182,7 @@ class TaskNames(list[TaskName]):
         return self._awaited().__await__()
 
     def result(self) -> list[Any]:
+        """Wait for all these units, and return their results in order."""
         with worker_state.lending():
             return [name.result() for name in self]
 

@@ -1,15 +1,16 @@
-"""`@spawn`: a function body that becomes a unit where it stands."""
+"""`@spawn`: submits a function as a unit as soon as it is defined."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Coroutine, Iterable, Iterator
 from types import FunctionType
-from typing import Any
+from typing import Any, Protocol, TypeAlias, TypeVar, Unpack, overload
 
 from pilot.client.api.handles import ComputeUnit
 from pilot.client.connection.connection import connection_of
 from pilot.client.connection.mirror import record_of
 from pilot.client.connection.outbox import Drafts
 from pilot.client.describe.arguments import uids_of
+from pilot.client.describe.hints import Uid, UnitOptions
 from pilot.client.submit.drafts import Template
 from pilot.client.submit.function_packing import check_function, name_of
 from pilot.client.submit.submission import Drafter
@@ -19,19 +20,44 @@ from .context import default_target, send
 from .spaces import TaskName, spawned_units
 from .tasks import check_signature, checked_options
 
+T = TypeVar("T")
+Dependencies: TypeAlias = Uid | Iterable["Dependencies"] | None
 
+
+class SpawnDecorator(Protocol):
+    """What `spawn(...)` returns: a decorator that replaces a function with its unit."""
+
+    @overload
+    def __call__(self, body: Callable[[], Coroutine[Any, Any, T]], /) -> ComputeUnit[T]: ...
+    @overload
+    def __call__(self, body: Callable[[], T], /) -> ComputeUnit[T]: ...
+
+
+@overload
+def spawn(
+    task_name: TaskName | None = None, dependencies: Dependencies = (), **options: Unpack[UnitOptions]
+) -> SpawnDecorator: ...
+@overload
+def spawn(
+    task_name: Callable[[], Coroutine[Any, Any, T]], dependencies: Dependencies = (), **options: Unpack[UnitOptions]
+) -> ComputeUnit[T]: ...
+@overload
+def spawn(
+    task_name: Callable[[], T], dependencies: Dependencies = (), **options: Unpack[UnitOptions]
+) -> ComputeUnit[T]: ...
 def spawn(task_name: Any = None, dependencies: Any = (), **options: Any) -> Any:
-    """Submit the decorated function at once, with a copy of what it refers to. Its name becomes the unit.
+    """Submit the decorated function at once, with a copy of the variables that it uses, and bind its name to the unit.
 
-    `task_name` is from a TaskSpace. `dependencies` must be Done first: units, names, slices or lists of them.
-    So must those among the defaults of its parameters, which arrive as their results.
+    `task_name` is a name from a TaskSpace, such as `T[i]`. `dependencies` are units, names, slices or lists of them,
+    which must be Done first. A unit or name that is the default of a parameter is a dependency too, and arrives as its
+    result. `options` are ComputeUnitDescription fields.
     """
     if callable(task_name):
         return spawn(None, dependencies, **options)(task_name)
     if task_name is not None and not isinstance(task_name, TaskName):
         raise BadParameter(f"spawn() takes one name from a TaskSpace, such as T[i], or None; not {task_name!r:.80}.")
     chosen = checked_options(options)
-    if parents := uids_of(list(_flat(dependencies)), "unit, a name from a TaskSpace,"):
+    if parents := uids_of(list(_flatten(dependencies)), "unit, a name from a TaskSpace,"):
         chosen["depends_on"] = [*chosen.get("depends_on", ()), *parents]
 
     def decorate(body: Callable[..., Any]) -> ComputeUnit:
@@ -53,16 +79,16 @@ def spawn(task_name: Any = None, dependencies: Any = (), **options: Any) -> Any:
     return decorate
 
 
-def _flat(given: Any) -> Iterator[Any]:
+def _flatten(given: Any) -> Iterator[Any]:
     if isinstance(given, Iterable) and not isinstance(given, str | bytes):
         for each in given:
-            yield from _flat(each)
+            yield from _flatten(each)
     elif given is not None:
         yield given
 
 
 def _without_defaults(body: Callable[..., Any]) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
-    """The function, and its defaults as arguments."""
+    """A copy of the function without defaults, and those defaults as arguments, so that units become results."""
     if not isinstance(body, FunctionType) or not (body.__defaults__ or body.__kwdefaults__):
         return body, (), {}
     call = inspect.signature(body, follow_wrapped=False).bind()

@@ -1,20 +1,24 @@
-"""`@task`: a function that can also run as a unit."""
+"""`@task`: a function that can also run as a unit.
+
+Stored pickles hold this module's path, the names of its classes, and the attribute names of a Task.
+"""
 
 import functools
 import inspect
 import os
 import pkgutil
 import subprocess
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from enum import Enum
 from types import FunctionType, MethodType
-from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar, Unpack, overload
 
 from pilot.client.api.handles import ComputeUnit
 from pilot.client.connection.connection import Connection
 from pilot.client.connection.outbox import Drafts
 from pilot.client.describe.arguments import uids_of
 from pilot.client.describe.descriptions import ComputeUnitDescription
+from pilot.client.describe.hints import Uids, UnitOptions
 from pilot.client.submit.drafts import Template
 from pilot.client.submit.function_packing import BadCall, check_function, is_importable, name_of
 from pilot.client.submit.submission import Drafter
@@ -23,9 +27,15 @@ from pilot.model.errors import BadParameter, suggest
 from .context import default_target, send
 
 P = ParamSpec("P")
-R = TypeVar("R")
-Calls = Iterable[tuple[Any, ...]]  # the positional arguments of each
-_METHODS = {"afterany": "after_any", "afterok": "depends_on", "afternotok": "after_failure", "after": "after_start"}
+R = TypeVar("R", covariant=True)
+T = TypeVar("T")
+Calls = Iterable[tuple[Any, ...]]  # The positional arguments of each call
+_FIELD_OF_METHOD = {
+    "afterany": "after_any",
+    "afterok": "depends_on",
+    "afternotok": "after_failure",
+    "after": "after_start",
+}
 _NOT_OPTIONS = ("function", "args", "kwargs", "executable", "arguments", "command", "kernel")
 
 
@@ -33,30 +43,40 @@ class CallPolicy(Enum):
     """What a plain call of a task does."""
 
     LOCALLY = "locally"
+    """Run the function in this process. This is the default."""
     DISTRIBUTED = "distributed"
+    """Submit the call, and return its unit."""
     DISTRIBUTED_BLOCKING = "distributed_blocking"
+    """Submit the call, wait for it, and return its result."""
 
 
 def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Check the unit fields for a function's calls, and return those that differ from their defaults."""
     if wrong := [name for name in _NOT_OPTIONS if name in options]:
         raise BadParameter(f"{wrong[0]} is not an option here: the function and its call say what to run.")
     return ComputeUnitDescription.checked(options) if options else {}
 
 
 class Task(Generic[P, R]):
+    """A function that can also run as a unit, as `@task` returns it.
+
+    A plain call runs it in this process, unless `call_policy` says otherwise. `distribute` and `map` submit calls.
+    """
+
     def __init__(self, function: Callable[P, R], options: dict[str, Any], call_policy: CallPolicy | str) -> None:
         functools.update_wrapper(self, function, updated=())
         self.function, self.options, self.call_policy = function, options, call_policy
-        self._original: Task[P, R] = self  # the one that its module knows by name
+        self._original: Task[P, R] = self  # Copies refer to the task that can be imported by name.
         self._singleton = False
         self._template: Template | None = None
-        self._good_shapes: set[tuple[Any, ...]] = set()
+        self._good_shapes: set[tuple[Any, ...]] = set()  # The argument counts and keywords that fit the signature
 
     def __repr__(self) -> str:
         return f"<Task {name_of(self.function)}{''.join(f' {name}={value!r}' for name, value in self.options.items())}>"
 
     @property
     def call_policy(self) -> CallPolicy:
+        """What a plain call does. Assign a CallPolicy, its value as text, or None for `LOCALLY`."""
         return self._call_policy
 
     @call_policy.setter
@@ -68,29 +88,53 @@ class Task(Generic[P, R]):
             raise BadParameter(f"There is no call_policy {policy!r}. {choices}") from None
 
     def __get__(self, instance: object, owner: type | None = None) -> "Task[..., R]":
-        """As a method, it is bound to its instance, which travels with it."""
+        """Bind a task that is a method to its instance. A copy of the instance is sent with each call."""
         if instance is None or not isinstance(self.function, FunctionType) or not self._is_method():
             return self
         return Task(MethodType(self.function, instance), self.options, self._call_policy)
 
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Any:
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Call the function as `call_policy` says: by default, in this process."""
         if self._call_policy is CallPolicy.LOCALLY:
             return self.run_locally(*args, **kwargs)
         unit = self.distribute(*args, **kwargs)
-        return unit if self._call_policy is CallPolicy.DISTRIBUTED else unit.result()
+        return unit if self._call_policy is CallPolicy.DISTRIBUTED else unit.result()  # type: ignore[return-value]
 
     def run_locally(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Call the function in this process, whatever `call_policy` says."""
         return self.function(*args, **kwargs)
 
+    # A unit may replace any argument, at any depth. No type can say that, so these methods take any arguments.
+    @overload
+    def distribute(self: "Task[P, Coroutine[Any, Any, T]]", /, *args: Any, **kwargs: Any) -> ComputeUnit[T]: ...
+    @overload
+    def distribute(self, /, *args: Any, **kwargs: Any) -> ComputeUnit[R]: ...
     def distribute(self, /, *args: Any, **kwargs: Any) -> ComputeUnit:
-        """Submit a call in the background. Units among the arguments arrive as their results."""
+        """Submit a call in the background, and return its unit at once.
+
+        A unit among the arguments, at any depth, is a dependency and arrives as its result.
+        """
         return self._submit([args], len(args), kwargs)[0]
 
-    def distribute_and_wait(self, /, *args: Any, **kwargs: Any) -> R:
-        return self.distribute(*args, **kwargs).result()  # type: ignore[no-any-return]
+    @overload
+    def distribute_and_wait(self: "Task[P, Coroutine[Any, Any, T]]", /, *args: Any, **kwargs: Any) -> T: ...
+    @overload
+    def distribute_and_wait(self, /, *args: Any, **kwargs: Any) -> R: ...
+    def distribute_and_wait(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Submit a call, wait for it, and return its result. Raises what the function raised, or UnitFailed."""
+        return self.distribute(*args, **kwargs).result()
 
+    @overload
+    def map(
+        self: "Task[P, Coroutine[Any, Any, T]]", /, *iterables: Iterable[Any], **kwargs: Any
+    ) -> list[ComputeUnit[T]]: ...
+    @overload
+    def map(self, /, *iterables: Iterable[Any], **kwargs: Any) -> list[ComputeUnit[R]]: ...
     def map(self, /, *iterables: Iterable[Any], **kwargs: Any) -> list[ComputeUnit]:
-        """A unit for each item, or for each row of several equally long iterables. All calls get `kwargs`."""
+        """Submit a call for each item in the background, and return the units in order.
+
+        Several iterables must be equally long, and give one argument each. Every call also gets `kwargs`.
+        """
         try:
             rows = [each if isinstance(each, Sequence) else list(each) for each in iterables]
         except TypeError as error:
@@ -99,16 +143,27 @@ class Task(Generic[P, R]):
             raise BadCall(f"map() takes one or more iterables of one length, not of lengths {sorted(lengths)}.")
         return self._submit(zip(*rows, strict=True), len(rows), kwargs) if rows[0] else []
 
-    def with_options(self, **options: Any) -> Self:
-        """A copy with other description fields. None restores a default."""
+    @overload
+    def with_options(self, **options: Unpack[UnitOptions]) -> Self: ...
+    @overload
+    def with_options(
+        self, *, call_policy: CallPolicy | str | None, **options: Unpack[UnitOptions]
+    ) -> "TaskWithPolicy[P, R]": ...
+    def with_options(self, **options: Any) -> Any:
+        """A copy of the task with these unit fields, or `call_policy`, changed. None restores a default."""
         policy = options.pop("call_policy", self._call_policy)
         kept = {name: value for name, value in self.options.items() if name not in options}
         changed = self._copy(kept | checked_options(options))
         changed.call_policy = policy
         return changed
 
-    def wait_for(self, units: Any = None, method: str | None = "afterany") -> Self:
-        """A copy whose units wait for others. The methods are Slurm's; "singleton" needs no units."""
+    def wait_for(self, units: Uids | None = None, method: str | None = "afterany") -> Self:
+        """A copy of the task whose units start only after `units`.
+
+        `method` is named as in Slurm: they must have ended ("afterany"), be Done ("afterok"), have failed
+        ("afternotok") or have started ("after"). "singleton" takes no units, and waits for the earlier units of the
+        same name to end.
+        """
         method = "afterany" if method is None else method
         if method == "singleton":
             if units:
@@ -116,15 +171,17 @@ class Task(Generic[P, R]):
             changed = self._copy(self.options)
             changed._singleton = True
             return changed
-        if method not in _METHODS:
-            raise BadParameter(f"There is no method {method!r}. {suggest(str(method), [*_METHODS, 'singleton'])}")
+        if method not in _FIELD_OF_METHOD:
+            raise BadParameter(
+                f"There is no method {method!r}. {suggest(str(method), [*_FIELD_OF_METHOD, 'singleton'])}"
+            )
         if units is None or not (uids := uids_of(units, "unit")):
             raise BadParameter("wait_for() was given no units, so the call would start at once. Leave it out instead.")
-        field = _METHODS[method]
+        field = _FIELD_OF_METHOD[method]
         return self._copy(self.options | {field: [*self.options.get(field, ()), *uids]})
 
     def _is_method(self) -> bool:
-        """Whether it was defined in a class, rather than put there."""
+        """Whether the function was defined in a class body, and not merely assigned to a class attribute."""
         return self.function.__qualname__.rpartition(".")[0].rpartition(".")[2] not in ("", "<locals>")
 
     def _copy(self, options: dict[str, Any]) -> Self:
@@ -133,7 +190,7 @@ class Task(Generic[P, R]):
         return changed
 
     def _submit(self, calls: Calls, width: int, kwargs: dict[str, Any]) -> list[ComputeUnit]:
-        """Each call has `width` positional arguments."""
+        """Submit calls that have `width` positional arguments each."""
         if (shape := (width, *kwargs)) not in self._good_shapes:
             check_signature(self.function, (None,) * width, kwargs)
             self._good_shapes.add(shape)
@@ -141,7 +198,7 @@ class Task(Generic[P, R]):
         units: list[ComputeUnit] = []
         for drafts in self._draft(connection, manager, calls, kwargs):
             if units:
-                connection.settle()  # or the service would meet all the parts at once, and need the memory for that
+                connection.settle()  # Wait for the previous part, so that the service never holds all parts in memory.
             if self._singleton:
                 drafts.singletons = [unit.uid for unit in drafts.units]
             units += send(connection, drafts)
@@ -153,7 +210,7 @@ class Task(Generic[P, R]):
         return Drafter(connection, manager, template, self._original).parts(calls, kwargs)
 
     def __pilot_function__(self) -> tuple[Callable[..., Any], object]:
-        """Its function, and what to pickle for that."""
+        """The function that workers call, and the object to pickle in its place."""
         return self.function, _Named(f"{self._path()}.function") if is_importable(self._original) else self.function
 
     def __pilot_fingerprint__(self, key_of: Callable[[str], str]) -> object:
@@ -168,12 +225,20 @@ class Task(Generic[P, R]):
         state: dict[str, Any] = self.__dict__ | {"_template": None, "_good_shapes": set()}
         if is_importable(self._original):
             state["function"] = state["__wrapped__"] = self.__pilot_function__()[1]
-        # The state comes second, since a recursive task's function refers to the task.
+        # The state is restored after the object exists, because a recursive task's function refers to the task.
         return object.__new__, (type(self),), state
 
 
+if TYPE_CHECKING:
+
+    class TaskWithPolicy(Task[P, R]):
+        """To a type checker, a task that was given a `call_policy`, so that a plain call may return a unit."""
+
+        def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+
 class _Named:
-    """Loads as the object with this name."""
+    """Unpickles as the object with this importable name."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -183,9 +248,10 @@ class _Named:
 
 
 def check_signature(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+    """Raise BadCall if the function cannot be called with these arguments."""
     try:
-        signature = inspect.signature(function, follow_wrapped=False)  # a decorator may supply arguments
-    except ValueError:  # some built-ins have none
+        signature = inspect.signature(function, follow_wrapped=False)  # A decorator may supply arguments.
+    except ValueError:  # Some built-ins have no signature.
         return
     try:
         signature.bind(*args, **kwargs)
@@ -194,13 +260,24 @@ def check_signature(function: Callable[..., Any], args: tuple[Any, ...], kwargs:
 
 
 @overload
-def task(function: Callable[P, R], /, **options: Any) -> Task[P, R]: ...
+def task(function: Callable[P, R], /, **options: Unpack[UnitOptions]) -> Task[P, R]: ...
 @overload
-def task(**options: Any) -> Callable[[Callable[P, R]], Task[P, R]]: ...
+def task(
+    function: Callable[P, R], /, call_policy: CallPolicy | str, **options: Unpack[UnitOptions]
+) -> "TaskWithPolicy[P, R]": ...
+@overload
+def task(**options: Unpack[UnitOptions]) -> Callable[[Callable[P, R]], Task[P, R]]: ...
+@overload
+def task(
+    *, call_policy: CallPolicy | str, **options: Unpack[UnitOptions]
+) -> "Callable[[Callable[P, R]], TaskWithPolicy[P, R]]": ...
 def task(function: Any = None, /, call_policy: CallPolicy | str = CallPolicy.LOCALLY, **options: Any) -> Any:
-    """Make a function a task. The options are fields of ComputeUnitDescription, and `call_policy`."""
+    """Make a function a Task, whose calls can run as units. Use it as `@task` or `@task(cores=2)`.
+
+    `options` are ComputeUnitDescription fields for every call. `call_policy` says what a plain call does.
+    """
     chosen = checked_options(options)
-    Template(chosen | {"function": True})  # so that options which do not go together are refused here
+    Template(chosen | {"function": True})  # This refuses conflicting options now, and not at the first call.
 
     def decorate(function: Callable[..., Any]) -> Task[..., Any]:
         check_function(function)
@@ -210,7 +287,7 @@ def task(function: Any = None, /, call_policy: CallPolicy | str = CallPolicy.LOC
 
 
 class _Shell(Task[[Any], str]):
-    """Its units are commands, which run in the submitter's folder unless they stage files."""
+    """A task whose units are commands. They run in the submitter's folder unless they stage files."""
 
     def _draft(self, connection: Connection, manager: str, calls: Calls, kwargs: dict[str, Any]) -> Iterable[Drafts]:
         drafts = Drafts()
@@ -234,3 +311,4 @@ def _run_shell(command: Any) -> str:
 
 
 shell = _Shell(_run_shell, {}, CallPolicy.LOCALLY)
+"""A task that runs a line of bash, or a list of a program and its arguments. Its result is the stdout."""
