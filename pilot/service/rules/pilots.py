@@ -139,7 +139,7 @@ class Pilots:
             if pilot.live and pilot.state is not State.ACTIVE and pilot.reason != event.reason:
                 pilot.reason = event.reason
                 self._working_set.touch(pilot)
-        elif pilot.job is None:
+        elif pilot.state is State.LAUNCHING:
             pilot.job, pilot.root = event.job, event.root
             self._working_set.move_pilot(pilot, State.PENDING_ACTIVE)
             self._dispatch.start_staging_in(pilot_load)

@@ -9,6 +9,7 @@ from pilot.model.errors import DoesNotExist
 from pilot.model.messages import Entry, Order
 from pilot.model.records import Blob, Manager, Pilot, Session, Unit, Writer
 from pilot.model.states import FINAL, POSITION, State
+from pilot.model.transitions import PILOT_TRANSITIONS, UNIT_TRANSITIONS, IllegalTransition
 from pilot.model.work import sandbox_path
 
 from .events import Transfer
@@ -96,7 +97,10 @@ class WorkingSet:
         return self.pilots[uid]
 
     def enter(self, unit: Unit, instead_of: Unit | None = None) -> None:
-        """Take in a new unit, or one that reopens a final one."""
+        """Add a new unit, or one that reopens the final unit `instead_of`."""
+        old = None if instead_of is None else instead_of.state
+        if State.SCHEDULING not in UNIT_TRANSITIONS[old]:
+            raise IllegalTransition(instead_of or unit, old, State.SCHEDULING)
         if instead_of is not None:
             self._count(instead_of, -1)
         unit.state = State.SCHEDULING
@@ -106,6 +110,9 @@ class WorkingSet:
         self.touch_unit(unit)
 
     def move(self, unit: Unit, state: State, time: float | None = None) -> None:
+        """Change a unit's state at `time`, which is now by default, or raise IllegalTransition and change nothing."""
+        if state not in UNIT_TRANSITIONS[unit.state]:
+            raise IllegalTransition(unit, unit.state, state)
         manager = self._count(unit, -1)
         manager.counts[state] = manager.counts.get(state, 0) + 1
         unit.state = state
@@ -139,6 +146,10 @@ class WorkingSet:
         return manager
 
     def move_pilot(self, pilot: Pilot, state: State) -> None:
+        """Change a pilot's state, or raise IllegalTransition and change nothing. A pilot without a history is new."""
+        old = pilot.state if pilot.history else None
+        if state not in PILOT_TRANSITIONS[old]:
+            raise IllegalTransition(pilot, old, state)
         pilot.state = state
         pilot.history = history.extended(pilot.history, state, self.now, self.number)
         self.touch(pilot)
