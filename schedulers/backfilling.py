@@ -1,3 +1,5 @@
+"""The default scheduler."""
+
 from collections import deque
 from collections.abc import Iterator, Sequence
 from heapq import heappop, heappush
@@ -5,14 +7,15 @@ from heapq import heappop, heappush
 from pilot.model.scheduler import LOOK_AHEAD, Hold, PilotView, Scheduler, UnitView, WaitingUnits, should_stop_looking
 from pilot.model.states import State
 
-# Pilots by minus their free share of cores. A key is brought up to date when it comes first, and can only rise.
+# The key is a pilot's free share of cores, negated so that the idlest comes first. A key can only rise during a call,
+# so it is enough to update it when it reaches the top.
 _Heap = list[tuple[float, int, PilotView]]
 
 
 class Backfilling(Scheduler):
     """Binds a unit only when an Active pilot can start it.
 
-    A place is held for the first blocked unit where it comes free soonest. Others pass it there only
+    A place is held for the first blocked unit where it comes free soonest. Later units start there only
     if their estimate or size cannot delay it.
     """
 
@@ -62,7 +65,7 @@ def _idlest(unit: UnitView, heap: _Heap) -> PilotView | None:
     while heap and found is None:
         key, turn, pilot = entry = heappop(heap)
         if not pilot.has_room(unit):
-            if unit.estimate and pilot.free_in(unit) == 0:  # a briefer unit may pass the place that is held there
+            if unit.estimate and pilot.free_in(unit) == 0:  # A shorter unit may still end before the hold there starts.
                 kept.append(entry)
         elif heap and (now := -pilot.free_cores / pilot.cores) > key:
             heappush(heap, (now, turn, pilot))
@@ -75,6 +78,7 @@ def _idlest(unit: UnitView, heap: _Heap) -> PilotView | None:
 
 
 def _next_queueing(unit: UnitView, pilots: deque[PilotView]) -> PilotView | None:
+    """The next pilot, in turn, whose agent can queue the unit. Those that cannot leave the deque."""
     while pilots:
         pilot = pilots.popleft()
         if pilot.can_queue(unit):

@@ -1,3 +1,5 @@
+"""The scheduler for a manager with a single pilot."""
+
 from .round_robin import RoundRobin
 
 

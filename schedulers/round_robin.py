@@ -1,3 +1,5 @@
+"""The scheduler that deals units out to the pilots in turn."""
+
 from collections.abc import Iterator, Sequence
 
 from pilot.model.scheduler import PilotView, Scheduler, UnitView, WaitingUnits

@@ -10,7 +10,7 @@ from pilot.store.backends.base import LOGS, TABLES
 from tests.faults.tools import pause
 from tests.support import eventually, manager_with, processes_of, start_script
 
-EAGER_TRIMMING = "from pilot.service import engine; engine._TRIM_EVERY, engine._MOST_LAG = 5, 5"
+EAGER_TRIMMING = "from pilot.service.runtime import engine; engine._TRIM_EVERY, engine._MAX_LAG = 5, 5"
 WATCHER = """
     import sys
     from pilot import Session

@@ -20,7 +20,7 @@ MANAGER = "manager"
 
 
 class Harness:
-    """The test plays the agents and the launcher."""
+    """Drives the rules. The test plays the agents and the launcher."""
 
     def __init__(self, scheduler="backfilling", **settings):
         name = getattr(scheduler, "__name__", scheduler)

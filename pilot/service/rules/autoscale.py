@@ -1,4 +1,4 @@
-"""Keeps pilots coming while units that fit them wait."""
+"""Launches pilots under a manager's scaling rules while units that fit them are waiting."""
 
 import math
 
@@ -21,7 +21,7 @@ class Autoscaler:
         self._working_set, self._dispatch, self._pilots = working_set, dispatch, pilots
 
     def configure(self, request: Autoscale) -> None:
-        """Set the rule for one kind of pilot, in place of an earlier one for that kind; or drop all."""
+        """Set the rule for one kind of pilot, replacing an earlier one for that kind. No rule drops them all."""
         manager, new = self._working_set.manager(request.manager), request.rule
         rules = []
         for rule in manager.rules if new is not None else ():
@@ -46,14 +46,15 @@ class Autoscaler:
             for rule in manager.rules:
                 for pilot in ended:
                     if pilot.rule == rule.uid:
-                        self._learn(manager, rule, pilot)
+                        self._count_ended(manager, rule, pilot)
                 if rule.can_launch:
                     self._scale(manager, rule)
 
-    def _learn(self, manager: Manager, rule: ScalingRule, pilot: Pilot) -> None:
+    def _count_ended(self, manager: Manager, rule: ScalingRule, pilot: Pilot) -> None:
+        """Stop the rule once several of its pilots in a row have ended without running a unit."""
         if pilot.useful:
             rule.failures = 0
-        elif pilot.state is State.FAILED or (pilot.state is State.DONE and self._demand(manager, rule)):
+        elif pilot.state is State.FAILED or (pilot.state is State.DONE and self._pilots_needed(manager, rule)):
             rule.failures += 1
             if rule.failures >= MAX_FAILURES:
                 rule.stopped = f"{rule.failures} pilots in a row ended without running a unit; the last: {pilot.reason}"
@@ -70,8 +71,8 @@ class Autoscaler:
             self._working_set.touch(manager)
         if len(pilots) >= rule.max_pilots:
             return
-        # Pilots for which the scheduler has no use would only idle, end and be replaced.
-        demand = 0 if manager.problem else self._demand(manager, rule)
+        # While the scheduler places nothing, new pilots would only idle, end and be replaced.
+        demand = 0 if manager.problem else self._pilots_needed(manager, rule)
         wanted = max(rule.min_pilots - len(live), demand - (len(live) - len(active)))
         for _ in range(min(wanted, rule.max_pilots - len(pilots))):
             if rule.can_launch:
@@ -80,8 +81,8 @@ class Autoscaler:
                 self._pilots.launch(Pilot(uid, None, rule.spec, serves=(manager.uid,), rule=rule.uid))
                 self._working_set.touch(manager)
 
-    def _demand(self, manager: Manager, rule: ScalingRule) -> int:
-        """How many such pilots the waiting units would fill, as far as it matters."""
+    def _pilots_needed(self, manager: Manager, rule: ScalingRule) -> int:
+        """How many of the rule's pilots the waiting units would fill. The count stops once it reaches `max_pilots`."""
         pilots = 0.0
         for count, sample in self._dispatch.ready[manager.uid].kinds():
             if unit := next((unit for unit in sample if rule_misfit(unit, rule) is None), None):
@@ -92,7 +93,7 @@ class Autoscaler:
 
 
 def _share(unit: Unit, rule: ScalingRule) -> float:
-    """The part of one pilot that the unit takes, by its scarcest resource. Next to none while the size is unknown."""
+    """The fraction of a pilot that the unit takes, by its scarcest resource. It is tiny while the size is unknown."""
     nodes, demand = rule.nodes or expected_nodes(rule.spec), demand_of(unit.needs, rule.spec.slots_per_gpu)
     return max(
         1e-8,

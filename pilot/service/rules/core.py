@@ -1,4 +1,4 @@
-"""The service's decisions: events in, one step of changes out. No I/O, and time is passed in."""
+"""The entry point of the rules: it takes batches and events, and returns the changes as one step."""
 
 from collections.abc import Collection, Iterable, Iterator
 from typing import assert_never
@@ -26,7 +26,7 @@ class Rules:
     def __init__(
         self, working_set: WorkingSet, units: Iterable[Unit], make_scheduler: SchedulerMaker, guard: Guard = iter
     ) -> None:
-        """`units` are the unfinished ones and their parents."""
+        """Resume from the stored records. `units` are the unfinished units and their parents."""
         self.working_set = working_set
         self.dispatch = Dispatch(working_set)
         self.lifecycle = Lifecycle(working_set, self.dispatch)
@@ -37,7 +37,7 @@ class Rules:
         self._autoscaler = Autoscaler(working_set, self.dispatch, self.pilots)
         self.add_loaded(units)
         for manager in working_set.managers.values():
-            manager.lending = 0  # counted again below
+            manager.lending = 0  # `Dispatch.restore` counts the lending units again.
         unfinished = self._unfinished()
         for unit in unfinished:
             self.lifecycle.register(unit)
@@ -48,7 +48,7 @@ class Rules:
                 self.lifecycle.queue(unit)
 
     def units_to_load(self, batches: Iterable[m.Batch]) -> set[str]:
-        """The units that these batches name, and that must be looked up in the records and `add_loaded`ed first."""
+        """The uids that these batches name and that are not in memory. Pass their records to `add_loaded` first."""
         named: set[str] = set()
         for message in (message for batch in batches for message in batch.messages or ()):
             if isinstance(message, m.SubmitUnits | m.RetryUnits):
@@ -58,16 +58,18 @@ class Rules:
         return {uid for uid in named if uid not in self.working_set.units}
 
     def add_loaded(self, units: Iterable[Unit]) -> None:
+        """Add units that were read from the store to the working set."""
         for unit in units:
             self.working_set.units.setdefault(unit.uid, unit)
             if unit.state in FINAL:
                 self.working_set.finished.append((self.working_set.number, unit.uid))
 
     def cursor(self, writer: str) -> int:
+        """The number of the writer's last batch that has been applied."""
         return self.working_set.writers[writer].cursor if writer in self.working_set.writers else 0
 
     def apply(self, batch: m.Batch) -> None:
-        """Act on a writer's next batch. Any other is a repeat, or has overtaken one, and is left alone."""
+        """Apply a writer's next batch. Any other batch is a repeat or has arrived early, and is ignored."""
         if batch.number != self.cursor(batch.writer) + 1:
             return
         writer = self.working_set.writers.setdefault(batch.writer, Writer(batch.writer))
@@ -76,7 +78,9 @@ class Rules:
         try:
             if batch.messages is None:
                 self.pilots.leaving(batch.writer, m.Leaving("its agent sent a report that cannot be read", failed=True))
-                raise BadParameter("The service cannot read this request. Do it and this program run the same Pilot?")
+                raise BadParameter(
+                    "The service cannot read this request. It may run another version of Pilot than this script."
+                )
             for message in batch.messages:
                 if isinstance(message, m.Ended | m.Started | m.Returned | m.Lending):
                     self._reports.apply(message)
@@ -85,7 +89,7 @@ class Rules:
                 elif isinstance(message, m.Leaving):
                     self.pilots.leaving(batch.writer, message)
                 else:
-                    self._serve(message)
+                    self._handle_request(message)
         except PilotException as error:
             refusal = Refusal(batch.number, type(error).__name__, str(error))
             writer.refusals = (*writer.refusals[1 - _REFUSALS_KEPT :], refusal)
@@ -97,13 +101,17 @@ class Rules:
             self.pilots.handle_event(event)
 
     def tick(self, silent: Collection[str], clients: Collection[str], attached: bool) -> None:
-        """`silent` agents have outlived their lease; `clients` are present; `attached` means that one is a script."""
+        """Act on the passing of time.
+
+        `silent` are the processes whose lease has run out, and `clients` the clients that are present. `attached` says
+        whether one of those is a script, rather than a running unit.
+        """
         self.pilots.tick(silent, attached)
         for unit in [unit for unit in self.lifecycle.reservations.values() if unit.needs.held_by not in clients]:
             self.lifecycle.cancel(unit, "the process that reserved it has gone")
 
     def decide(self) -> Step | None:
-        """Place what can be placed, and hand over all that has changed since the last call."""
+        """Place what can be placed, and return all that has changed since the last call."""
         self.dispatch.serve_queues()
         self._scheduling.run()
         self._autoscaler.run()
@@ -112,10 +120,10 @@ class Rules:
 
     @property
     def is_idle(self) -> bool:
-        """Nothing can happen until a client asks for it."""
+        """Whether nothing can happen until a client sends a request."""
         return not self.dispatch.pilot_loads and not self.dispatch.transferring
 
-    def _serve(self, request: m.Request) -> None:
+    def _handle_request(self, request: m.Request) -> None:
         working_set, session = self.working_set, self.working_set.session
         if session.closed and isinstance(request, _NEED_OPEN_SESSION) and not getattr(request, "background", False):
             raise IncorrectState(
@@ -127,7 +135,7 @@ class Rules:
             case m.RetryUnits():
                 self._intake.retry(request.units)
             case m.CancelUnits():
-                # One that the working_set does not hold has ended.
+                # A unit that is not in the working set has ended already.
                 chosen = self._unfinished() if request.units is None else map(working_set.units.get, request.units)
                 self._cancel([unit for unit in chosen if unit and unit.manager == request.manager], "it was cancelled")
             case m.PutManager():
@@ -163,7 +171,7 @@ class Rules:
         return [unit for unit in self.working_set.units.values() if unit.state not in FINAL]
 
     def _cancel(self, units: list[Unit], reason: str) -> None:
-        # Children first, so that none is released, or blamed on its parent, by the same request.
+        # Children are cancelled first. Otherwise a parent's end would release them, or be given as their reason.
         for unit in sorted(units, key=lambda unit: -unit.order):
             self.lifecycle.cancel(unit, reason)
 

@@ -1,4 +1,4 @@
-"""The way of a unit from its binding to a pilot until an agent has the order, and back."""
+"""Binds units to pilots, queues their transfers and sends their orders, and undoes each of these."""
 
 from collections import Counter, OrderedDict, defaultdict
 from urllib.parse import urlsplit
@@ -27,13 +27,15 @@ class Dispatch:
             for uid, pilot in working_set.pilots.items()
             if pilot.state not in FINAL
         }
-        self.ready: defaultdict[str, UnitQueue] = defaultdict(UnitQueue)  # by manager: unbound, dependencies met
-        # By manager and inbound. A plain dict gets slower with each item taken from its front.
+        # These are each manager's unbound units whose dependencies are met.
+        self.ready: defaultdict[str, UnitQueue] = defaultdict(UnitQueue)
+        # These units wait for a transfer worker. A pool of workers is named by its manager and whether it stages in.
+        # A plain dict would get slower with each item that is taken from its front.
         self._to_transfer: defaultdict[tuple[str, bool], OrderedDict[str, Unit]] = defaultdict(OrderedDict)
-        self.transferring: dict[tuple[str, int], tuple[str, bool]] = {}  # by uid and attempt
+        self.transferring: dict[tuple[str, int], tuple[str, bool]] = {}  # the pool, by uid and attempt
 
     def restore(self, unit: Unit) -> None:
-        """Take up a bound unit where an earlier service left it."""
+        """Put a bound unit that was loaded from the store back into its queue or booking."""
         if unit.state in STAGING_OUT:
             self._to_transfer[unit.manager, False][unit.uid] = unit
             return
@@ -50,6 +52,7 @@ class Dispatch:
                 pilot_load.inbound.add(unit.uid)
 
     def bind(self, unit: Unit, pilot_load: PilotLoad) -> None:
+        """Give a unit to a pilot, and then stage its files in, order it, or queue it there."""
         self._working_set.set_pilot(unit, pilot_load.pilot.uid)
         pilot_load.bound[unit.uid] = unit
         if unit.needs.stages_in and not self._resumes(unit, pilot_load):
@@ -60,11 +63,11 @@ class Dispatch:
             if not (pilot_load.node_loads and self._try_order(unit, pilot_load)):
                 pilot_load.queue.add(unit)
 
-    def unbind(self, unit: Unit, visibly: bool = True) -> None:
-        """Offer a bound unit to the scheduler again. Unless `visibly`, its state stays: nothing has happened to it."""
+    def unbind(self, unit: Unit, keep_state: bool = False) -> None:
+        """Offer a bound unit to the scheduler again. With `keep_state`, its state and history do not show that."""
         self.withdraw(unit)
         self._working_set.set_pilot(unit, None)
-        if visibly:
+        if not keep_state:
             self._working_set.move(unit, State.SCHEDULING)
         self.ready[unit.manager].add(unit)
 
@@ -75,7 +78,7 @@ class Dispatch:
             return
         if unit.state in STAGING_IN or unit.state in STAGING_OUT:
             self._to_transfer[unit.manager, unit.state in STAGING_IN].pop(unit.uid, None)
-            unit.attempt += 1  # a transfer under way no longer counts
+            unit.attempt += 1  # The result of a transfer that is under way will be ignored.
         pilot_load = self.pilot_loads.get(unit.pilot)
         if pilot_load is not None and pilot_load.bound.pop(unit.uid, None) is not None:
             pilot_load.last_busy_at = self._working_set.now
@@ -86,7 +89,7 @@ class Dispatch:
                 pilot_load.inbound.discard(unit.uid)
 
     def revoke(self, unit: Unit, pilot_load: PilotLoad) -> None:
-        """End an order that runs nothing (any more)."""
+        """Drop the unit's assignment and free its slots. Its command must not be running."""
         assignment, unit.assignment = unit.assignment, None
         assert assignment is not None
         pilot_load.unbook(unit, assignment)
@@ -105,7 +108,7 @@ class Dispatch:
         )
 
     def serve_queues(self) -> None:
-        """Drop the last round's holds, then order what waits for a particular pilot, as backfilling would."""
+        """Drop the last step's holds, then order the units in each pilot's own queue, with backfilling."""
         now = self._working_set.now
         for pilot_load in self.pilot_loads.values():
             for node_load in pilot_load.node_loads:
@@ -124,6 +127,7 @@ class Dispatch:
                     pilot_load.queue.skip_like(unit, LOOK_AHEAD if unit.estimate and pilot_load.has_free_cores() else 0)
 
     def hold(self, unit: Unit, pilot_load: PilotLoad) -> bool:
+        """Hold a place for a unit where it can start soonest on the pilot, and say whether that was possible."""
         if possible := pilot_load.can_hold(unit, self._working_set.now):
             for node_load, demand in pilot_load.soonest(unit):
                 node_load.hold(demand)
@@ -142,7 +146,7 @@ class Dispatch:
         self._working_set.touch_unit(unit)
         if len(places) == 1:
             self._working_set.send(pilot_load.pilot.nodes[places[0].node].agent, self.run_order(unit, pilot_load))
-        else:  # every node books first; the command is ordered once all have
+        else:  # Every node books its slots first, and the command is ordered once all have confirmed.
             unit.assignment.unbooked = tuple(place.node for place in places)
             for place in places:
                 booking = replace(self.run_order(unit, pilot_load), work=None, ranks=place.ranks)
@@ -194,7 +198,7 @@ class Dispatch:
             self._to_transfer[unit.manager, True][unit.uid] = unit
 
     def start_staging_in(self, pilot_load: PilotLoad) -> None:
-        """The pilot's sandboxes have a place now, so transfers can begin."""
+        """Queue the transfers that were waiting for the launcher to name the folder of the pilot's sandboxes."""
         for unit in pilot_load.bound.values():
             if unit.state in STAGING_IN:
                 self._stage_in(unit, pilot_load)
@@ -204,6 +208,7 @@ class Dispatch:
         self._to_transfer[unit.manager, False][unit.uid] = unit
 
     def start_transfers(self) -> None:
+        """Add as many waiting transfers to the step as there are free transfer workers."""
         if not self._to_transfer:
             return
         working_set, busy = self._working_set, Counter(self.transferring.values())

@@ -1,4 +1,4 @@
-"""What the rules handle_event from the service's own threads, and what they ask of them."""
+"""The events that the launcher and transfer threads pass to the rules, and the transfers that the rules ask for."""
 
 from typing import NamedTuple, TypeAlias
 
@@ -6,6 +6,8 @@ from pilot.model.records import Pilot, Unit
 
 
 class Launched(NamedTuple):
+    """The launcher has started or found the pilot's job. `root` is the folder of its sandboxes."""
+
     pilot: str
     job: str
     root: str
@@ -17,6 +19,8 @@ class LaunchFailed(NamedTuple):
 
 
 class JobSeen(NamedTuple):
+    """The pilot's job is queued or running, according to its launcher."""
+
     pilot: str
     running: bool
     reason: str | None
@@ -28,10 +32,12 @@ class JobGone(NamedTuple):
     pilot: str
     reason: str
     log: str = ""
-    crashed: bool = False  # a part of it died, whatever its other agents said
+    crashed: bool = False  # One of its agents died, even if the others reported an orderly end.
 
 
 class Transferred(NamedTuple):
+    """A unit's transfer has ended, with `error` if it failed."""
+
     uid: str
     attempt: int
     error: str | None = None

@@ -13,18 +13,22 @@ class Graph:
         self._units = units
         self._children: dict[str, list[tuple[Unit, Need]]] = {}  # by parent, which need not exist yet
         self._unmet: dict[str, int] = {}
-        self.dependents: Counter[str] = Counter()  # by parent: its unfinished children
+        self.dependents: Counter[str] = Counter()  # how many unfinished children each parent has
         self.blocked: defaultdict[tuple[str, bytes], dict[str, Unit]] = defaultdict(dict)  # by manager and kind
 
     def retain(self, unit: Unit) -> None:
+        """Count a unit as a dependent of its parents, which keeps those in memory."""
         self.dependents.update(uid for uid, _ in unit.parents)
 
     def link(self, unit: Unit) -> Unit | None:
-        """Make a unit wait for its parents. Returns one whose condition can never hold, if there is one."""
+        """Make a unit wait for its parents. Return a parent whose condition can never hold, if there is one."""
         return self._link(unit, unit.parents)
 
     def inherit_predecessors(self, unit: Unit, ended: Unit) -> bool:
-        """Have a singleton wait for those that the one before it ended without outlasting. Says whether any are."""
+        """A cancelled singleton may have left earlier ones running. Make `unit`, the next one, wait for those.
+
+        Return whether there are any.
+        """
         own = set(unit.parents)
         predecessors = [edge for edge in ended.parents if edge[1] is Need.SAME_NAME and edge not in own]
         if predecessors := [
@@ -54,10 +58,10 @@ class Graph:
         return unit.uid in self._unmet
 
     def resolve(self, parent: Unit) -> Iterator[tuple[Unit, Need, DependencyStatus]]:
-        """The children for which the parent's new state settles something."""
+        """Yield each child whose dependency on the parent is now met, or can never be."""
         waiting = []
         for child, need in self._children.pop(parent.uid, ()):
-            if child.state in FINAL:  # a reopened unit is a new object, so its old edges end here too
+            if child.state in FINAL:  # This also drops the old edges of a reopened unit, which is a new object.
                 continue
             if (found := dependency_status(need, parent)) is DependencyStatus.WAIT:
                 waiting.append((child, need))

@@ -1,4 +1,4 @@
-"""New and reopened units. A request is checked whole before any of it takes effect."""
+"""Accepts new and retried units. A request is checked whole before any of it takes effect."""
 
 from typing import Any
 
@@ -79,7 +79,7 @@ class Intake:
             self._lifecycle.queue(unit)
 
     def _is_relied_on(self, unit: Unit) -> bool:
-        """Reopening it would take its outcome from children that have been released on the strength of it."""
+        """Whether unfinished children have been released by this unit's outcome, which reopening it would remove."""
         return unit.state is State.DONE and unit.uid in self._lifecycle.graph.dependents
 
     def _keeps_existing(self, earlier: Unit, refresh: bool) -> bool:
@@ -111,11 +111,11 @@ class Intake:
         working_set.enter(unit, earlier)
         self._lifecycle.register(unit)
         if (named := self._by_name.get(unit.name)) is not None:
-            named.pop(unit.uid, None)  # a reopened unit goes last
+            named.pop(unit.uid, None)  # A reopened unit moves to the end.
             named[unit.uid] = unit
 
     def _predecessors(self, name: str | None) -> list[str]:
-        """The unfinished units of this name, back to the latest singleton, which stands for all before it."""
+        """The unfinished units of this name, back to the latest singleton, which itself waits for all earlier ones."""
         if (named := self._by_name.get(name)) is None:
             named = self._by_name[name] = {
                 uid: unit for uid, unit in self._working_set.units.items() if unit.name == name
@@ -131,7 +131,7 @@ class Intake:
         return list(found)
 
     def _unfit(self, units: list[Unit]) -> dict[str, str]:
-        """Why each unit that its manager must refuse fits none of its pilots."""
+        """The reason, by uid, for each unit that fits no pilot and whose manager has `raise_insufficient`."""
         reasons_by_kind: dict[object, list[str] | None] = {}
         pilots = [pilot for pilot in self._working_set.pilots.values() if pilot.live]
         timed = any(pilot.spec.seconds for pilot in pilots) or any(

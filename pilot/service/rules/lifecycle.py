@@ -1,4 +1,4 @@
-"""How a unit opens, is released by its parents, and ends, with all that follows for its children."""
+"""Queues a unit once its dependencies are met, ends it, and releases or cancels its children."""
 
 from msgspec.structs import replace
 
@@ -22,11 +22,11 @@ class Lifecycle:
     def __init__(self, working_set: WorkingSet, dispatch: Dispatch) -> None:
         self._working_set, self._dispatch = working_set, dispatch
         self.graph = Graph(working_set.units)
-        self.by_cache_key: dict[str, Unit] = {}  # among the units in the working_set
+        self.by_cache_key: dict[str, Unit] = {}  # among the units in the working set
         self.reservations: dict[str, Unit] = {}
 
     def register(self, unit: Unit) -> None:
-        """Index an unfinished unit that is in the working_set."""
+        """Index an unfinished unit that is in the working set."""
         if unit.parents:
             self.graph.retain(unit)
         if unit.cache_key is not None:
@@ -47,7 +47,7 @@ class Lifecycle:
         self.wake_children(unit)
 
     def cancel(self, unit: Unit, reason: str) -> None:
-        """At once, unless an agent may have started it: then the agent's answer ends it."""
+        """Cancel a unit at once, unless an agent may have started it. In that case the agent's report ends it."""
         if unit.state in FINAL:
             return
         assignment = unit.assignment
@@ -59,12 +59,12 @@ class Lifecycle:
             self._dispatch.send_order(unit, Cancel(unit.uid, unit.attempt))
 
     def reuse_outcome(self, unit: Unit, original: Unit) -> None:
-        """End a unit with the outcome of one that did the same work. The caller wakes its children."""
+        """End a unit with the outcome of one that did the same work. The caller must call `wake_children`."""
         self._close(unit, State.DONE)
         unit.outcome, unit.cached, unit.sandbox = original.outcome, True, self._working_set.sandbox(original) or None
 
     def wake_children(self, unit: Unit) -> None:
-        """Act on a start or an end, down the whole cascade."""
+        """Release or cancel the children of a unit that has started or ended, and then their children in turn."""
         changed = [unit] if unit.uid in self.graph.dependents else []
         while changed:
             parent = changed.pop()
@@ -81,7 +81,7 @@ class Lifecycle:
                     self._dispatch.ready[child.manager].add(child)
 
     def forget(self, mark: int) -> None:
-        """Let go of the final units that the records now hold."""
+        """Drop from memory the final units that are folded, up to the entry `mark`, and that no child needs."""
         units, finished = self._working_set.units, self._working_set.finished
         while finished and finished[0][0] <= mark:
             unit = units.get(uid := finished.popleft()[1])
@@ -95,7 +95,7 @@ class Lifecycle:
                 del self.by_cache_key[unit.cache_key]
 
     def _cancel_for_parent(self, unit: Unit, parent: Unit) -> None:
-        if parent.cause is not None:  # the parent is itself part of a cascade, and names the root
+        if parent.cause is not None:  # The parent was itself cancelled by a cascade, and names its root.
             reason, cause = parent.reason, parent.cause
         else:
             how = f": {parent.reason.splitlines()[0][:200]}" if parent.reason else ""

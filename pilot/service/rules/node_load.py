@@ -6,15 +6,17 @@ from typing import NamedTuple
 from pilot.model.booking import Demand, FreeResources
 from pilot.model.records import Node
 
-BRIEF = 0.15  # units that take less than this are queued on the agent, so that they never wait for the store
+BRIEF = 0.15  # Units that take fewer seconds are queued on the agent, so that they never wait for the store.
 _QUEUE_SECONDS = 0.3
 
 
 class Booking(NamedTuple):
+    """What one unit holds on the node."""
+
     demand: Demand
     devices: tuple[int, ...]
     ends: float  # by its estimate; infinite without one
-    indefinite: bool  # it may be waiting for the very units that a held place would keep out
+    indefinite: bool  # No forecast counts on its end: it may be waiting for units that a hold would keep out.
 
 
 class NodeLoad:
@@ -22,8 +24,8 @@ class NodeLoad:
         self.node = node
         self.free = FreeResources.empty(node)
         self.bookings: dict[str, Booking] = {}  # oldest first
-        self.queued = 0  # orders sent ahead of a free slot; they are booked when they start
-        self.held: FreeResources | None = None  # what will be left over when the unit that a place is held for starts
+        self.queued = 0  # Orders that were sent ahead of a free slot are counted here, and booked when they start.
+        self.held: FreeResources | None = None  # what will be left once the unit with the hold starts
         self._held_until = -math.inf
         self._brief_counts: dict[
             bytes, tuple[float, float]
@@ -31,7 +33,7 @@ class NodeLoad:
         self._forecasts: dict[Demand, tuple[float, FreeResources]] = {}
 
     def available(self, ends: float) -> FreeResources:
-        """What a unit that ends then may take."""
+        """The resources that a unit which will end at `ends` may take without delaying the unit with the hold."""
         return self.free if self.held is None or ends <= self._held_until else self.free.common(self.held)
 
     def take(self, uid: str, booking: Booking) -> None:
@@ -63,14 +65,14 @@ class NodeLoad:
         return self._forecasts[demand]
 
     def hold(self, demand: Demand) -> None:
-        """Keep a place: from now on a unit may start only if it ends in time or fits beside `demand`."""
+        """Hold a place. From now on a unit may start only if it ends in time or fits beside `demand`."""
         if self.held is None:
             when, free = self.forecast(demand)
             self.held, self._held_until = free.copy(), when if when < math.inf else -math.inf
             self.held.take(demand, free.find(demand) or ())
 
     def observe(self, kind: bytes, seconds: float, now: float) -> None:
-        """Learn from a unit that ran, or waited, for so long."""
+        """Record how long a unit of this kind ran or waited. That sets how many such units the agent may queue."""
         if seconds < BRIEF:
             if kind not in self._brief_counts and len(self._brief_counts) > 64:
                 self._brief_counts.clear()

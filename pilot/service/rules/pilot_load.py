@@ -16,29 +16,30 @@ class PilotLoad:
         self.pilot = pilot
         self.bound: dict[str, Unit] = {}  # staging in, in `queue`, or ordered
         self.queue = UnitQueue()  # bound, and waiting to be ordered
-        self.inbound: set[str] = set()  # units with files to stage in that are not yet ordered
+        self.inbound: set[str] = set()  # units that stage files in and are not yet ordered
         self.interrupted: list[Unit] = []  # units that spanned its nodes, and were stopped as it began to end
         self.node_loads: list[NodeLoad] = []
         self.last_busy_at = now  # when a unit last left it
         self.last_needed_at = now  # when work or an attached script last kept it from idling out
-        self.since = now  # when it began to end
-        self.running_since: float | None = None  # by its launcher's word
+        self.ending_since = now  # when it was told to stop, or later when its job was cancelled
+        self.running_since: float | None = None  # when its launcher first saw its job running
         self.refresh()
 
     def refresh(self) -> None:
-        """Take in the pilot's nodes, once it is Active."""
+        """Rebuild the node loads and the caches from the pilot's record. A pilot has node loads once it is Active."""
         self.node_loads = [NodeLoad(node) for node in self.pilot.nodes] if self.pilot.state is State.ACTIVE else []
         self._fits: dict[bytes, bool] = {}
         self._demands: dict[bytes, tuple[Demand, ...]] = {}
 
     def fits(self, unit: Unit, now: float) -> bool:
+        """Whether the pilot could run the unit if it were idle, and has the time left for it."""
         if not self.suits(unit):
             return False
         left, seconds = self.time_left(now), self.pilot.spec.seconds
         return left is None or time_needed(unit, working_time(seconds) if seconds else left) <= left
 
     def suits(self, unit: Unit) -> bool:
-        """It could run the unit, time aside."""
+        """Whether the pilot could run the unit if it were idle, regardless of time."""
         if (fits := self._fits.get(unit.profile)) is None:
             pilot = self.pilot
             fits = self._fits[unit.profile] = misfit(unit.needs, pilot.uid, pilot.spec, nodes_of(pilot)) is None
@@ -56,7 +57,7 @@ class PilotLoad:
         """Where a unit that fits could start now."""
         ends = now + unit.estimate if unit.estimate else math.inf
         node_loads = self.node_loads
-        if unit.suspect or not unit.needs.restartable:  # units in the agent's queue would take the free slot first
+        if unit.suspect or not unit.needs.restartable:  # Units in the agent's queue would take the free slot first.
             node_loads = [node_load for node_load in node_loads if not node_load.queued]
         if not (demands := self._one_node_demands(unit)):
             free = [
@@ -82,13 +83,13 @@ class PilotLoad:
         if unit.suspect or not unit.needs.restartable or (unit.estimate or 0) > 4 * BRIEF:
             return None
         for node_load in self.node_loads:
-            # A kind has a pace only where it has run, so it fits that node.
+            # A kind of unit can be queued only on a node where it has run, so it is known to fit there.
             if node_load.can_queue(unit.profile, now) and self._one_node_demands(unit):
                 return (Place(node_load.node.index),)
         return None
 
     def can_hold(self, unit: Unit, now: float) -> bool:
-        """Whether a place that is kept for the unit will come free while it can still use it."""
+        """Whether a place that is held for the unit will come free while the pilot still has time for it."""
         if not self.node_loads or not self.fits(unit, now):
             return False
         for node_load, demand in self.soonest(unit):
@@ -98,7 +99,7 @@ class PilotLoad:
         return True
 
     def soonest(self, unit: Unit) -> list[tuple[NodeLoad, Demand]]:
-        """The node_loads in which a unit that fits will start soonest, with what it needs in each."""
+        """The nodes on which a unit that fits will start soonest, with what it needs on each."""
         if demands := self._one_node_demands(unit):
             demand = demands[-1]
             node_loads = self.node_loads

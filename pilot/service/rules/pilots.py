@@ -1,4 +1,4 @@
-"""A pilot's life, from its launch until its launcher says that it is gone."""
+"""Follows a pilot from its launch until its launcher says that it is gone."""
 
 from collections.abc import Collection
 
@@ -17,7 +17,7 @@ from .scheduling import Scheduling
 from .working_set import WorkingSet
 
 STOP_GRACE = 15.0  # from a Stop order until the launcher is told to cancel
-KILL_GRACE = 30.0  # from then until the units move without the launcher's word
+KILL_GRACE = 30.0  # from then until the units move without the launcher's confirmation
 START_GRACE = 900.0  # for agents to report once their job runs
 _CLOCK_TOLERANCE = 5.0
 
@@ -40,7 +40,7 @@ class Pilots:
         self.ended: list[Pilot] = []  # for the autoscaler to collect
 
     def launch(self, pilot: Pilot) -> None:
-        """The launcher is called once this is in the journal, so that a successor knows to look for the job."""
+        """Record a new pilot. Its launcher is called once that is in the journal, so a successor looks for the job."""
         working_set = self._working_set
         pilot.order = working_set.serials(1)[0]
         working_set.pilots[pilot.uid] = pilot
@@ -83,11 +83,12 @@ class Pilots:
                     self._reports.recall(unit, evict=not request.drain)
 
     def end(self, pilot: Pilot, ending: Ending, kill: bool = False) -> None:
+        """Tell a pilot's agents to stop, and with `kill` have its job cancelled. It is final once the job is gone."""
         if pilot.state in FINAL:
             return
         pilot_load = self._pilot_loads[pilot.uid]
         if pilot.ending is None:
-            pilot.ending, pilot.reason, pilot_load.since = ending, ending.reason, self._working_set.now
+            pilot.ending, pilot.reason, pilot_load.ending_since = ending, ending.reason, self._working_set.now
             self._working_set.touch(pilot)
             for node in pilot.nodes:
                 self._working_set.send(node.agent, Stop(ending.reason))
@@ -95,17 +96,18 @@ class Pilots:
                 if unit.assignment is None or unit.assignment.unbooked:
                     self._dispatch.unbind(unit)
         if (kill or pilot.state is not State.ACTIVE) and not pilot.kill:
-            pilot.kill, pilot_load.since = True, self._working_set.now
+            pilot.kill, pilot_load.ending_since = True, self._working_set.now
             self._working_set.touch(pilot)
 
     def hello(self, agent: str, report: Hello) -> None:
+        """Give a node to the first agent that reports for it, and stop any other."""
         pilot, node = self._working_set.pilots.get(report.pilot), report.node
         if agent in self.agents:
             return
         if pilot is None or not pilot.live or any(each.index == node.index for each in pilot.nodes):
             self._working_set.send(agent, Stop("this node is not, or no longer, wanted"))
             return
-        # The agent's own calendar gives exact times, so it is used unless it is clearly wrong.
+        # The agent's own wall clock gives exact times, so it is used unless it is clearly wrong.
         earliest = max(self._working_set.inbox_read_at, first_time(pilot.history) or 0.0)
         if not earliest - _CLOCK_TOLERANCE <= node.epoch + report.time <= self._working_set.now + _CLOCK_TOLERANCE:
             node.epoch = self._working_set.now - report.time
@@ -128,7 +130,7 @@ class Pilots:
         pilot = pilot_load.pilot
         if isinstance(event, JobGone):
             if event.crashed and pilot.ending is not None and pilot.ending.state is State.DONE and not pilot.kill:
-                pilot.ending = None  # its other agents left in good order only because one had died
+                pilot.ending = None  # The other agents stopped in good order only because one had died.
             self._finish(pilot_load, pilot.ending or Ending(State.FAILED, event.reason, orderly=False), event.log)
         elif isinstance(event, LaunchFailed):
             pilot.refused = True
@@ -153,9 +155,9 @@ class Pilots:
         for pilot_load in list(self._pilot_loads.values()):
             pilot = pilot_load.pilot
             if pilot.ending is not None:
-                if not pilot.kill and now - pilot_load.since > STOP_GRACE:
+                if not pilot.kill and now - pilot_load.ending_since > STOP_GRACE:
                     self.end(pilot, pilot.ending, kill=True)
-                elif pilot.kill and now - pilot_load.since > KILL_GRACE:
+                elif pilot.kill and now - pilot_load.ending_since > KILL_GRACE:
                     reason = f"{pilot.ending.reason}; its launcher could not confirm that it has stopped"
                     self._finish(pilot_load, Ending(pilot.ending.state, reason, pilot.ending.orderly))
             elif pilot.state is not State.ACTIVE:
@@ -169,7 +171,7 @@ class Pilots:
                 self.end(pilot, Ending(State.DONE, f"it had no work for {pilot.spec.idle_timeout:g} s"))
 
     def _wanted(self, pilot_load: PilotLoad) -> bool:
-        """Whether an idle pilot stays: as an autoscaler's minimum, or for units that work elsewhere will release."""
+        """Whether an idle pilot is kept, for an autoscaler's minimum or for units whose parents are under way."""
         pilot, pilot_loads = pilot_load.pilot, self._pilot_loads.values()
         for rule in (rule for uid in pilot.serves for rule in self._working_set.managers[uid].rules):
             if rule.uid == pilot.rule:

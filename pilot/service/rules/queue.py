@@ -20,16 +20,18 @@ def queue_key(unit: Unit) -> int:
 
 
 class _Kind:
+    """The waiting units that have one profile."""
+
     __slots__ = ("head", "heap", "passed", "profile", "shelved", "shortest", "skips", "units")
 
     def __init__(self, profile: bytes) -> None:
         self.profile = profile
-        self.head: int | None = None  # its key among the queue's heads: no later than its first unit's
+        self.head: int | None = None  # Its key in the queue's `_heads` is no later than its first unit's.
         self.units: dict[int, Unit] = {}
-        self.heap: list[int] = []  # may hold keys that have left `units`, and keys twice
+        self.heap: list[int] = []  # The heap may hold duplicates, and keys that have left `units`.
         self.passed: list[int] = []  # taken off the heap by the present walk
         self.shelved: list[int] = []  # kept off the heap until `unshelve`
-        self.skips = 0
+        self.skips = 0  # calls of `skip_like` in the present walk; -1 once the kind is skipped
         self.shortest: Unit | None = None  # None until it is asked for
 
     def first(self) -> int | None:
@@ -52,7 +54,7 @@ def _estimate(unit: Unit) -> float:
 class UnitQueue:
     def __init__(self) -> None:
         self._kinds: dict[bytes, _Kind] = {}
-        self._heads: list[tuple[int, bytes]] = []  # a heap of the kinds, with entries that are out of date
+        self._heads: list[tuple[int, bytes]] = []  # This heap of the kinds may hold entries that are out of date.
         self._walked: list[_Kind] = []
         self._size = 0
 
@@ -73,7 +75,7 @@ class UnitQueue:
         self._size += 1
 
     def remove(self, unit: Unit) -> bool:
-        """Say whether it was there. Safe during a walk."""
+        """Remove a unit, and say whether it was there. This is safe during a walk."""
         kind = self._kinds.get(unit.profile)
         if kind is None or kind.units.pop(queue_key(unit), None) is None:
             return False
@@ -89,7 +91,7 @@ class UnitQueue:
         return self._heads[0][0] if self._next_kind() else 0
 
     def walk(self) -> Iterator[Unit]:
-        """The units in order, at a cost in proportion to those visited. One walk at a time."""
+        """Yield the units in order, at a cost in proportion to those visited. A new walk ends the one before it."""
         self._rewind()
         while (kind := self._next_kind()) is not None:
             if not kind.passed:

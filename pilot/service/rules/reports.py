@@ -1,4 +1,4 @@
-"""What becomes of a unit when its agent reports, or is lost."""
+"""Decides what becomes of a unit when its agent reports, its transfer ends or its pilot is lost."""
 
 from pilot.model.fit import working_time
 from pilot.model.messages import Cause, Ended, Lending, Recall, Returned, Started
@@ -15,7 +15,7 @@ from .working_set import WorkingSet
 
 MAX_LOSSES = 3
 _ATTEMPTS_KEPT = 100
-_LONGER_FACTOR = 1.1  # a pilot with less than this much of another's working_seconds is no better
+_LONGER_FACTOR = 1.1  # A pilot counts as longer than another if it has this many times its working time.
 _EVICTED = "its pilot was removed with drain=False"
 
 
@@ -45,7 +45,7 @@ class Reports:
             self._returned(unit, unit.assignment, pilot_load)
 
     def _is_current(self, unit: Unit, attempt: int) -> bool:
-        """The fence against reports from superseded orders."""
+        """Whether a report is about the unit's latest order. Reports about earlier orders must change nothing."""
         return unit.attempt == attempt
 
     def _started(self, unit: Unit, assignment: Assignment, pilot_load: PilotLoad, report: Started) -> None:
@@ -91,7 +91,7 @@ class Reports:
             return
         node_load = pilot_load.node_loads[report.place.node]
         if report.place.node != assignment.places[0].node:
-            return  # a node that only held slots is leaving; the one with the command will report
+            return  # This node only held slots. The node that runs the command will report the end.
         started, stopped = node_load.node.epoch + report.started, node_load.node.epoch + report.stopped
         if assignment.started is None:
             self._start_try(unit, pilot_load, started)
@@ -115,7 +115,7 @@ class Reports:
     ) -> tuple[State, str | None] | None:
         """The final state and its reason, or None to run the unit again."""
         if report.cause is Cause.SUCCEEDED and not unit.needs.stages_out:
-            return State.DONE, None  # even if a cancel is on its way: the work is done
+            return State.DONE, None  # The work is done, even if a cancel is on its way.
         if assignment.cancel is not None:
             return State.CANCELED, assignment.cancel
         if report.cause is Cause.CHECKPOINTED:
@@ -137,9 +137,8 @@ class Reports:
                     f"it ran for {seconds:.0f} s, the whole life of {pilot_load.pilot.uid}, without "
                     "ending. Give the pilot a longer runtime, or the unit a checkpoint_signal"
                 )
-            unit.estimate = max(
-                unit.estimate or 0, _LONGER_FACTOR * working_seconds
-            )  # which keeps it off pilots as short as this one
+            # The raised estimate keeps the unit off pilots that are as short as this one.
+            unit.estimate = max(unit.estimate or 0, _LONGER_FACTOR * working_seconds)
         return None
 
     def _working_time_used_up(self, pilot_load: PilotLoad, seconds: float) -> float | None:
@@ -152,7 +151,7 @@ class Reports:
         return working_time(pilot.spec.seconds)
 
     def _has_longer(self, unit: Unit, pilot_load: PilotLoad, least: float) -> bool:
-        """Whether a live or coming pilot could run the unit for so long."""
+        """Whether another live pilot, or one that an autoscaler can launch, could run the unit for `least` seconds."""
         now = self._working_set.now
         others = [each for each in self._dispatch.pilot_loads.values() if each is not pilot_load and each.pilot.live]
         times_left = [each.time_left(now) for each in others if unit.manager in each.pilot.serves and each.suits(unit)]
@@ -169,7 +168,7 @@ class Reports:
         elif assignment.recalled or not pilot_load.pilot.live:
             self._dispatch.unbind(unit)
         elif scheduler is not None and scheduler.late_binding and not unit.needs.stages_in:
-            self._dispatch.unbind(unit, visibly=False)
+            self._dispatch.unbind(unit, keep_state=True)
         else:
             self._dispatch.revoke(unit, pilot_load)
             pilot_load.queue.add(unit)
@@ -188,7 +187,7 @@ class Reports:
             self._lifecycle.cancel(unit, _EVICTED)
 
     def lose(self, unit: Unit, pilot_load: PilotLoad, why: str, orderly: bool) -> None:
-        """Its pilot is gone without a word on it."""
+        """Requeue or end a unit whose pilot has gone without reporting on it."""
         assignment = unit.assignment
         if assignment is None or assignment.unbooked:
             self._dispatch.unbind(unit)
@@ -197,7 +196,7 @@ class Reports:
         if assignment.started is not None:
             self._record_try(unit, pilot_load, assignment.started, self._working_set.now, assignment.places, None, why)
         if assignment.queued and assignment.started is None:
-            # It probably never ran. But if it did, and kills pilots, the next loss will be counted.
+            # The unit probably never ran. From now on it gets only free slots, so that its next loss is counted.
             unit.suspect = True
         elif not orderly:
             unit.losses += 1
@@ -211,7 +210,7 @@ class Reports:
             self._dispatch.unbind(unit)
 
     def count_loss_for_interrupted(self, pilot_load: PilotLoad, why: str) -> None:
-        """A node has died. A unit that spanned nodes was stopped in good order on the others, but may be the cause."""
+        """Count a loss for each multi-node unit that was stopped when a node died, since it may be the cause."""
         for unit in pilot_load.interrupted:
             if unit.state not in FINAL:
                 unit.losses += 1
@@ -220,7 +219,7 @@ class Reports:
                     self._lifecycle.finish(unit, State.FAILED, _lost_too_often(unit, _lost(pilot_load, why)))
 
     def transferred(self, event: Transferred) -> None:
-        # One that was begun before the rules were last loaded has been queued again.
+        # A transfer that began before the rules were last loaded is unknown here, and has been queued again.
         pool = self._dispatch.transferring.pop((event.uid, event.attempt), None)
         unit = self._working_set.units.get(event.uid)
         if pool is None or unit is None or unit.attempt != event.attempt:

@@ -9,11 +9,11 @@ from pilot.model.scheduler import Hold, Scheduler
 from pilot.model.states import State
 
 from .dispatch import Dispatch
-from .views import PilotView, UnitView, WaitingUnits
+from .views import PilotView, UnitView, WaitingUnits, load_behind, unit_behind
 from .working_set import WorkingSet
 
 SchedulerMaker = Callable[[Manager], Scheduler]
-# Runs a plug-in's generator; the service's own interrupts one that hangs.
+# A guard wraps a scheduler's generator. The running service passes one that interrupts a scheduler that hangs.
 Guard = Callable[[Iterator[Any]], Iterable[Any]]
 _RETRY_AFTER = 1.0
 _DECLINE_TIMEOUT = 10.0
@@ -25,9 +25,9 @@ class _PluginState:
     def __init__(self, now: float) -> None:
         self.scheduler: Scheduler | None = None
         self.views: dict[str, PilotView] = {}
-        self.end_times: list[tuple[str, float | None]] = []  # the pilots that the shelved units are too long for
+        self.end_times: list[tuple[str, float | None]] = []  # of the pilots that the shelved units are too long for
         self.failed_at: float | None = None
-        self.progress_at = now  # when something that it could react to was last under way
+        self.excused_at = now  # when the scheduler last had a reason to place nothing
 
     def backing_off(self, now: float) -> bool:
         return self.failed_at is not None and now - self.failed_at < _RETRY_AFTER
@@ -42,7 +42,7 @@ class Scheduling:
         self._plugins.pop(manager.uid, None)
 
     def scheduler_of(self, manager: Manager) -> Scheduler | None:
-        """None while it cannot be made; `manager.problem` then says why."""
+        """The manager's scheduler, or None while it cannot be made. `manager.problem` then says why."""
         plugin = self._plugin(manager)
         if plugin.scheduler is None and not plugin.backing_off(self._working_set.now):
             self._carry_out(manager, plugin, self._sync_pilots(manager, plugin))
@@ -51,7 +51,7 @@ class Scheduling:
     def run(self) -> None:
         ready = self._dispatch.ready
         managers = [manager for manager in self._working_set.managers.values() if manager.scheduler is not None]
-        if len(managers) > 1:  # the oldest unit gets first call on pilots that managers share
+        if len(managers) > 1:  # On shared pilots, the manager with the oldest unit chooses first.
             managers.sort(key=lambda manager: ready[manager.uid].first_key())
         for manager in managers:
             plugin = self._plugin(manager)
@@ -82,13 +82,13 @@ class Scheduling:
                 if uid not in plugin.views:
                     plugin.views[uid] = PilotView(pilot_load, self._working_set)
                     plugin.scheduler.pilot_added(plugin.views[uid])
-        yield from ()
+        yield from ()  # As a generator, this runs inside the guard.
 
     def _proposals(self, manager: Manager, plugin: _PluginState) -> Iterator[Any]:
         yield from self._sync_pilots(manager, plugin)
         if plugin.scheduler is not None and plugin.views and (queue := self._dispatch.ready[manager.uid]):
             views = list(plugin.views.values())
-            if (end_times := [(view.uid, view._pilot_load.pilot.ends_at) for view in views]) != plugin.end_times:
+            if (end_times := [(view.uid, load_behind(view).pilot.ends_at) for view in views]) != plugin.end_times:
                 plugin.end_times = end_times
                 queue.unshelve()
             yield from plugin.scheduler.schedule(WaitingUnits(queue, self._working_set, views), views.copy()) or ()
@@ -98,7 +98,7 @@ class Scheduling:
         holds: dict[str, str] = {}
         guarded = iter(self._guard(proposals))
         while True:
-            try:  # only around the plug-in's own code: a fault of ours must not pass for one of its
+            try:  # This covers only the plug-in's code, so that a bug in the service is not blamed on it.
                 proposal = next(guarded, _END)
                 if proposal is _END:
                     plugin.failed_at = None
@@ -119,7 +119,7 @@ class Scheduling:
         unit, pilot = proposal if isinstance(proposal, (tuple, list)) and len(proposal) == 2 else (None, None)
         if not isinstance(unit, UnitView) or not isinstance(pilot, PilotView):
             raise TypeError(f"schedule() must yield (unit, pilot) pairs of the objects that it was given: {proposal!r}")
-        record, pilot_load = unit._unit, pilot._pilot_load
+        record, pilot_load = unit_behind(unit), load_behind(pilot)
         if plugin.views.get(pilot_load.pilot.uid) is not pilot:
             raise ValueError(f"it chose {pilot.uid}, which is not among its pilots")
         if record.manager != manager.uid or record not in self._dispatch.ready[manager.uid]:
@@ -129,9 +129,9 @@ class Scheduling:
         return record, pilot_load
 
     def _idle_problem(self, manager: Manager, plugin: _PluginState) -> str | None:
-        """A scheduler sees only units and pilots, so one that leaves idle pilots idle will do so for ever."""
+        """Report a scheduler that leaves all its pilots idle. Nothing that it sees will change, so that would last."""
         now, queue = self._working_set.now, self._dispatch.ready[manager.uid]
-        pilot_loads = [view._pilot_load for view in plugin.views.values()]
+        pilot_loads = [load_behind(view) for view in plugin.views.values()]
         if (
             not queue
             or any(
@@ -142,8 +142,8 @@ class Scheduling:
                 pilot_load.fits(unit, now) for _, units in queue.kinds() for unit in units for pilot_load in pilot_loads
             )
         ):
-            plugin.progress_at = now
-        if now - plugin.progress_at < _DECLINE_TIMEOUT:
+            plugin.excused_at = now
+        if now - plugin.excused_at < _DECLINE_TIMEOUT:
             return None
         return f"the scheduler {manager.scheduler} places no unit although its pilots are idle"
 

@@ -3,7 +3,7 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import Any
 
@@ -14,6 +14,10 @@ from pilot.model.states import State
 from .pilot_load import PilotLoad
 from .queue import UnitQueue
 from .working_set import WorkingSet
+
+# The service gets at the objects behind the views with these. The attributes are private to keep plug-ins off them.
+unit_behind: Callable[["UnitView"], Unit] = attrgetter("_unit")
+load_behind: Callable[["PilotView"], PilotLoad] = attrgetter("_pilot_load")
 
 
 def _field(path: str) -> Any:
@@ -120,7 +124,7 @@ class PilotView:
         pilot_load, record, now = self._pilot_load, unit._unit, self._working_set.now
         if not pilot_load.node_loads or not pilot_load.fits(record, now):
             return False
-        # Slots are not booked during a transfer, so this is what keeps one pilot from staging for the whole queue.
+        # Slots are not booked during a transfer, so this limit keeps one pilot from staging for the whole queue.
         if pilot_load.inbound and record.needs.stages_in and len(pilot_load.inbound) * (unit.cores or 1) >= self.cores:
             return False
         return pilot_load.free_places(record, now) is not None
@@ -153,7 +157,8 @@ class WaitingUnits:
     def __iter__(self) -> Iterator[UnitView]:
         for unit in self._queue.walk():
             if unit.estimate and self._is_too_long(unit):
-                self._queue.shelve(unit)  # or many such would hide a briefer one of their kind from every walk
+                # Many such units would otherwise hide a shorter one of their kind from every walk.
+                self._queue.shelve(unit)
             else:
                 yield UnitView(unit, self._working_set)
 

@@ -1,4 +1,4 @@
-"""The records that the service holds, and what has changed in them since the last journal entry."""
+"""The records that the service holds in memory, and what has changed in them since the last journal entry."""
 
 from collections import deque
 from collections.abc import Iterable
@@ -35,13 +35,14 @@ class WorkingSet:
         writers: Iterable[Writer] = (),
     ) -> None:
         self.now = now
-        self.inbox_read_at = 0.0  # when the inbox was last read: what is new in it was sent since
+        self.inbox_read_at = 0.0  # A batch that is new in the inbox was sent after this time.
         self.session = session
         self.managers = {manager.uid: manager for manager in managers}
         self.pilots = {pilot.uid: pilot for pilot in pilots}
         self.writers = {writer.uid: writer for writer in writers}
-        self.units: dict[str, Unit] = {}  # the unfinished ones, their parents, and what is not yet folded
-        self.finished: deque[tuple[int, str]] = deque()  # units that may be let go once that entry is folded
+        self.units: dict[str, Unit] = {}  # unfinished units, their parents, and ended units that are not yet folded
+        # Each of these units may be dropped from memory once the entry with that number is folded.
+        self.finished: deque[tuple[int, str]] = deque()
         self._begin(Entry(last_entry + 1, author))
 
     def _begin(self, entry: Entry) -> None:
@@ -50,7 +51,7 @@ class WorkingSet:
         self._changed_units: dict[str, Unit] = {}
 
     def flush(self) -> Step | None:
-        """Hand over what has changed, if anything, and start the next entry."""
+        """Return what has changed, if anything, and start the next entry."""
         step, entry = self.step, self.step.entry
         for unit in self._changed_units.values():
             if unit.state is State.SCHEDULING:
@@ -62,7 +63,7 @@ class WorkingSet:
         return step
 
     def touch(self, record: Manager | Pilot | Session | Writer) -> None:
-        """Have the record written with this entry."""
+        """Mark a record as changed, so that it is written with the current entry."""
         if record.entry == self.number:
             return
         record.entry, entry = self.number, self.step.entry
@@ -80,6 +81,7 @@ class WorkingSet:
         self._changed_units[unit.uid] = unit
 
     def serials(self, count: int) -> range:
+        """Hand out the next values for the `order` field of new records."""
         self.touch(self.session)
         self.session.serial += count
         return range(self.session.serial - count + 1, self.session.serial + 1)
@@ -124,7 +126,7 @@ class WorkingSet:
         self._changed_units[unit.uid] = unit
 
     def advance(self, unit: Unit, state: State) -> None:
-        """Move on to `state` unless this try has been there."""
+        """Move a unit forward to `state`, unless it is there already or beyond it."""
         if POSITION[unit.state] < POSITION[state]:
             self.move(unit, state)
 
@@ -158,6 +160,7 @@ class WorkingSet:
         self.step.orders.setdefault(agent, []).append(order)
 
     def discard(self, value: object) -> None:
+        """Have the value's blob, if it has one, deleted when the current entry is folded."""
         if isinstance(value, Blob):
             self.step.entry.garbage.append(value)
 

@@ -20,11 +20,11 @@ from .liveness import Liveness
 
 log = logging.getLogger(__name__)
 _TRIM_EVERY = 200  # entries
-_MOST_LAG = 20_000  # entries that are kept for a slow client, which can also catch up from the records
+_MAX_LAG = 20_000  # entries that are kept for a slow client, which can also catch up from the records
 
 
 class Engine:
-    """Any method may raise DatabaseError, and is then simply called again. Superseded means: stop for good."""
+    """After a DatabaseError, call the same method again. After Superseded, this engine must not be used again."""
 
     def __init__(
         self,
@@ -35,23 +35,23 @@ class Engine:
         liveness: Liveness | None = None,
         is_present: Callable[[Heartbeat, bool], bool] = lambda heartbeat, within_lease: within_lease,
     ) -> None:
-        """`is_present` may overrule a client's lease where it can see the process itself."""
+        """`is_present` is told whether a client is within its lease, and decides whether it is still attached."""
         self._store, self._uid, self._make_scheduler, self._guard = store, uid, make_scheduler, guard
         self._liveness, self._is_present = liveness or Liveness(), is_present
         self.rules: Rules | None = None
-        self.events: list[Event] = []  # the caller adds to these
+        self.events: list[Event] = []  # The caller appends events for the next step.
         self.clients: set[str] = set()
         self._unwritten: Step | None = None
-        self._answering: list[tuple[str, int]] = []
+        self._answering: list[tuple[str, int]] = []  # batches that the unwritten step answers
         self._answered: set[tuple[str, int]] = set()  # batches that `tidy` may delete
-        self._poison: set[tuple[str, int]] = set()
+        self._poison: set[tuple[str, int]] = set()  # batches that made the rules raise, and will be refused
         self._stale_heartbeats: list[str] = []
-        self._read_by_all = 0  # no agent or client needs entries up to this one
+        self._read_by_all = 0  # No agent or client needs entries up to this one.
         self.written = self.mark = self._floor = 0
 
     @property
     def unfolded(self) -> int:
-        """How many ended units are held until the records have them."""
+        """How many ended units stay in memory until the journal is folded."""
         return 0 if (rules := self.rules) is None else len(rules.working_set.finished)
 
     def step(
@@ -59,7 +59,7 @@ class Engine:
     ) -> Step | None:
         """Read the inbox, decide, and write the entry. With `tick`, judge liveness and timeouts too.
 
-        `on_written` is called before the entry is known to count, and so may only give hints.
+        `on_written` is called before the entry is confirmed, so it may send wake-ups but must not act on the entry.
         """
         try:
             if self._unwritten is None:
@@ -85,11 +85,12 @@ class Engine:
             self._uid, self.mark, now, session, records.managers(), records.pilots(), records.writers()
         )
         units = list(self._unfinished_and_parents())
-        self._ensure_alone()  # or else the records that were read belong to different moments
+        self._ensure_alone()  # If another service wrote meanwhile, the records that were read are inconsistent.
         self.rules = Rules(working_set, units, self._make_scheduler, self._guard)
         return self.rules
 
     def _ensure_alone(self) -> None:
+        """Raise Superseded if another service has written to the journal."""
         if self._store.journal.read(self.written) != []:
             raise Superseded
 
@@ -104,7 +105,7 @@ class Engine:
         # the inbox is read, so an agent's last reports count before the news that it is gone.
         heartbeats = None
         if tick:
-            self._ensure_alone()  # one that has been overtaken may have nothing to write, and so never clash
+            self._ensure_alone()  # A superseded service with nothing to write would otherwise never find out.
             heartbeats = self._store.records.heartbeats()
         batches = self._store.inbox.read(self._answered.copy())
         rules.lifecycle.forget(self.mark)
@@ -128,7 +129,7 @@ class Engine:
         except Exception:
             # The rules may be half way through a change. Start again from the store, and refuse this batch.
             self.rules, self._answering = None, []
-            self._ensure_alone()  # the batch is not to blame if the rules were out of date
+            self._ensure_alone()  # The batch is not at fault if another service has made the rules out of date.
             log.exception("Batch %s of %s cannot be applied", batch.number, batch.writer)
             self._poison.add(key)
             return False
@@ -149,15 +150,15 @@ class Engine:
         ]
         rules.tick(silent, clients, any(heartbeat.role is Role.SCRIPT for heartbeat in clients.values()))
         positions = [heartbeats[agent].position if agent in heartbeats else 0 for agent in agents]
-        positions += [max(heartbeat.position, self.written - _MOST_LAG) for heartbeat in clients.values()]
-        # Later entries may hold orders for agents of which this service has not heard.
+        positions += [max(heartbeat.position, self.written - _MAX_LAG) for heartbeat in clients.values()]
+        # Later entries may hold orders for agents that this service does not know.
         self._read_by_all = min([self.written, *positions])
 
     def tidy(self, thorough: bool = False, fold: bool = True) -> None:
         """Fold the journal, and delete what is no longer needed. It may run on another thread than `step`."""
         store = self._store
         until = self.written if fold else 0
-        while self.mark < until:  # a part at a time, so that the rules can let go of each
+        while self.mark < until:  # Folding in parts lets the rules drop ended units from memory after each.
             self.mark = store.journal.fold(self.mark + 1)
         if answered := self._answered.copy():
             store.inbox.discard(answered)

@@ -12,6 +12,8 @@ from pilot.model.states import FINAL
 from pilot.service.rules.events import Event, JobGone, JobSeen, Launched, LaunchFailed
 from pilot.store.address import Address
 
+from .transfers import clear_delivered
+
 log = logging.getLogger(__name__)
 _CANCEL_TRIES_AFTER_END = 10
 
@@ -20,7 +22,7 @@ class LauncherThread(threading.Thread):
     def __init__(
         self, pilot: Pilot, address: Address, session: str, folder: Path, emit: Callable[[Event], None], fresh: bool
     ) -> None:
-        """Unless the pilot is `fresh`, an earlier service may have launched it without getting to say so."""
+        """Unless the pilot is `fresh`, an earlier service may have launched it and died before recording that."""
         super().__init__(name=pilot.uid, daemon=True)
         self._launch = Launch(session, pilot.uid, pilot.spec, address, folder / "pilots" / pilot.uid)
         self._emit, self._fresh, self._job = emit, fresh, pilot.job
@@ -29,7 +31,7 @@ class LauncherThread(threading.Thread):
         self.update(pilot)
 
     def update(self, pilot: Pilot) -> None:
-        """Take in a record that is in the journal."""
+        """Tell the thread of the pilot's latest record, which must be in the journal."""
         flags = pilot.ending is not None, pilot.kill, pilot.state in FINAL
         if flags != (self._ending, self._kill, self._final):
             self._ending, self._kill, self._final = flags
@@ -54,7 +56,7 @@ class LauncherThread(threading.Thread):
             try:
                 job = launcher.find()
                 break
-            except Exception as error:  # "could not ask" is not "not there"
+            except Exception as error:  # A failed query does not mean that there is no job.
                 self._emit(JobSeen(uid, False, _describe(error)))
                 self._changed.wait(launcher.poll_interval)
         if job is None and (self._kill or self._final):
@@ -65,7 +67,7 @@ class LauncherThread(threading.Thread):
             self._emit(Launched(uid, job, launcher.root()))
         except Exception as error:
             self._emit(LaunchFailed(uid, _describe(error)))
-            self._kill = self._final = True  # in case the job exists
+            self._kill = self._final = True  # The job may exist despite the error, so it is cancelled.
         return job
 
     def _watch(self, launcher: Launcher, job: str) -> None:
@@ -78,8 +80,6 @@ class LauncherThread(threading.Thread):
                 status = launcher.status(job)
                 if status.state is JobState.GONE:
                     if self._launch.spec.cleanup:
-                        from .transfers import clear_delivered
-
                         clear_delivered(self._launch)
                     reason = status.reason or "its agent ended unasked"
                     self._emit(JobGone(uid, reason, launcher.log(), status.crashed))
@@ -89,7 +89,7 @@ class LauncherThread(threading.Thread):
                     self._emit(JobSeen(uid, status.state is JobState.RUNNING, status.reason))
             except Exception:
                 log.exception("The launcher of %s failed", uid)
-            # A pilot that is ending is asked about sooner, since someone is probably waiting for it.
+            # A pilot that is ending is polled sooner, since someone is probably waiting for it.
             pause = min(max(pause * 1.3, launcher.poll_interval / 100), launcher.poll_interval)
             if self._changed.wait(pause if self._ending else launcher.poll_interval):
                 self._changed.clear()

@@ -1,18 +1,19 @@
-"""Judges who is alive from counters, on the service's own clock, so that no other host's clock matters."""
+"""Judges which processes are alive by their heartbeats, on the service's clock, so that no other clock matters."""
 
 from collections.abc import Iterable
 
 from pilot.model.messages import Heartbeat, Role
 from pilot.system.heartbeat import LEASE
 
-_REMOTE_LEASES = 6  # a network may fail for a while, and a batch job is dear. Its launcher tells of a real death.
+# A network may fail for a while, and a batch job is costly to replace. The launcher reports a job that really died.
+_REMOTE_LEASES = 6
 
 
 class Liveness:
     def __init__(self, lease: float = LEASE, own_uid: str | None = None, host: str | None = None) -> None:
-        """`own_uid` is the service's own beat. While that stands still, the store takes nobody's.
+        """`own_uid` names the service's own heartbeat, and `host` its host. Agents on other hosts get several leases.
 
-        Agents elsewhere than on `host` get several leases.
+        While the service's own heartbeat does not change, the store is not taking writes, and nobody counts as silent.
         """
         self._lease, self._own_uid, self._host = lease, own_uid, host
         self.heartbeats: dict[str, Heartbeat] = {}
@@ -20,9 +21,9 @@ class Liveness:
         self._observed: float | None = None
 
     def observe(self, heartbeats: Iterable[Heartbeat], expected: Iterable[str], now: float) -> set[str]:
-        """Those among the beating and the `expected` whose counter has stood still for a whole lease."""
+        """Return the uids, of `heartbeats` and `expected`, whose counter has not changed for a whole lease."""
         if self._observed is None or now - self._observed > self._lease / 4:
-            self.start_afresh()  # the store was away, or this process was: the others could not be heard
+            self.start_afresh()  # The store was down or this process was paused, so heartbeats went unseen.
         self._observed = now
         self.heartbeats = {heartbeat.uid: heartbeat for heartbeat in heartbeats}
         counters = dict.fromkeys(expected, 0) | {uid: heartbeat.counter for uid, heartbeat in self.heartbeats.items()}
@@ -43,4 +44,5 @@ class Liveness:
         return self._lease * (_REMOTE_LEASES if remote else 1)
 
     def start_afresh(self) -> None:
+        """Give every process a whole new lease."""
         self._changed = {}

@@ -26,7 +26,7 @@ _RECEIPTS = "delivered"
 
 
 def carry_out(transfer: Transfer, store: SessionStore, address: Address, folder: Path) -> str | None:
-    """Blocks until it is over. Gives the reason if it failed, and never raises."""
+    """Run a transfer to its end. Return the reason if it failed; this never raises."""
     try:
         staging = _UnitTransfer(transfer, _settings(transfer, store), store.uid, address, folder)
         if transfer.inbound:
@@ -42,7 +42,7 @@ def carry_out(transfer: Transfer, store: SessionStore, address: Address, folder:
 
 
 def clear_delivered(launch: Launch) -> None:
-    """At the end of a pilot with `cleanup`: remove the sandboxes that its agents had to leave for transfers."""
+    """Once a pilot with `cleanup` has ended, remove the sandboxes that its agents had to keep for transfers."""
     if launch.spec.cleanup:
         _clear(launch, [sandbox for sandbox, _ in _receipts(launch)])
 
@@ -66,7 +66,7 @@ class _UnitTransfer:
                 items[origin].append(Item(locate(directive.source, settings.folder, self._root), target))
                 continue
             pilot, sandbox = transfer.sources[directive.unit]
-            likely = LOCAL if os.path.isdir(sandbox) else side  # for a cached outcome from another Session's pilot
+            likely = LOCAL if os.path.isdir(sandbox) else side  # A cached parent may be from another Session.
             origin = likely if pilot is None else file_system_of(self._launch(pilot))
             items[origin].append(unit_item(directive.source, target, sandbox, self._root))
         for origin, group in items.items():
@@ -94,7 +94,7 @@ class _UnitTransfer:
         for directive in sorted(settings.output_staging, key=lambda each: each.action is Action.TRANSFER):
             target = locate(directive.target, settings.folder, root)
             item = unit_item(directive.source, target, self._transfer.sandbox, root, settings.cwd)
-            if directive.action is Action.MOVE:  # the agent has done that already
+            if directive.action is Action.MOVE:  # The agent has moved the file already.
                 moved[item.source] = item.destination
             elif directive.action is Action.TRANSFER:
                 found = Item(moved[item.source], item.destination) if item.source in moved else item
@@ -107,7 +107,7 @@ class _UnitTransfer:
 
 
 def _settings(transfer: Transfer, store: SessionStore) -> Settings:
-    """Waits out an outage of the store, which is no fault of the unit."""
+    """Read the unit's settings. An outage of the store is waited out, since it is no fault of the unit."""
     while True:
         try:
             return settings_of(decode_work(store.blobs.read(transfer.unit.work)).settings)

@@ -1,0 +1,48 @@
+"""Starts the launches and transfers that the journal has recorded, each on a thread of its own."""
+
+import threading
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from pilot.model.history import steps
+from pilot.model.records import Pilot
+from pilot.model.states import FINAL
+from pilot.service.rules.events import Event, Transfer, Transferred
+from pilot.service.rules.pilot_load import PilotLoad
+from pilot.service.rules.working_set import Step
+from pilot.store.address import Address
+from pilot.store.session_store import SessionStore
+
+from .launching import LauncherThread
+from .transfers import carry_out
+
+
+class Effects:
+    def __init__(self, store: SessionStore, address: Address, folder: Path, emit: Callable[[Event], None]) -> None:
+        """The threads call `emit` with what they find out."""
+        self._store, self._address, self._folder, self._emit = store, address, folder, emit
+        self._launchers: dict[str, LauncherThread] = {}  # by pilot
+
+    def apply(self, step: Step | None, pilot_loads: Mapping[str, PilotLoad]) -> None:
+        """Act on a step that is in the journal, and see that each pilot that has not ended has a launcher thread."""
+        for pilot in step.entry.pilots if step is not None else ():
+            if pilot.uid in self._launchers:
+                self._launchers[pilot.uid].update(pilot)
+                if pilot.state in FINAL:
+                    del self._launchers[pilot.uid]
+        if len(self._launchers) != len(pilot_loads):
+            for uid in pilot_loads.keys() - self._launchers.keys():
+                self._start_launcher(pilot_loads[uid].pilot, step)
+        for transfer in step.transfers if step is not None else ():
+            threading.Thread(target=self._transfer, args=(transfer,), daemon=True).start()
+
+    def _start_launcher(self, pilot: Pilot, step: Step | None) -> None:
+        _, _, first_entry = next(steps(pilot.history))
+        fresh = step is not None and first_entry == step.entry.number
+        thread = LauncherThread(pilot, self._address, self._store.uid, self._folder, self._emit, fresh)
+        self._launchers[pilot.uid] = thread
+        thread.start()
+
+    def _transfer(self, transfer: Transfer) -> None:
+        error = carry_out(transfer, self._store, self._address, self._folder)
+        self._emit(Transferred(transfer.unit.uid, transfer.unit.attempt, error))
