@@ -8,11 +8,13 @@ from .records import Node, Profile
 
 # Cores and devices are counted in whole parts, rounded down, so that 1/n fits exactly n times.
 PARTS = 1 << 30
-# A unit that books only GPU memory takes one part, from this margin, to keep whole-device units away.
+# A device has a few spare parts. A unit that books only GPU memory takes one, which keeps whole-device units off it.
 DEVICE = PARTS + 1024
 
 
 class Demand(NamedTuple):
+    """What a unit needs on one node."""
+
     cores: int  # in parts
     memory: int = 0
     devices: int = 0
@@ -20,10 +22,12 @@ class Demand(NamedTuple):
     device_memory: int = 0  # on each device
 
     def without_gpu(self) -> "Demand":
+        """The same cores and memory, for a unit that runs without its optional GPU."""
         return Demand(self.cores, self.memory)
 
 
 def ranks_of(profile: Profile) -> int:
+    """How many MPI ranks the unit has. The default is one for each core."""
     return profile.ranks or max(1, int(profile.cores))
 
 
@@ -50,9 +54,11 @@ class FreeResources:
 
     @classmethod
     def empty(cls, node: Node) -> "FreeResources":
+        """The resources of a node on which nothing is booked."""
         return cls(node.cores * PARTS, node.memory, [DEVICE] * len(node.gpus), list(node.gpu_memory))
 
     def copy(self) -> "FreeResources":
+        """A copy that can be changed without changing this one."""
         return FreeResources(self.cores, self.memory, self.shares.copy(), self.device_memory.copy())
 
     def common(self, other: "FreeResources") -> "FreeResources":
@@ -80,6 +86,7 @@ class FreeResources:
         return tuple(sorted(device for _, device in usable[: demand.devices]))
 
     def take(self, demand: Demand, devices: tuple[int, ...], sign: int = 1) -> None:
+        """Book `demand` on these devices, without checking that it fits."""
         self.cores -= sign * demand.cores
         self.memory -= sign * demand.memory
         for device in devices:
@@ -87,4 +94,5 @@ class FreeResources:
             self.device_memory[device] -= sign * demand.device_memory
 
     def give(self, demand: Demand, devices: tuple[int, ...]) -> None:
+        """Release what `take` has booked."""
         self.take(demand, devices, -1)

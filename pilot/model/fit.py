@@ -37,7 +37,7 @@ def spread(profile: Profile, slots_per_gpu: int, free: Sequence[FreeResources]) 
 
 
 def expected_nodes(spec: PilotSpec) -> tuple[Node, ...]:
-    """The most that a pilot may turn out to have, before its agents have looked."""
+    """The largest nodes that a pilot may turn out to have, for use until its agents have reported."""
     count = spec.nodes or 1
     if isinstance(spec.gpus, tuple):
         devices = len(spec.gpus)
@@ -49,6 +49,7 @@ def expected_nodes(spec: PilotSpec) -> tuple[Node, ...]:
 
 
 def nodes_of(pilot: Pilot) -> tuple[Node, ...]:
+    """The nodes of an Active pilot, or else the expected ones."""
     return pilot.nodes if pilot.state is State.ACTIVE else expected_nodes(pilot.spec)
 
 
@@ -127,6 +128,7 @@ def time_needed(unit: Unit, working_seconds: float) -> float:
 
 
 def format_size(size: int) -> str:
+    """A number of bytes as a user would write it, such as "1.5G"."""
     for power, suffix in ((40, "T"), (30, "G"), (20, "M"), (10, "K")):
         if size >= 1 << power:
             return f"{size / (1 << power):.4g}{suffix}"

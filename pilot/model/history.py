@@ -1,4 +1,4 @@
-"""A record's past states, packed into bytes: a million waiting units each carry one."""
+"""A record's past states, packed into bytes because a million waiting units each carry one."""
 
 import struct
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from operator import itemgetter
 
 from .states import FINAL, State
 
-# A state is stored as its place here, so a new one goes last.
+# A state is stored as its index here, so a new one goes last.
 _STORED = (
     *(State.PENDING_LAUNCH, State.LAUNCHING, State.PENDING_ACTIVE, State.ACTIVE, State.SCHEDULING, State.UNSCHEDULED),
     *(State.PENDING_INPUT_STAGING, State.STAGING_INPUT, State.PENDING_EXECUTION, State.ALLOCATING, State.EXECUTING),
@@ -26,9 +26,9 @@ def extended(history: bytes, state: State, time: float, entry: int) -> bytes:
 
 
 def steps(history: bytes, after_entry: int = -1) -> Iterator[tuple[State, float, int]]:
-    """The (state, time, journal entry) steps that later entries than `after_entry` made.
+    """Yield the (state, time, journal entry) steps that were made after the entry `after_entry`.
 
-    The times come from several clocks, and are evened out so that they never run backwards.
+    The times come from several clocks, and are adjusted so that they never run backwards.
     """
     latest = 0.0
     for code, time, entry in _STEP.iter_unpack(history):
@@ -44,8 +44,10 @@ def since_reopening(history: bytes) -> list[State]:
 
 
 def first_time(history: bytes) -> float | None:
+    """When the record entered its first state; None if it has no history."""
     return _STEP.unpack_from(history)[1] if history else None
 
 
 def last_time(history: bytes) -> float | None:
+    """When the record last changed state; None if it has no history."""
     return max(map(_TIME, _STEP.iter_unpack(history)), default=None)

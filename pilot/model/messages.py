@@ -9,7 +9,7 @@ from .records import Blob, Manager, Node, Outcome, Pilot, Place, ScalingRule, Se
 
 
 class Message(Struct, tag=True, array_like=True, gc=False):
-    pass
+    """The base of requests, reports and orders. A message's class name is stored as its tag."""
 
 
 # Requests, from clients.
@@ -22,33 +22,46 @@ class PutManager(Message):
 
 
 class SubmitPilots(Message):
+    """Launch these pilots."""
+
     pilots: list[Pilot]
 
 
 class CancelPilots(Message):
+    """Stop these pilots."""
+
     pilots: list[str]
     reason: str = "was cancelled"
 
 
 class AddPilots(Message):
+    """Let a UnitManager use these pilots."""
+
     manager: str
     pilots: list[str]
 
 
 class RemovePilots(Message):
+    """Take pilots from a UnitManager. Its units that run there finish with `drain`, and are cancelled without."""
+
     manager: str
     pilots: list[str]
     drain: bool = True
 
 
 class Autoscale(Message):
+    """Set a manager's scaling rule for one kind of pilot. None drops all its rules."""
+
     manager: str
     rule: ScalingRule | None
 
 
 class SubmitUnits(Message):
+    """Accept these units, all or none unless `background` is set."""
+
     units: list[Unit]
-    # Nobody waits for the answer: a parent may be submitted later, and what would be refused fails instead.
+    # In the background nobody waits for the answer. A parent may be submitted later, and a unit that would be
+    # refused fails instead.
     background: bool = False
     spawner: str | None = None  # the running unit that submits these
     derived: list[str] = field(default_factory=list)  # uids that are not random, and so may exist already
@@ -57,38 +70,48 @@ class SubmitUnits(Message):
 
 
 class CancelUnits(Message):
+    """Cancel units of a manager."""
+
     manager: str
     units: list[str] | None  # None for all
 
 
 class RetryUnits(Message):
-    units: list[Unit]  # what the client writes of each, changed or not
+    """Reopen units that have ended."""
+
+    units: list[Unit]  # with all the fields that the client writes, changed or not
 
 
 class Close(Message):
+    """Cancel every unit and pilot and close the Session. With `erase`, delete it afterwards."""
+
     erase: bool = False
 
 
 class Reopen(Message):
-    pass
+    """Let a closed Session take work again."""
 
 
 class StopLocalPilots(Message):
-    pass
+    """Cancel the pilots on the Session's home host, because its script was interrupted."""
 
 
 # Reports, from agents. Their times are on the agent's steady clock.
 
 
 class Hello(Message):
+    """An agent's first report, which describes its node and asks for a Grant."""
+
     pilot: str
-    node: Node  # its `epoch` is by the agent's own calendar clock
+    node: Node  # its `epoch` is by the agent's own wall clock
     nodes: int  # how many the pilot has
     time: float
     ends: float | None  # when it will stop running units
 
 
 class Started(Message):
+    """A unit's slots are booked and, if its order had work, it is running."""
+
     uid: str
     attempt: int
     time: float
@@ -96,7 +119,7 @@ class Started(Message):
 
 
 class Lending(Message):
-    """A running unit waits for others and gives up its cores meanwhile, or has them again."""
+    """A running unit gives up its cores while it waits for other units, or takes them back."""
 
     uid: str
     attempt: int
@@ -104,6 +127,8 @@ class Lending(Message):
 
 
 class Cause(IntEnum):
+    """Why a try ended."""
+
     SUCCEEDED = 0
     FAILED = 1
     CANCELED = 2
@@ -167,7 +192,7 @@ class Batch(Struct, frozen=True):
 
 
 class Grant(Message):
-    """This node is yours: orders follow."""
+    """Confirms that the agent serves its node. Other orders follow."""
 
     hosts: tuple[str, ...]  # of all the pilot's nodes
 
@@ -181,7 +206,10 @@ class Printed(Struct, frozen=True, array_like=True, gc=False):
 
 
 class Run(Message):
-    """Book slots and run. Without `work`, book them and report Started, until a Cancel or a Run with work follows."""
+    """Book slots for a unit and run it.
+
+    Without `work`, the agent books the slots, reports Started, and holds them until a Cancel or a Run with work.
+    """
 
     uid: str
     attempt: int
@@ -192,14 +220,16 @@ class Run(Message):
     work: Value | None
     inputs: tuple[Value | None, ...] = ()  # the results of its RESULT parents, in order
     ranks: int = 0  # on this node, if it spans nodes
-    places: tuple[Place, ...] = ()  # on all nodes, likewise
+    places: tuple[Place, ...] = ()  # on all nodes, if it spans nodes
     devices: tuple[tuple[str, ...], ...] = ()  # the GPU ids of each of `places`
     sources: dict[str, str] = {}  # the sandboxes of its FILE parents
-    resumed: bool = False  # after a checkpoint: its inputs are in place
+    resumed: bool = False  # It resumes from a checkpoint, so its input files are in place.
     printed: dict[int, Printed] = {}  # the positions in `inputs` that hold a command's stdout, not a pickle
 
 
 class Cancel(Message):
+    """Stop this try, or hand it back if it has not started."""
+
     uid: str
     attempt: int
 
@@ -212,6 +242,8 @@ class Recall(Message):
 
 
 class Stop(Message):
+    """Stop all units, report them, and exit."""
+
     reason: str
 
 
@@ -228,23 +260,25 @@ class Entry(Struct, omit_defaults=True):
     pilots: list[Pilot] = field(default_factory=list)
     units: list[Unit] = field(default_factory=list)
     writers: list[Writer] = field(default_factory=list)
-    garbage: list[Blob] = field(default_factory=list)  # blobs that nothing names any more
+    garbage: list[Blob] = field(default_factory=list)  # blobs that no record refers to any more
 
 
 class Role(IntEnum):
+    """The kind of process that sends a heartbeat."""
+
     SERVICE = 0
     AGENT = 1
     SCRIPT = 2
-    UNIT = 3  # a client inside a running unit: it does not keep pilots alive
+    UNIT = 3  # A client inside a running unit does not keep pilots alive.
 
 
 class Heartbeat(Struct, frozen=True, array_like=True):
-    """A sign of life, overwritten outside the journal."""
+    """Shows that a process is alive. The process overwrites it outside the journal, with a rising counter."""
 
     uid: str
     role: Role
     counter: int
     host: str
     pid: int
-    position: int = 0  # it needs no journal entry up to this one
+    position: int = 0  # The process no longer needs the journal up to this entry.
     features: tuple[str, ...] = ()  # values of `Feature` that a service has

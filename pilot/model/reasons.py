@@ -1,4 +1,4 @@
-"""Why a unit waits, worked out from records when it is asked: storing it would rewrite every waiting unit."""
+"""Works out from the records why a unit waits. Storing the reason would mean rewriting every waiting unit."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from enum import Enum
@@ -20,6 +20,8 @@ _AWAITED = {
 
 
 class DependencyStatus(Enum):
+    """Whether a dependency holds, may still come to hold, or never can."""
+
     MET = 0
     WAIT = 1
     NEVER = 2
@@ -45,6 +47,7 @@ def _has_started(unit: Unit) -> bool:
 
 
 def label(unit: Unit) -> str:
+    """The unit's uid and name, as messages give them."""
     return f"{unit.uid} ({unit.name})" if unit.name else unit.uid
 
 
@@ -60,12 +63,16 @@ def _too_short(unit: Unit, spec: PilotSpec, left: float | None) -> str | None:
 
 
 def rule_misfit(unit: Unit, rule: ScalingRule) -> str | None:
+    """Why the pilots of a scaling rule could not run the unit; None if they could."""
     nodes = rule.nodes or expected_nodes(rule.spec)
     return misfit(unit.needs, None, rule.spec, nodes) or _too_short(unit, rule.spec, None)
 
 
 def misfits(unit: Unit, manager: Manager, pilots: Iterable[Pilot], now: float | None) -> list[str] | None:
-    """None if a live or coming pilot could run the unit, or else each one's reason. Without `now`: when it was new."""
+    """Why each of the manager's live pilots and scaling rules cannot run the unit; None if one of them can.
+
+    Without `now`, each pilot is judged as if it had all of its time left.
+    """
     found = []
     for pilot in pilots:
         if pilot.live and manager.uid in pilot.serves:
@@ -83,6 +90,7 @@ def misfits(unit: Unit, manager: Manager, pilots: Iterable[Pilot], now: float | 
 
 
 def listed(reasons: list[str]) -> str:
+    """The first few reasons as one phrase."""
     return "; ".join(reasons[:3]) + (f"; and so on for {len(reasons) - 3} more" if len(reasons) > 3 else "")
 
 
@@ -103,7 +111,7 @@ def obstacle(unit: Unit, manager: Manager, pilots: Iterable[Pilot], now: float) 
 
 
 def crowded_out(unit: Unit, manager: Manager, pilots: Iterable[Pilot], blockers: Sequence[Unit]) -> str | None:
-    """Why a unit that fits a pilot can never start: `blockers` hold what it needs for as long as the wait lasts."""
+    """Why a unit that fits a pilot can never start, if running `blockers` hold what it needs until the wait ends."""
     pilots, blocker = list(pilots), None
     for rule in manager.rules:
         has_room = sum(pilot.live and pilot.rule == rule.uid for pilot in pilots) < rule.max_pilots
@@ -177,7 +185,7 @@ def why_stalled(
 
     `blockers` are running units that cannot end before the wait does.
     """
-    # A name that nobody has submitted may still come from a unit that is at work, or will be once its pilot is.
+    # A missing parent may still be submitted by a unit that is running, or that will run once its pilot is Active.
     busy = any(each.unfinished - each.waiting > each.lending for each in managers.values() if not each.hidden)
     busy = busy or any(each.live and each.serves and each.state is not State.ACTIVE for each in pilots.values())
     stuck: dict[str, str] = {}

@@ -46,12 +46,13 @@ class Profile(Struct, frozen=True, omit_defaults=True):
     estimated: bool = False
     stages_in: bool = False
     stages_out: bool = False
-    held_by: str | None = None  # a client: the unit runs nothing and holds its resources until that client leaves
+    held_by: str | None = None  # for a reservation, which runs nothing: the client that it lasts as long as
     requires: tuple[str, ...] = ()  # values of `Feature` that the service and the unit's agents must have
 
 
 @lru_cache(maxsize=1 << 16)
 def profile_of(encoded: bytes) -> Profile:
+    """Decode `Unit.profile`. The result is cached, since many units share a profile."""
     return msgspec.msgpack.decode(encoded, type=Profile)
 
 
@@ -62,10 +63,10 @@ class Need(IntEnum):
     FINAL = 1
     FAILED = 2
     STARTED = 3
-    RESULT = 4  # Done, and its result is an argument
-    FILE = 5  # Done, and one of its files is staged in
-    SAME_WORK = 6  # final; if Done, its outcome serves this unit too
-    SAME_NAME = 7  # final, like all that it needed so: a singleton names only the one before it
+    RESULT = 4  # The parent is Done, and its result is an argument.
+    FILE = 5  # The parent is Done, and one of its files is staged in.
+    SAME_WORK = 6  # The parent has the same cache key and has ended. If it is Done, its outcome is reused.
+    SAME_NAME = 7  # The parent has ended, and so have its own such parents. A singleton names only the latest.
 
 
 Edge: TypeAlias = tuple[str, Need]
@@ -88,9 +89,9 @@ class Assignment(Struct, array_like=True, gc=False):
     started: float | None = None
     unbooked: tuple[int, ...] = ()  # for a unit that spans nodes: those that have yet to confirm
     lending: bool = False
-    cancel: str | None = None  # the reason, once a cancel is asked for
+    cancel: str | None = None  # the reason, once a cancel has been requested
     recalled: bool = False
-    evicted: bool = False  # its pilot was removed without draining: cancel it if it turns out to have started
+    evicted: bool = False  # Its pilot was removed without draining, so it is cancelled if it has started.
 
 
 class Attempt(Struct, frozen=True, array_like=True, gc=False):
@@ -105,6 +106,8 @@ class Attempt(Struct, frozen=True, array_like=True, gc=False):
 
 
 class Outcome(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
+    """What a try produced. Large values are blobs."""
+
     exit_code: int | None = None
     cpu_time: float = 0.0
     peak_memory: int = 0
@@ -114,22 +117,24 @@ class Outcome(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False
     stdout_size: int = 0  # of the whole stream
     stderr_size: int = 0
     error: Value | None = None  # a function's pickled exception
-    dropped: bool = False  # the result was let go (`keep_result=False`)
+    dropped: bool = False  # The result was deleted because of `keep_result=False`.
 
 
 class Unit(Struct, array_like=True, omit_defaults=True, gc=False):
+    """A unit's record. The client writes what to run, and the service writes what has become of it."""
+
     uid: str
     manager: str
     profile: bytes  # an encoded Profile
     work: Value  # an encoded Work, which only agents and transfers read
     # The service writes these:
     state: State = State.SCHEDULING
-    entry: int = 0
+    entry: int = 0  # the journal entry that last changed the record
     history: bytes = b""
-    order: int = 0
-    rank: int = 0  # the age that it is queued by: that of the oldest unit that it continues
-    depth: int = 0
-    attempt: int = 0  # the fence: it rises with every order and transfer
+    order: int = 0  # its serial number in the Session
+    rank: int = 0  # Its age in the queue is the `order` of its oldest ancestor that was unfinished on submission.
+    depth: int = 0  # the length of the longest chain of such ancestors
+    attempt: int = 0  # This rises with every order and transfer, so that reports about earlier ones are ignored.
     pilot: str | None = None
     assignment: Assignment | None = None
     tries: int = 0
@@ -142,28 +147,31 @@ class Unit(Struct, array_like=True, omit_defaults=True, gc=False):
     estimate: float | None = None
     metadata: bytes | None = None  # JSON
     cache_key: str | None = None
-    # The service again, for the rarer turns:
+    # The service writes these too, for few units:
     reason: str | None = None
-    cause: str | None = None  # of a cancel: the uid at the root of the cascade, or CLOSED
+    cause: str | None = None  # for a cancelled unit, the uid at the root of the cascade, or CLOSED
     failures: int = 0
     losses: int = 0
-    suspect: bool = False  # it was queued on a pilot that died, and is now ordered only into free slots
+    suspect: bool = False  # It was queued on a pilot that died, and is now ordered only into free slots.
     resumes: str | None = None  # the pilot on which it checkpointed
     cached: bool = False
     sandbox: str | None = None  # of the unit that a cached outcome came from
 
     @property
     def needs(self) -> Profile:
+        """The decoded profile."""
         return profile_of(self.profile)
 
     @property
     def start_time(self) -> float | None:
+        """When the latest try started; None if it has not."""
         if self.assignment is not None:
             return self.assignment.started
         return self.attempts[-1].started if self.attempts else None
 
     @property
     def stop_time(self) -> float | None:
+        """When the unit ended; None if it has not."""
         return history.last_time(self.history) if self.state in FINAL else None
 
 
@@ -171,6 +179,8 @@ CLOSED = "close"
 
 
 class Kernel(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """How a named application is started on a resource."""
+
     executable: str
     environment: dict[str, str] = {}
     pre_exec: tuple[str, ...] = ()
@@ -180,7 +190,7 @@ class Kernel(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True
 class PilotSpec(Struct, frozen=True, omit_defaults=True):
     """A pilot description with its resource config applied."""
 
-    resource: str = "localhost"  # never a label
+    resource: str = "localhost"  # a URL or "localhost", never the name of a resource config
     cores: int | None = None
     memory: int | None = None
     gpus: int | tuple[str, ...] | None = None
@@ -202,7 +212,7 @@ class PilotSpec(Struct, frozen=True, omit_defaults=True):
     mpi_launch: tuple[str, ...] = ()
     user_id: str | None = None
     user_key: str | None = None
-    local: bool = True  # it runs on the Session's home host
+    local: bool = True  # whether it runs on the Session's home host
     origin: str | None = None  # a private file on the home host with the submitter's environment
     description: bytes = b"{}"  # as the user gave it, in JSON
 
@@ -232,6 +242,8 @@ class Ending(Struct, frozen=True):
 
 
 class Pilot(Struct, omit_defaults=True):
+    """A pilot's record."""
+
     uid: str
     manager: str | None  # its PilotManager; None if autoscaled
     spec: PilotSpec
@@ -246,24 +258,27 @@ class Pilot(Struct, omit_defaults=True):
     node_count: int = 1
     ends_at: float | None = None  # when it stops running units
     ending: Ending | None = None
-    kill: bool = False  # the launcher is to cancel it
-    useful: bool = False  # it has run a unit
-    refused: bool = False  # the launcher could not start it
+    kill: bool = False  # whether the launcher must cancel its job
+    useful: bool = False  # whether it has run a unit
+    refused: bool = False  # whether the launcher failed to start it
     reason: str | None = None
     log: str = ""  # the last lines of its agents' output, once it has ended
     rule: str | None = None  # the ScalingRule that made it
 
     @property
     def active_at(self) -> float | None:
+        """When it became Active; None if it has not."""
         return next((time for state, time, _ in history.steps(self.history) if state is State.ACTIVE), None)
 
     @property
     def live(self) -> bool:
-        """It runs units, or is on its way to."""
+        """Whether it runs units or is starting, and has not begun to end."""
         return self.state not in FINAL and self.ending is None
 
 
 class ScalingRule(Struct, omit_defaults=True):
+    """An autoscaler's settings and counts for one kind of pilot."""
+
     uid: str
     spec: PilotSpec
     max_pilots: int
@@ -277,6 +292,7 @@ class ScalingRule(Struct, omit_defaults=True):
 
     @property
     def can_launch(self) -> bool:
+        """Whether the rule has neither been stopped nor reached `max_total`."""
         return self.stopped is None and (self.max_total is None or self.launched < self.max_total)
 
 
@@ -289,7 +305,7 @@ class Manager(Struct, omit_defaults=True):
     input_transfer_workers: int = 2
     output_transfer_workers: int = 2
     raise_insufficient: bool = True
-    hidden: bool = False  # it holds reservations, not the user's units
+    hidden: bool = False  # A hidden manager holds reservations, not the user's units.
     entry: int = 0
     order: int = 0
     counts: dict[State, int] = field(default_factory=dict)
@@ -301,22 +317,27 @@ class Manager(Struct, omit_defaults=True):
 
     @property
     def unfinished(self) -> int:
+        """How many of its units have not ended."""
         return sum(count for state, count in self.counts.items() if state not in FINAL)
 
 
 class Session(Struct, omit_defaults=True):
+    """A Session's record."""
+
     uid: str
     created: float
     host: str  # where it was made
     folder: str  # its private folder on that host
     name: str | None = None
     entry: int = 0
-    serial: int = 0  # the last `order` given out
+    serial: int = 0  # the last `order` that was given to a record
     closed: bool = False
     erase: bool = False
 
 
 class Refusal(Struct, frozen=True, array_like=True):
+    """Why the service refused a batch. The client that wrote the batch raises this error."""
+
     batch: int
     error: str  # the name of a class in `errors`
     message: str

@@ -25,7 +25,9 @@ class Directive(Struct, frozen=True):
 
 
 class Settings(Struct, frozen=True):
-    folder: str = ""  # the submitter's
+    """How to run a unit. Apart from `folder`, the fields are those of its description."""
+
+    folder: str = ""  # the submitter's working directory
     executable: str | None = None
     arguments: tuple[str, ...] = ()
     environment: dict[str, str] = {}
@@ -47,6 +49,8 @@ class Settings(Struct, frozen=True):
 
 
 class Work(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
+    """A unit's settings and, if it is a function call, the pickled function and arguments."""
+
     settings: bytes  # Settings in ASCII JSON, which unlike MessagePack carries file names that are not UTF-8
     function: Value | None = None
     call: bytes = b""  # the pickled arguments
@@ -58,11 +62,13 @@ decode_work = msgspec.msgpack.Decoder(Work).decode
 
 
 def encode_settings(fields: dict[str, Any]) -> bytes:
+    """Encode fields of Settings so that equal values give equal bytes."""
     return _to_json(fields).encode()
 
 
 @lru_cache(maxsize=256)
 def settings_of(encoded: bytes) -> Settings:
+    """Decode `Work.settings`. The result is cached, since many units share their settings."""
     return msgspec.convert(json.loads(encoded), Settings)
 
 
