@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from pilot import IncorrectState
 from pilot.client.connection import peers
-from pilot.client.submit.drafts import Drafts
+from pilot.client.connection.outbox import Drafts
 from pilot.model.features import SUPPORTED, Feature
 from pilot.model.messages import Heartbeat, Role
 from pilot.model.records import Ending, Profile, Unit
