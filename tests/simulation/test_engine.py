@@ -61,7 +61,7 @@ def test_a_service_that_is_overtaken_in_mid_step_trims_no_orders_for_a_new_agent
         new.tidy()
         return read_beats()
 
-    monkeypatch.setattr(store.records, "beats", overtake)
+    monkeypatch.setattr(store.records, "heartbeats", overtake)
     assert old.step(1, tick=True) is None
     old.tidy(thorough=True)
     assert store.journal.orders("agent", 0)[1] == [m.Grant(("host",))]
