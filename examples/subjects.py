@@ -11,7 +11,7 @@ import sys
 
 import numpy as np
 
-from pilot import PilotManager, Session, UnitManager, task
+from pilot import PilotFields, PilotManager, Session, UnitManager, task
 
 
 @task(memory="300M", memory_limit="1G", keep_result=False)
@@ -36,7 +36,7 @@ def group(scans):
 
 count = int(sys.argv[1]) if len(sys.argv) > 1 else 40
 with Session() as session:
-    description = {"resource": "localhost", "memory": "1G", "gpus": ["0"], "slots_per_gpu": 2}
+    description: PilotFields = {"resource": "localhost", "memory": "1G", "gpus": ["0"], "slots_per_gpu": 2}
     UnitManager(session).add_pilots(PilotManager(session).submit_pilots(description))
     scans = [smooth.distribute(acquire.with_options(name=f"sub-{n:02d}").distribute(n)) for n in range(count)]
     print(f"{group.distribute(scans).result()} active voxels over {count} subjects (the signal has {16**3})")
