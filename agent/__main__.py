@@ -1,62 +1,29 @@
-"""`python -m pilot.agent TICKET`: the keeper, which forks the agent and ends every process that it leaves behind."""
+"""`python -m pilot.agent TICKET`: supervises one agent, and kills every process that the agent leaves behind."""
 
-import contextlib
-import os
-import signal
 import sys
-import time
+from functools import partial
 
 from pilot.system import linux
-from pilot.system.forks import run_and_exit
+from pilot.system.supervisor import run_child
 
-_STOP_GRACE = 8  # for an agent that was told to stop: enough to end its units and report
+_STOP_GRACE = 8  # seconds for an agent that was told to stop to end its units and report
 
 
-def keep(ticket: str) -> int:
+def supervise(ticket: str) -> int:
+    """Run the agent once, and return its exit code. A signal is given as a shell gives it, as 128 plus its number."""
     linux.adopt_orphans()
-    keeper_gone, keeper_alive = os.pipe()
-    signal.pthread_sigmask(signal.SIG_BLOCK, linux.STOP_SIGNALS)  # until both sides have their handlers
-    if (agent := os.fork()) == 0:
-        os.close(keeper_alive)
-        run_and_exit(lambda: _be_agent(ticket, keeper_gone))
-    told = False
-
-    def pass_on(number: int, _frame: object) -> None:
-        nonlocal told
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(agent, signal.SIGKILL if number == signal.SIGALRM else number)
-            os.kill(agent, signal.SIGCONT)
-        if not told:
-            told = True
-            signal.alarm(_STOP_GRACE)
-
-    for number in (*linux.STOP_SIGNALS, signal.SIGALRM):
-        signal.signal(number, pass_on)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, linux.STOP_SIGNALS)
-    while (ended := os.wait())[0] != agent:
-        pass
-    signal.pthread_sigmask(signal.SIG_BLOCK, (*linux.STOP_SIGNALS, signal.SIGALRM))
-    _end_descendants()
-    if (code := os.waitstatus_to_exitcode(ended[1])) < 0:
+    code = run_child(partial(_run_agent, ticket), forward=linux.STOP_SIGNALS, grace=_STOP_GRACE)
+    linux.kill_descendants()
+    if code < 0:
         print(f"The agent {linux.describe_exit(code)}.", file=sys.stderr)
     return code if code >= 0 else 128 - code
 
 
-def _be_agent(ticket: str, keeper_gone: int) -> int:
-    from .startup import run
+def _run_agent(ticket: str, supervisor_gone: int) -> int:
+    from .startup import run  # heavy, so only the child loads it
 
-    return run(ticket, keeper_gone)
-
-
-def _end_descendants() -> None:
-    with contextlib.suppress(ChildProcessError):
-        while True:
-            if os.waitpid(-1, os.WNOHANG)[0] == 0:
-                everyone = linux.processes()
-                children = [each for each in everyone if each.parent == os.getpid()]
-                linux.send_signal(linux.with_descendants(children, everyone), signal.SIGKILL)
-                time.sleep(0.005)
+    return run(ticket, supervisor_gone)
 
 
 if __name__ == "__main__":
-    sys.exit(keep(sys.argv[1]))
+    sys.exit(supervise(sys.argv[1]))

@@ -18,13 +18,13 @@ import pymongo
 from pymongo.errors import OperationFailure, PyMongoError
 
 from pilot.model.errors import DatabaseError
+from pilot.system import supervisor
 from pilot.system.state_folder import private_folder, write_private
 
 from .fetch import find_mongod, require_extra
 
 LOOPBACK = "127.0.0.1"
 
-_KEEPER = Path(__file__).with_name("supervisor.py")
 _USER = "pilot"
 _START_SECONDS = 120  # recovery after a crash can be slow on a network file system
 _STOP_SECONDS = 30
@@ -53,15 +53,15 @@ class Server:
         return f"mongodb://{address}/?authSource=admin&directConnection=true&tls=true{any_name}"
 
     def processes(self) -> tuple[list[psutil.Process], list[psutil.Process]]:
-        """The keepers and the mongods. A command line, unlike a pid file, cannot be stale or missing."""
-        keepers: list[psutil.Process] = []
+        """The supervisors and the mongods. A command line, unlike a pid file, cannot be stale or missing."""
+        supervisors: list[psutil.Process] = []
         mongods: list[psutil.Process] = []
         for pid in psutil.pids():
             with contextlib.suppress(psutil.Error):
                 process = psutil.Process(pid)
                 if process.uids().real == os.getuid() and self._key_option in (words := process.cmdline()):
-                    (keepers if str(self._failures) in words else mongods).append(process)
-        return keepers, mongods
+                    (supervisors if str(self._failures) in words else mongods).append(process)
+        return supervisors, mongods
 
     def prepare(self) -> Path:
         """Make what a first start lacks, and give the program to launch."""
@@ -99,10 +99,11 @@ class Server:
             "--quiet",
             "--slowms=10000",
         ]
-        keeper = [sys.executable, "-I", "-S", str(_KEEPER), str(self.log), str(self._failures), *command]
+        # Without site packages the supervisor stays small. `processes` knows it by the path of the failures file.
+        supervised = [sys.executable, "-I", "-S", supervisor.__file__, str(self.log), str(self._failures), *command]
         self._failures.unlink(missing_ok=True)
         nothing = subprocess.DEVNULL
-        subprocess.run(keeper, stdin=nothing, stdout=nothing, stderr=nothing, cwd="/", start_new_session=True)
+        subprocess.run(supervised, stdin=nothing, stdout=nothing, stderr=nothing, cwd="/", start_new_session=True)
 
     def wait_until_ready(self) -> None:
         """Return once the user can log in on loopback. Raise if the server keeps failing."""
@@ -127,7 +128,7 @@ class Server:
     def end(self) -> bool:
         """End the processes, and say whether there were any."""
         found = False
-        while any(processes := self.processes()):  # a keeper may have started a mongod meanwhile
+        while any(processes := self.processes()):  # a supervisor may have started a mongod meanwhile
             found = True
             for process in (*processes[0], *processes[1]):
                 _end(process)

@@ -1,73 +1,56 @@
-"""`python -m pilot.service FOLDER`: a tiny parent that keeps one Session's service running.
+"""`python -m pilot.service FOLDER`: supervises one Session's service, and restarts it when it dies.
 
-It imports next to nothing and forks, so the service starts in the time of one interpreter.
+The supervisor imports little and forks, so the service starts in the time of one interpreter.
 """
 
 import contextlib
 import os
-import select
 import signal
 import sys
 import threading
 import time
 from functools import partial
 
-from pilot.system.forks import run_and_exit
 from pilot.system.heartbeat import LEASE
+from pilot.system.supervisor import run_child
 
-_SETTLED_AFTER = 5  # seconds
-_TELL_AFTER, _GIVE_UP_AFTER = 3, 10  # crashes in a row
-_FAILING = "service.failing"  # while this file is there, clients end their waits
+_HEALTHY_AFTER = 5  # seconds
+_REPORT_AFTER, _GIVE_UP_AFTER = 3, 10  # crashes in a row
+_FAILING = "service.failing"  # while this file exists, clients end their waits with an error
 
 
 def supervise(folder: str) -> None:
+    """Restart the service until it exits cleanly, its folder is deleted, or it has crashed too often in a row."""
     crashes, failing = 0, os.path.join(folder, _FAILING)
+
+    def clear_failure(age: int) -> None:
+        if age == _HEALTHY_AFTER:
+            with contextlib.suppress(OSError):
+                os.unlink(failing)
+
     while crashes < _GIVE_UP_AFTER and os.path.isdir(folder):
         began = time.monotonic()
-        parent_gone, parent_alive = os.pipe()
-        child_gone, child_alive = os.pipe()
-        if (pid := os.fork()) == 0:
-            for descriptor in (parent_alive, child_gone):
-                os.close(descriptor)
-            run_and_exit(partial(_serve, folder, parent_gone))
-        os.close(parent_gone)
-        os.close(child_alive)
-        status = _wait(pid, child_gone, failing)
-        os.close(parent_alive)
-        os.close(child_gone)
-        if status == 0:
+        # A paused service can be killed safely, since the next one carries on from the journal.
+        code = run_child(partial(_run_service, folder), kill_paused_after=LEASE, every_second=clear_failure)
+        if code == 0:
             return
-        crashes = crashes + 1 if status > 0 and time.monotonic() - began < 60 else 0
+        crashes = crashes + 1 if code > 0 and time.monotonic() - began < 60 else 0
         with contextlib.suppress(OSError):  # the disk may be full
-            os.write(2, f"{time.ctime()} The service ended with status {status}; restarting it\n".encode())
-            if crashes >= _TELL_AFTER:
+            os.write(2, f"{time.ctime()} The service ended with status {code}; restarting it\n".encode())
+            if crashes >= _REPORT_AFTER:
                 os.close(os.open(failing, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600))
         time.sleep(0.3 * crashes)
 
 
-def _wait(pid: int, gone: int, failing: str) -> int:
-    """The service's exit status. One that stays paused is killed, since a new one can take over."""
-    age = paused = 0
-    while not select.select([gone], [], [], 1)[0]:
-        if (age := age + 1) == _SETTLED_AFTER:
-            with contextlib.suppress(OSError):
-                os.unlink(failing)
-        stopped = os.waitid(os.P_PID, pid, os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT)
-        paused = paused + 1 if stopped is not None else 0
-        if paused >= LEASE:
-            os.kill(pid, signal.SIGKILL)
-            break
-    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-
-
-def _serve(folder: str, parent_gone: int) -> int:
-    def replace_parent() -> None:
-        os.read(parent_gone, 1)
-        signal.setitimer(signal.ITIMER_REAL, 0)  # it would outlive the exec, and its handler would not
+def _run_service(folder: str, supervisor_gone: int) -> int:
+    def replace_supervisor() -> None:
+        """When the supervisor dies, this process becomes the new one and forks a new service."""
+        os.read(supervisor_gone, 1)
+        signal.setitimer(signal.ITIMER_REAL, 0)  # a timer would outlive the exec, but its handler would not
         os.execv(sys.executable, sys.orig_argv)
 
-    threading.Thread(target=replace_parent, daemon=True).start()
-    from .startup import serve
+    threading.Thread(target=replace_supervisor, daemon=True).start()
+    from .startup import serve  # heavy, so only the child loads it
 
     serve(folder)
     return 0
@@ -75,5 +58,5 @@ def _serve(folder: str, parent_gone: int) -> int:
 
 if __name__ == "__main__":
     if os.getsid(0) == os.getpid() and os.environ.pop("PILOT_DETACH", "") != "" and os.fork():
-        os._exit(0)  # so that the script has no child to reap
+        os._exit(0)  # the script that started this process is then left with no child to reap
     supervise(sys.argv[1])

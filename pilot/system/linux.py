@@ -95,6 +95,17 @@ def send_signal(targets: Iterable[Process], number: int) -> None:
             os.kill(process.pid, number)
 
 
+def kill_descendants() -> None:
+    """Kill and reap every descendant of this process. Call `adopt_orphans` first, or some may escape."""
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            if os.waitpid(-1, os.WNOHANG)[0] == 0:
+                everyone = processes()
+                children = [each for each in everyone if each.parent == os.getpid()]
+                send_signal(with_descendants(children, everyone), signal.SIGKILL)
+                time.sleep(0.005)
+
+
 def describe_exit(code: int) -> str:
     """An exit code, or minus a signal's number, as a phrase."""
     if code >= 0:

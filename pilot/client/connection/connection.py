@@ -20,7 +20,7 @@ from pilot.model.errors import DatabaseError, DoesNotExist, IncorrectState, Stal
 from pilot.model.messages import Heartbeat, Request, RetryUnits, Role, SubmitUnits
 from pilot.model.records import Blob, Pilot, Unit, Value
 from pilot.model.states import FINAL
-from pilot.service import startup
+from pilot.service import control
 from pilot.store.address import Address
 from pilot.store.session_store import SessionStore
 from pilot.system.heartbeat import HEARTBEAT_INTERVAL
@@ -111,7 +111,7 @@ class Connection(Generic[U, P]):
     @property
     def service_failure(self) -> str | None:
         """Why the service has failed to run since this connection was opened, if it has."""
-        return startup.failure(Path(self.mirror.session.folder), self._opened)
+        return control.failure(Path(self.mirror.session.folder), self._opened)
 
     def new_unit_uid(self) -> str:
         return f"unit.{self.uid}.{next(self._serial):06d}"
@@ -325,7 +325,7 @@ class Connection(Generic[U, P]):
             if not heartbeats or now - self._service_seen > _REMOTE_SERVICE_TIMEOUT:
                 self._started_at = now
                 try:
-                    startup.start(self.folder, startup.Ticket(self.address, self.store.uid, self._service))
+                    control.start(self.folder, control.Ticket(self.address, self.store.uid, self._service))
                 except OSError as error:
                     raise DatabaseError(
                         f"The Session's service cannot be started: {error}. Check $PILOT_HOME and its free disk space."
