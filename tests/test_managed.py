@@ -76,7 +76,7 @@ def test_it_is_private(folder):
     url = control.start()
     parts = urlsplit(url)
     add_note(url)
-    [keeper], [server] = Server(folder).processes()
+    [supervisor], [server] = Server(folder).processes()
     assert [c.laddr for c in server.net_connections() if c.status == "LISTEN"] == [("127.0.0.1", parts.port)]
     assert not server.net_connections("unix")
     with pytest.raises(OperationFailure, match="auth"):
@@ -88,7 +88,7 @@ def test_it_is_private(folder):
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
     assert {stat.S_IMODE((folder / name).stat().st_mode) for name in ("password", "key", "server.pem")} == {0o600}
     shown = [(folder / "mongod.log").read_text(), control.status(), control.remote_access(expose=False)]
-    shown += [(process.cmdline(), process.environ()) for process in (keeper, server)]
+    shown += [(process.cmdline(), process.environ()) for process in (supervisor, server)]
     assert parts.password not in repr(shown)
     assert (folder / "key").read_text().strip() not in repr(shown)
 
@@ -105,8 +105,8 @@ def test_racing_starts_share_one_server_that_outlives_them(folder):
     command = [sys.executable, "-c", PRELUDE + "print(managed.start())"]
     with ThreadPoolExecutor() as pool:
         [url] = set(pool.map(lambda _: subprocess.check_output(command, text=True).strip(), range(4)))
-    [keeper], [_] = Server(folder).processes()
-    assert os.getsid(keeper.pid) != os.getsid(0)
+    [supervisor], [_] = Server(folder).processes()
+    assert os.getsid(supervisor.pid) != os.getsid(0)
     assert add_note(url) == 1
 
 
@@ -118,14 +118,14 @@ def test_it_comes_back_from_kills_with_its_data(folder):
     wait_for(lambda: (now := control.status()).state == "running" and now.pid != first, control.status)
     assert add_note(url) == 2
 
-    [keeper], _ = Server(folder).processes()
-    keeper.kill()
-    wait_for(lambda: not Server(folder).processes()[0], lambda: "The keeper lives")
+    [supervisor], _ = Server(folder).processes()
+    supervisor.kill()
+    wait_for(lambda: not Server(folder).processes()[0], lambda: "The supervisor lives")
     assert control.start() == url
-    [keeper], [server] = Server(folder).processes()
-    assert server.parent() == keeper
+    [supervisor], [server] = Server(folder).processes()
+    assert server.parent() == supervisor
 
-    keeper.kill()  # as when the host goes down
+    supervisor.kill()  # as when the host goes down
     server.kill()
     wait_for(lambda: control.status().state == "stopped", control.status)
     assert control.start() == url

@@ -20,6 +20,8 @@ LOG_BYTES = 8192
 
 
 class Launch(NamedTuple):
+    """A request to start one pilot: the uids of its Session and itself, its description, and the store's address."""
+
     session: str
     pilot: str
     spec: PilotSpec
@@ -39,6 +41,8 @@ class AgentTicket(msgspec.Struct):
 
 
 class JobState(Enum):
+    """What a launcher knows of a job. Report GONE only when sure, since the job's units then run elsewhere."""
+
     PENDING = "pending"
     RUNNING = "running"
     GONE = "gone"  # for certain, with all its processes
@@ -46,22 +50,25 @@ class JobState(Enum):
 
 
 class JobStatus(NamedTuple):
+    """The result of `Launcher.status`. `reason` tells the user why the job waits or has ended."""
+
     state: JobState
     reason: str | None = None
     crashed: bool = False  # a part of it died, even if the rest were then stopped in good order
 
 
 class Launcher(ABC):
-    """One pilot's launcher. It runs on a thread of its own and may block, but never without a timeout.
+    """Starts, watches and stops one pilot. It runs on a thread of its own and may block, but never without a timeout.
 
     A new service makes a new launcher for a running pilot, so all that it needs must follow from `launch` and the job.
     """
 
     local: ClassVar[bool] = False  # its agents run on this host, so SQLite serves them
-    batch: ClassVar[bool] = False  # a queue takes the job or refuses it
-    poll_interval: float = 5.0
+    batch: ClassVar[bool] = False  # it submits to a batch queue, which may refuse the job
+    poll_interval: float = 5.0  # seconds between calls of `status`
 
     def __init__(self, launch: Launch) -> None:
+        """Keep `launch` as `self.request`. Start nothing here: a launcher is also made just to call `shell`."""
         self.request = launch
 
     @abstractmethod
@@ -70,14 +77,15 @@ class Launcher(ABC):
 
     @abstractmethod
     def find(self) -> str | None:
-        """The job that carries this pilot's tag; None if there is none. Raise if that cannot be told."""
+        """The job tagged with this pilot's uid, or None if there is none. Raise if that cannot be found out."""
 
     @abstractmethod
-    def status(self, job: str) -> JobStatus: ...
+    def status(self, job: str) -> JobStatus:
+        """The state of the job that `launch` or `find` named. Return UNKNOWN if it cannot be asked for now."""
 
     @abstractmethod
     def cancel(self, job: str) -> None:
-        """Have the job end. Called repeatedly until it is gone."""
+        """Ask the job to end. This is called repeatedly until `status` reports GONE."""
 
     def root(self) -> str:
         """The absolute path, on the pilot's host, of the folder for this Session's sandboxes."""
@@ -96,13 +104,14 @@ class Launcher(ABC):
             return ""
 
     def close(self) -> None:  # noqa: B027
-        """Let go of what this object holds. The job is not affected."""
+        """Release this object's connections and threads. The job is not affected."""
 
     def origin(self) -> SubmitEnvironment:
+        """The environment variables and CPU affinity of the script that submitted the pilot."""
         return SubmitEnvironment.load(self.request.spec.origin)
 
     def shell(self) -> list[str] | None:
-        """The words that go before one shell line to run it on the pilot's side; None if that has this host's files."""
+        """A command such as `["ssh", host]` that runs a shell line on the pilot's host; None if files are shared."""
         return None
 
     def set_up(self) -> str:
@@ -115,7 +124,10 @@ class Launcher(ABC):
         return "\n".join([*lines, f"export PILOT_ID={shlex.quote(self.request.pilot)}"])
 
     def bootstrap(self, ticket: str, prologue: str = "", prefix: str = "", python: str | None = None) -> str:
-        """A bash script: the set-up lines, `prologue`, then the agent behind `prefix`. `python` is a shell word."""
+        """A bash script that runs `set_up`, then `prologue`, and then the agent with the ticket file at `ticket`.
+
+        `prefix` goes before the agent's command, as `srun` does. `python` is the interpreter, quoted for the shell.
+        """
         python = python or shlex.quote(self.request.spec.python or sys.executable)
         # -P keeps the working folder, where users have their own agent.py, off the module path.
         return f"{self.set_up()}\n{prologue}\nexec {prefix} {python} -P -m pilot.agent {shlex.quote(ticket)}\n"

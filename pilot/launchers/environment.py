@@ -18,17 +18,17 @@ class SubmitEnvironment(NamedTuple):
 
     @classmethod
     def capture(cls, store: Address | None = None) -> "SubmitEnvironment":
-        """This process's, without the store's password and without the marks of a unit that it may run in."""
+        """This process's, without the store's password and without the variables of a unit that it may run in."""
         kept = {name: value for name, value in os.environ.items() if name not in (*SECRET_VARIABLES, *UNIT_VARIABLES)}
         if store is not None and store.conceal(store.url) != store.url:
             kept = {name: value for name, value in kept.items() if store.url not in value}
-        if path := kept.get("PYTHONPATH"):  # what is started from it has another working folder
+        if path := kept.get("PYTHONPATH"):  # the processes that get it have another working folder
             kept["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, path.split(os.pathsep)))
         return cls(kept, linux.affinity())
 
     @classmethod
     def load(cls, path: str | None) -> "SubmitEnvironment":
-        """The saved one; or this process's, if it was saved on another host."""
+        """The environment saved at `path`, or this process's if that file is not on this host."""
         try:
             return cls(*pickle.loads(Path(path).read_bytes())) if path else cls.capture()
         except OSError:

@@ -41,22 +41,22 @@ class LocalLauncher(Launcher):
     def status(self, job: str) -> JobStatus:
         if job.rsplit(" ", 2)[0] != socket.gethostname():
             return JobStatus(JobState.UNKNOWN)
-        if self._keeper(job) is not None:
+        if self._supervisor(job) is not None:
             return JobStatus(JobState.RUNNING)
         code = self._child.wait() if self._child is not None else None
-        if left := self._tagged():  # the keeper, which ends what its agent leaves, was itself killed
+        if left := self._tagged():  # the supervisor, which ends what its agent leaves, was itself killed
             linux.send_signal(linux.with_descendants(left, linux.processes()), signal.SIGKILL)
             return JobStatus(JobState.RUNNING)
-        if code and code > 128:  # the keeper passes on its agent's signal as a shell would
+        if code and code > 128:  # the supervisor passes on its agent's signal as a shell would
             code = 128 - code
         return JobStatus(JobState.GONE, f"its agent {linux.describe_exit(code)}" if code else None)
 
     def cancel(self, job: str) -> None:
-        if (keeper := self._keeper(job)) is not None:
-            linux.send_signal([keeper], signal.SIGTERM)
-            linux.send_signal([keeper], signal.SIGCONT)
+        if (supervisor := self._supervisor(job)) is not None:
+            linux.send_signal([supervisor], signal.SIGTERM)
+            linux.send_signal([supervisor], signal.SIGCONT)
 
-    def _keeper(self, job: str) -> linux.Process | None:
+    def _supervisor(self, job: str) -> linux.Process | None:
         return next((each for each in linux.processes([int(job.rsplit(" ", 2)[1])]) if _job(each) == job), None)
 
     def _tagged(self) -> list[linux.Process]:
@@ -66,5 +66,5 @@ class LocalLauncher(Launcher):
 
 
 def _job(process: linux.Process) -> str:
-    """The start time tells the process from a later one with its id."""
+    """The job's name. The start time distinguishes the process from a later one with the same id."""
     return f"{socket.gethostname()} {process.pid} {process.started:.2f}"

@@ -46,8 +46,8 @@ class RemoteAccess:
 
 
 @dataclass(frozen=True)
-class _Claim:
-    """Which host may run the server. It lasts until `stop()`, and so outlives a crash of that host."""
+class _Owner:
+    """The host that may run the server. It stays the owner until `stop()`, even if it crashes."""
 
     host: str
     exposed: bool
@@ -81,98 +81,98 @@ def stop() -> bool:
     """Stop the server, keep its data, and leave it for any host to start. False if it was not running."""
     server = _server()
     with _exclusive(server):
-        claim = _read_claim(server)
-        if claim and not claim.is_ours:
-            raise _held_elsewhere(server, claim, "Run `pilot db stop` there.")
+        owner = _read_owner(server)
+        if owner and not owner.is_ours:
+            raise _held_elsewhere(server, owner, "Run `pilot db stop` there.")
         was_running = server.end()
-        _claim_file(server).unlink(missing_ok=True)
+        _owner_file(server).unlink(missing_ok=True)
         return was_running
 
 
 def status() -> Status:
     server = _server()
-    claim = _read_claim(server)
-    keepers, mongods = server.processes() if claim and claim.is_ours else ([], [])
-    if claim is None or (claim.is_ours and not keepers and not mongods):
+    owner = _read_owner(server)
+    supervisors, mongods = server.processes() if owner and owner.is_ours else ([], [])
+    if owner is None or (owner.is_ours and not supervisors and not mongods):
         return Status("stopped", server.folder)
-    answers = (claim.is_ours or claim.exposed) and server.answers(claim.route)
+    answers = (owner.is_ours or owner.exposed) and server.answers(owner.route)
     pid = mongods[0].pid if mongods else None
-    return Status("running" if answers else "unreachable", server.folder, claim.host, server.port, claim.exposed, pid)
+    return Status("running" if answers else "unreachable", server.folder, owner.host, server.port, owner.exposed, pid)
 
 
 def url() -> str:
     """The URL of the running server, password included. It starts nothing."""
     server = _server()
-    claim = _read_claim(server)
-    if claim and not claim.is_ours:
-        _reach(server, claim)
-    elif claim is None or not any(server.processes()):
+    owner = _read_owner(server)
+    if owner and not owner.is_ours:
+        _require_reachable(server, owner)
+    elif owner is None or not any(server.processes()):
         raise IncorrectState(f"The managed database in {server.folder} is not running. Run `pilot db start`.")
-    return _url(server, claim)
+    return _url(server, owner)
 
 
 def _server() -> Server:
     return Server((home() / "mongodb").resolve())
 
 
-def _url(server: Server, claim: _Claim) -> str:
-    return with_authority(server.url(claim.route), server.authority)
+def _url(server: Server, owner: _Owner) -> str:
+    return with_authority(server.url(owner.route), server.authority)
 
 
-def _ensure(server: Server, expose: bool) -> _Claim:
+def _ensure(server: Server, expose: bool) -> _Owner:
     with _exclusive(server):
-        fresh = _write_claim(server, _Claim(socket.gethostname(), exposed=False), replace=False)
-        claim = _read_claim(server)
-        if claim is None:
+        fresh = _write_owner(server, _Owner(socket.gethostname(), exposed=False), replace=False)
+        owner = _read_owner(server)
+        if owner is None:
             raise DatabaseError("Another host is stopping the managed database. Try again.")
-        if not claim.is_ours:
-            _reach(server, claim)
-            return claim
-        wanted = _Claim(claim.host, claim.exposed or expose)
-        keepers, _ = server.processes()
-        if keepers and wanted == claim:
+        if not owner.is_ours:
+            _require_reachable(server, owner)
+            return owner
+        wanted = _Owner(owner.host, owner.exposed or expose)
+        supervisors, _ = server.processes()
+        if supervisors and wanted == owner:
             server.wait_until_ready()
-            return claim
+            return owner
         try:
             _restart(server, wanted)
         except Exception:
-            if keepers:  # its local clients still need it
-                _restart(server, claim)
+            if supervisors:  # its local clients still need it
+                _restart(server, owner)
             else:
                 server.end()
                 if fresh:
-                    _claim_file(server).unlink()
+                    _owner_file(server).unlink()
             raise
         return wanted
 
 
-def _restart(server: Server, claim: _Claim) -> None:
+def _restart(server: Server, owner: _Owner) -> None:
     mongod = server.prepare()
     server.end()
-    _write_claim(server, claim, replace=True)
-    server.launch(mongod, claim.exposed)
+    _write_owner(server, owner, replace=True)
+    server.launch(mongod, owner.exposed)
     server.wait_until_ready()
 
 
-def _reach(server: Server, claim: _Claim) -> None:
-    if not claim.exposed:
+def _require_reachable(server: Server, owner: _Owner) -> None:
+    if not owner.exposed:
         raise _held_elsewhere(
-            server, claim, "It listens only there: work there, or run `pilot db start --expose` there."
+            server, owner, "It listens only there: work there, or run `pilot db start --expose` there."
         )
-    if not server.answers(claim.host):
-        raise _held_elsewhere(server, claim, "It does not answer from here: work there, or run `pilot db stop` there.")
+    if not server.answers(owner.host):
+        raise _held_elsewhere(server, owner, "It does not answer from here: work there, or run `pilot db stop` there.")
 
 
-def _held_elsewhere(server: Server, claim: _Claim, advice: str) -> DatabaseError:
+def _held_elsewhere(server: Server, owner: _Owner, advice: str) -> DatabaseError:
     return DatabaseError(
-        f"The managed database in {server.folder} belongs to the host {claim.host!r}. {advice} "
-        f"If that host is down or was renamed, and no mongod uses the folder, delete {_claim_file(server)}."
+        f"The managed database in {server.folder} belongs to the host {owner.host!r}. {advice} "
+        f"If that host is down or was renamed, and no mongod uses the folder, delete {_owner_file(server)}."
     )
 
 
 @contextlib.contextmanager
 def _exclusive(server: Server) -> Iterator[None]:
-    """Exclude this host's other callers. Cluster file systems often lock per host, so the claim excludes the rest."""
+    """Exclude this host's other callers. Cluster file systems often lock per host; the owner file excludes others."""
     try:
         with open(private_folder(server.folder) / "lock", "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
@@ -184,25 +184,25 @@ def _exclusive(server: Server) -> Iterator[None]:
         raise DatabaseError(f"Cannot use {server.folder}: {error}. Set PILOT_HOME to another folder.") from error
 
 
-def _claim_file(server: Server) -> Path:
+def _owner_file(server: Server) -> Path:
     return server.folder / "host"
 
 
-def _read_claim(server: Server) -> _Claim | None:
+def _read_owner(server: Server) -> _Owner | None:
     try:
-        return _Claim(**json.loads(os.readlink(_claim_file(server))))
+        return _Owner(**json.loads(os.readlink(_owner_file(server))))
     except FileNotFoundError:
         return None
 
 
-def _write_claim(server: Server, claim: _Claim, replace: bool) -> bool:
-    """The claim is the text of a symbolic link, which is made whole or not at all, also over NFS."""
-    path = _claim_file(server)
-    draft = path.with_name(f".host-{claim.host}")
+def _write_owner(server: Server, owner: _Owner, replace: bool) -> bool:
+    """The owner is stored as the text of a symbolic link, which is made whole or not at all, also over NFS."""
+    path = _owner_file(server)
+    draft = path.with_name(f".host-{owner.host}")
     if replace:
         draft.unlink(missing_ok=True)
     try:
-        os.symlink(json.dumps(asdict(claim)), draft if replace else path)
+        os.symlink(json.dumps(asdict(owner)), draft if replace else path)
     except FileExistsError:
         return False
     if replace:

@@ -1,4 +1,4 @@
-"""The files and processes of the managed MongoDB. `managed.py` decides when they start and stop."""
+"""The files and processes of the managed MongoDB. `control.py` decides when they start and stop."""
 
 import contextlib
 import json
@@ -64,7 +64,7 @@ class Server:
         return supervisors, mongods
 
     def prepare(self) -> Path:
-        """Make what a first start lacks, and give the program to launch."""
+        """Create any missing certificates, secrets and folders, and return the path of `mongod`."""
         certificate = self.folder / "server.pem"
         if not (self.authority.exists() and certificate.exists()):
             require_extra("cryptography", "A managed database")
@@ -162,7 +162,7 @@ class Server:
         return pymongo.MongoClient(with_authority(self.url(host), self.authority), **{"timeoutMS": 3000, **options})
 
     def _listens(self) -> bool:
-        """A cheap look first: after a refusal, pymongo waits half a second."""
+        """Whether the port is open. This is asked first, since PyMongo waits half a second after a refusal."""
         with socket.socket() as probe:
             probe.settimeout(1)
             return probe.connect_ex((LOOPBACK, self.port)) == 0

@@ -54,7 +54,10 @@ def unit_item(name: str, target: str, sandbox: str, root: str, cwd: str | None =
 
 
 class LocalStager:
-    """`owner` and `attempt` name its drafts, so that it can clear away those of a killed predecessor."""
+    """Applies staging actions on this host. With `durable`, copies are synced to disk before they are renamed.
+
+    `owner` and `attempt` name its temporary files, so that it can remove those that a killed earlier try left.
+    """
 
     def __init__(self, owner: str | None = None, attempt: int = 0, durable: bool = False) -> None:
         self._owner, self._attempt = owner or os.urandom(8).hex(), attempt
@@ -66,9 +69,9 @@ class LocalStager:
             if os.path.exists(item.source):
                 {Action.LINK: self._link, Action.MOVE: self._move}.get(action, self._copy)(item)
             elif item.optional:
-                with self._draft(target := _landing(item, False)) as draft:
-                    open(draft, "x").close()
-                    os.replace(draft, target)
+                with self._temporary(target := _final_path(item, False)) as temporary:
+                    open(temporary, "x").close()
+                    os.replace(temporary, target)
             else:
                 os.stat(item.source)
         except OSError as error:
@@ -79,56 +82,56 @@ class LocalStager:
             raise StagingError(f"cannot {action.lower()} {item.source!r} to {item.destination!r}: {why}") from None
 
     def _copy(self, item: Item) -> None:
-        target = _landing(item, os.path.isdir(item.source))
+        target = _final_path(item, os.path.isdir(item.source))
         if not _is_itself(item.source, target):
-            with self._draft(target) as draft:
-                self._fill(item.source, draft, os.path.basename(draft), ())
-                self._publish(draft, target)
+            with self._temporary(target) as temporary:
+                self._copy_tree(item.source, temporary, os.path.basename(temporary), ())
+                self._publish(temporary, target)
 
     def _link(self, item: Item) -> None:
         target = item.destination
         if os.path.isdir(target) and not os.path.islink(target) and not _is_itself(item.source, target):
             target = os.path.join(target, item.name)
         if not _is_itself(item.source, target):
-            with self._draft(target, beside=True) as draft:
-                os.symlink(item.source, draft)
-                os.replace(draft, target)
+            with self._temporary(target, beside=True) as temporary:
+                os.symlink(item.source, temporary)
+                os.replace(temporary, target)
 
     def _move(self, item: Item) -> None:
         source = item.source.rstrip("/")
-        target = _landing(item, os.path.isdir(source))
+        target = _final_path(item, os.path.isdir(source))
         if _is_itself(source, target):
             return
         os.makedirs(os.path.dirname(target), exist_ok=True)
-        if os.path.islink(source):  # what it points to is not ours to take
+        if os.path.islink(source):  # the link's target stays where it is
             self._copy(item)
             os.unlink(source)
         else:
             self._publish(source, target)
 
-    def _fill(self, source: str, draft: str, skipped: str, above: tuple[os.stat_result, ...]) -> None:
+    def _copy_tree(self, source: str, temporary: str, skipped: str, above: tuple[os.stat_result, ...]) -> None:
         found = os.stat(source)
         if stat.S_ISDIR(found.st_mode):
             if any(os.path.samestat(found, each) for each in above):
                 raise OSError(errno.ELOOP, "a link leads back to a folder that holds it", source)
-            names = [name for name in os.listdir(source) if name != skipped]  # the draft may lie within the source
-            os.mkdir(draft, 0o700)
+            names = [name for name in os.listdir(source) if name != skipped]  # the temporary may lie within the source
+            os.mkdir(temporary, 0o700)
             for name in names:
                 if os.path.isfile(path := os.path.join(source, name)) or os.path.isdir(path):
-                    self._fill(path, os.path.join(draft, name), skipped, (*above, found))
+                    self._copy_tree(path, os.path.join(temporary, name), skipped, (*above, found))
         elif stat.S_ISREG(found.st_mode):
-            shutil.copyfile(source, draft)
+            shutil.copyfile(source, temporary)
             if self._durable:
-                with open(draft, "rb") as file:
+                with open(temporary, "rb") as file:
                     os.fsync(file.fileno())
         else:
             raise OSError(errno.EINVAL, "it is neither a file nor a folder")
         with contextlib.suppress(PermissionError):  # some file systems have no modes
-            os.chmod(draft, found.st_mode & 0o777 | stat.S_IWUSR)
-            os.utime(draft, ns=(found.st_atime_ns, found.st_mtime_ns))
+            os.chmod(temporary, found.st_mode & 0o777 | stat.S_IWUSR)
+            os.utime(temporary, ns=(found.st_atime_ns, found.st_mtime_ns))
 
     def _publish(self, whole: str, target: str) -> None:
-        """Give something complete its final name."""
+        """Rename a complete file or folder to `target`, or merge a folder into an existing one."""
         mergeable = os.path.isdir(whole) and not os.path.islink(whole)
         if not (mergeable and os.path.isdir(target)):
             try:
@@ -146,19 +149,19 @@ class LocalStager:
         os.rmdir(whole)
 
     @contextlib.contextmanager
-    def _draft(self, target: str, beside: bool = False) -> Iterator[str]:
+    def _temporary(self, target: str, beside: bool = False) -> Iterator[str]:
         """A free name on the target's file system."""
         folder = target if os.path.isdir(target) and not beside else os.path.dirname(target)
         _make_folder(folder)
-        draft = f"{folder}/.pilot-{self._owner}-{self._attempt}.part"
+        temporary = f"{folder}/.pilot-{self._owner}-{self._attempt}.part"
         if self._attempt:
-            with contextlib.suppress(OSError):  # renamed first: if its writer still lives, it must fail, not finish
-                os.rename(f"{folder}/.pilot-{self._owner}-{self._attempt - 1}.part", draft)
-                remove(draft)
+            with contextlib.suppress(OSError):  # the rename makes a writer that still runs fail, not finish
+                os.rename(f"{folder}/.pilot-{self._owner}-{self._attempt - 1}.part", temporary)
+                remove(temporary)
         try:
-            yield draft
+            yield temporary
         finally:
-            remove(draft)
+            remove(temporary)
 
 
 def remove(path: str) -> None:
@@ -174,11 +177,11 @@ def remove(path: str) -> None:
 def _make_folder(path: str) -> None:
     try:
         os.makedirs(path, exist_ok=True)
-    except FileNotFoundError:  # an agent found a parent empty, and removed it under us
+    except FileNotFoundError:  # an agent found a parent empty, and removed it meanwhile
         os.makedirs(path, exist_ok=True)
 
 
-def _landing(item: Item, is_folder: bool) -> str:
+def _final_path(item: Item, is_folder: bool) -> str:
     target = item.destination
     if os.path.basename(target) in (".", ".."):
         _make_folder(target)

@@ -1,4 +1,4 @@
-"""Files on either side of an ssh connection. The far side needs only bash, tar and the GNU file tools."""
+"""Copies files to, from and on other hosts over SSH. The remote host needs only bash, tar and the GNU file tools."""
 
 import contextlib
 import os
@@ -19,14 +19,14 @@ from .local import Item, LocalStager, remove
 
 # Scripts arrive on stdin, so that the user's login shell, whatever it is, never sees a file name.
 _READ_SCRIPT = ["bash", "-c", 'IFS= read -r -d "" script && eval "$script"']
-_MARK = "pilot-data-follows"  # start-up files may print to stdout first
+_MARKER = "pilot-data-follows"  # start-up files may print to stdout first
 _MEMBER = "pilot-item-"  # and a number: the name under which an item travels
 _UNREACHABLE = 255  # ssh's own failure
-_PAUSES = (1, 2, 4, 8, 16, 32)
+_RETRY_DELAYS = (1, 2, 4, 8, 16, 32)
 
 _PRELUDE = f"""
 set -euo pipefail; shopt -s nullglob dotglob; export LC_ALL=C; unset TAR_OPTIONS CDPATH
-fail() {{ echo "{_MARK}$1" >&2; exit 1; }}
+fail() {{ echo "{_MARKER}$1" >&2; exit 1; }}
 clear_on_exit() {{ trap 'cd /; rm -rf -- "$work"' EXIT; trap 'exit 1' HUP PIPE TERM; }}
 """
 # The second archive is sent only if the first is whole: tar alone takes some cut streams for complete.
@@ -93,7 +93,7 @@ class FileSystem:
         if not self.shell:
             with open(path, "rb") as file:
                 return file.read()
-        return self.run(f"echo {_MARK}; cat -- {_quoted(path)}").partition(f"{_MARK}\n".encode())[2]
+        return self.run(f"echo {_MARKER}; cat -- {_quoted(path)}").partition(f"{_MARKER}\n".encode())[2]
 
     def remove(self, paths: Sequence[str]) -> None:
         if self.shell:
@@ -112,18 +112,18 @@ class FileSystem:
 LOCAL = FileSystem()
 
 
-def copy_files(items: Iterable[Item], origin: FileSystem, destination: FileSystem, stager: LocalStager) -> None:
-    """Copy from one side to the other, or within one. A broken connection is tried again for about a minute."""
+def copy_files(items: Iterable[Item], source: FileSystem, destination: FileSystem, stager: LocalStager) -> None:
+    """Copy between two file systems, or within one. A broken connection is retried for about a minute."""
     folders = defaultdict(list)  # one connection serves all that go to one folder
     for item in items:
-        if origin == destination == LOCAL:
+        if source == destination == LOCAL:
             stager.apply(Action.TRANSFER, item)
         else:
             folders[os.path.dirname(item.destination)].append(item)
     for folder, group in folders.items():
-        for pause in (*_PAUSES, None):
+        for pause in (*_RETRY_DELAYS, None):
             try:
-                _stream(group, folder, origin, destination)
+                _stream(group, folder, source, destination)
                 break
             except _Unreachable:
                 if pause is None:
@@ -131,53 +131,53 @@ def copy_files(items: Iterable[Item], origin: FileSystem, destination: FileSyste
                 time.sleep(pause)
 
 
-def apply_on(side: FileSystem, action: Action, item: Item) -> None:
-    """COPY, LINK or MOVE on a pilot's side, without its agent."""
+def apply_on(file_system: FileSystem, action: Action, item: Item) -> None:
+    """COPY, LINK or MOVE on a pilot's file system, without its agent."""
     source, target = _quoted(item.source), _quoted(item.destination)
     inside = _quoted(f"{item.destination}/{item.name}")
-    if side == LOCAL:
+    if file_system == LOCAL:
         LocalStager().apply(action, item)
     elif action is Action.LINK:
-        missing = shlex.quote(f"{side.show(item.source)} does not exist")
-        side.run(_LINK.format(source=source, target=target, inside=inside, missing=missing))
+        missing = shlex.quote(f"{file_system.show(item.source)} does not exist")
+        file_system.run(_LINK.format(source=source, target=target, inside=inside, missing=missing))
     else:
-        copy_files([item], side, side, LocalStager())
+        copy_files([item], file_system, file_system, LocalStager())
         if action is Action.MOVE:
-            side.run(f"[[ {source} -ef {target} || {source} -ef {inside} ]] || rm -rf -- {source}")
+            file_system.run(f"[[ {source} -ef {target} || {source} -ef {inside} ]] || rm -rf -- {source}")
 
 
-def _stream(items: list[Item], folder: str, origin: FileSystem, destination: FileSystem) -> None:
+def _stream(items: list[Item], folder: str, source: FileSystem, destination: FileSystem) -> None:
     offers, landings = [], []
     for number, item in enumerate(items):
-        member, shown = f"{_MEMBER}{number}", shlex.quote(origin.show(item.source))
+        member, shown = f"{_MEMBER}{number}", shlex.quote(source.show(item.source))
         offers.append(f"offer {member} {_quoted(item.source)} {shown} {item.optional}")
         landings.append(f"land {member} {_quoted(item.destination)} {shlex.quote(item.name)}")
-    pack = _PACK.format(lines="\n".join(offers), mark=_MARK)
+    pack = _PACK.format(lines="\n".join(offers), mark=_MARKER)
     sync = "find . -type f -exec sync {} +" if destination == LOCAL else ""  # the original may be removed next
     first = _quoted(items[0].destination)
-    unpack = _UNPACK.format(lines="\n".join(landings), mark=_MARK, folder=_quoted(folder), first=first, sync=sync)
+    unpack = _UNPACK.format(lines="\n".join(landings), mark=_MARKER, folder=_quoted(folder), first=first, sync=sync)
     more = f" and {len(items) - 1} more" if len(items) > 1 else ""
-    what = f"cannot transfer {origin.show(items[0].source)}{more} to {destination.show(folder)}"
-    if origin == destination:  # the data need not travel
-        with _Script(origin, f"({pack}) | ({unpack})", subprocess.DEVNULL) as both:
+    what = f"cannot transfer {source.show(items[0].source)}{more} to {destination.show(folder)}"
+    if source == destination:  # the data need not travel
+        with _Script(source, f"({pack}) | ({unpack})", subprocess.DEVNULL) as both:
             _check(what, [both], items)
         return
     with (
         _Script(destination, unpack, subprocess.DEVNULL) as receiver,
-        _Script(origin, pack, receiver.process.stdin) as sender,
+        _Script(source, pack, receiver.process.stdin) as sender,
     ):
         _check(what, [sender, receiver], items)
 
 
 class _Script:
-    """A bash script that has been started on one side. What follows on its stdin is its own."""
+    """A bash script that has been started on one host. The rest of its stdin is data for the script."""
 
-    def __init__(self, side: FileSystem, script: str, stdout: int | IO[bytes] | None) -> None:
-        self.side = side
+    def __init__(self, file_system: FileSystem, script: str, stdout: int | IO[bytes] | None) -> None:
+        self.file_system = file_system
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
-        command = [*side.shell, shlex.join(_READ_SCRIPT)] if side.shell else _READ_SCRIPT
+        command = [*file_system.shell, shlex.join(_READ_SCRIPT)] if file_system.shell else _READ_SCRIPT
         self.process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=stdout, stderr=self._errors, env=side.environment
+            command, stdin=subprocess.PIPE, stdout=stdout, stderr=self._errors, env=file_system.environment
         )
         assert self.process.stdin is not None
         self._stdin = self.process.stdin
@@ -198,7 +198,7 @@ class _Script:
             self._stdin.close()
         return self.process.wait()
 
-    def complaints(self) -> list[str]:
+    def error_lines(self) -> list[str]:
         self._errors.seek(max(0, self._errors.seek(0, os.SEEK_END) - 8192))
         return self._errors.read().decode(errors="replace").splitlines()
 
@@ -206,15 +206,15 @@ class _Script:
 def _check(what: str, scripts: list[_Script], items: Sequence[Item] = ()) -> None:
     if not (failed := [script for script in scripts if script.wait()]):
         return
-    lines = [script.complaints() for script in failed]
-    said = "; ".join(line.replace(_MARK, "").strip() for each in lines for line in each[-2:] if line.strip())
+    lines = [script.error_lines() for script in failed]
+    message = "; ".join(line.replace(_MARKER, "").strip() for each in lines for line in each[-2:] if line.strip())
     sources = {f"{_MEMBER}{number}": item.source for number, item in enumerate(items)}
-    said = re.sub(rf"{_MEMBER}\d+", lambda member: sources.get(member[0], member[0]), said)
-    if any(script.side.shell and script.wait() == _UNREACHABLE for script in failed):
-        raise _Unreachable(f"{what}: {said or 'the connection broke'}")
-    if missing := [line for line in lines[0] if _MARK in line and line.endswith("does not exist")]:
-        raise StagingError(missing[0].partition(_MARK)[2])
-    raise StagingError(f"{what}: {said or f'exit code {failed[0].wait()}'}")
+    message = re.sub(rf"{_MEMBER}\d+", lambda member: sources.get(member[0], member[0]), message)
+    if any(script.file_system.shell and script.wait() == _UNREACHABLE for script in failed):
+        raise _Unreachable(f"{what}: {message or 'the connection broke'}")
+    if missing := [line for line in lines[0] if _MARKER in line and line.endswith("does not exist")]:
+        raise StagingError(missing[0].partition(_MARKER)[2])
+    raise StagingError(f"{what}: {message or f'exit code {failed[0].wait()}'}")
 
 
 def _quoted(path: str) -> str:

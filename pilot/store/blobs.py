@@ -1,4 +1,4 @@
-"""Values that are too large to stand in a record."""
+"""Values that are too large to be stored inside a record."""
 
 import hashlib
 from collections.abc import Iterable

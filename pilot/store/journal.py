@@ -1,25 +1,21 @@
-"""The inbox, which anyone appends to, and the journal, which only the service writes."""
+"""The journal: the service's decisions, in order. Only the service writes it."""
 
-import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping
 
 from msgspec import DecodeError
 from msgspec.msgpack import Decoder, encode
 
 from pilot.model.errors import DatabaseError, DoesNotExist
-from pilot.model.messages import Batch, Entry, Order, Report, Request
-from pilot.model.records import Blob, Unit
+from pilot.model.messages import Entry, Order
+from pilot.model.records import Unit
 
 from .backends.base import Backend
 from .blobs import CHUNK, Blobs
 from .records import Records
+from .spills import spill, unspill
 
-log = logging.getLogger("pilot")
-_messages = Decoder(list[Request | Report]).decode
 _entry = Decoder(Entry).decode
 _orders = Decoder(list[Order]).decode
-_blob = Decoder(Blob).decode
-_SPILLED = b"\xc1"  # the one byte that MessagePack never uses
 _ENTRIES_PER_READ = 1000
 _BYTES_PER_READ = 2 << 20
 _RECORDS_PER_FOLD = 80_000  # the more, the fewer units are written both before and after they run
@@ -33,63 +29,8 @@ class Superseded(Exception):
     """Another service has written the journal. This one must stop."""
 
 
-def _spill(blobs: Blobs, key: str, body: bytes, limit: int = CHUNK, version: int = 0) -> bytes:
-    """`body`, or if it is large the name under which it was written first. So one document stays one atomic write."""
-    if len(body) <= limit:
-        return body
-    blob = Blob(key, len(body))
-    blobs.write({blob: body}, version)
-    return _SPILLED + encode(blob)
-
-
-def _spilled(body: bytes) -> list[Blob]:
-    return [_blob(body[1:])] if body[:1] == _SPILLED else []
-
-
-def _whole(blobs: Blobs, body: bytes) -> bytes:
-    return blobs.read(_blob(body[1:])) if body[:1] == _SPILLED else body
-
-
-class Inbox:
-    def __init__(self, backend: Backend, session: str) -> None:
-        self._backend, self._session = backend, session
-        self._blobs = Blobs(backend, session)
-        self._spills: dict[tuple[str, int], list[Blob]] = {}
-
-    def send(self, writer: str, number: int, messages: Sequence[Request | Report]) -> None:
-        """A writer numbers its batches from 1 without gaps, and repeats this call unchanged until it returns."""
-        try:
-            encoded = encode(messages)
-        except (UnicodeError, OverflowError, TypeError):
-            # It would fail each time, and hold up all later batches. An unreadable one is refused, and makes way.
-            log.exception("Batch %s of %s cannot be encoded", number, writer)
-            encoded = b""
-        body = _spill(self._blobs, f"inbox.{writer}.{number}", encoded)
-        self._backend.send(self._session, writer, number, body)
-
-    def read(self, known: Collection[tuple[str, int]] = ()) -> list[Batch]:
-        """The batches that are not `known`, each writer's in order."""
-        batches = []
-        for writer, number, body in sorted(self._backend.inbox(self._session, known)):
-            try:
-                if spills := _spilled(body):
-                    self._spills[writer, number] = spills
-                messages = _messages(_whole(self._blobs, body))
-            except (DecodeError, DoesNotExist, TypeError, UnicodeError, RecursionError):
-                messages = None
-            batches.append(Batch(writer, number, messages))
-        return batches
-
-    def discard(self, batches: Collection[tuple[str, int]]) -> None:
-        """Delete batches that the journal has answered."""
-        self._blobs.delete(blob for batch in batches for blob in self._spills.get(batch, ()))
-        self._backend.discard(self._session, batches)
-        for batch in batches:
-            self._spills.pop(batch, None)
-
-
 class Journal:
-    """Entries are numbered from 1 without gaps. Up to the *mark* they are folded; up to the *floor* maybe deleted."""
+    """Entries are numbered from 1 without gaps. They are folded into the records, and later trimmed (deleted)."""
 
     def __init__(self, backend: Backend, session: str) -> None:
         self._backend, self._session = backend, session
@@ -103,10 +44,10 @@ class Journal:
         key = f"journal.{entry.number}.{entry.author}"
         limit = CHUNK // max(1, len(orders))
         parts = {
-            agent: _spill(self._spills, f"{key}.{agent}", encode(each), limit, entry.number)
+            agent: spill(self._spills, f"{key}.{agent}", encode(each), limit, entry.number)
             for agent, each in orders.items()
         }
-        body = _spill(self._spills, key, encode(entry), version=entry.number)
+        body = spill(self._spills, key, encode(entry), version=entry.number)
         if not self._backend.append(self._session, entry.number, body, parts):
             found = self._backend.journal(self._session, entry.number - 1, 1)
             if not found and self.trimmed_through() < entry.number:
@@ -128,12 +69,12 @@ class Journal:
         bodies, size = [], 0
         try:
             for _, body in rows:
-                bodies.append(_whole(self._spills, body))
+                bodies.append(unspill(self._spills, body))
                 if (size := size + len(bodies[-1])) > _BYTES_PER_READ:  # decoded, they take several times as much
                     break
         except DoesNotExist:
             return None
-        # Read after the entries: below the floor may also stand what a superseded service wrote.
+        # Read after the entries: a superseded service may have written entries under trimmed numbers.
         if self.trimmed_through() > after:
             return None
         self._page_length = len(bodies) + 1 if size > _BYTES_PER_READ else min(_ENTRIES_PER_READ, 2 * limit)
@@ -151,7 +92,7 @@ class Journal:
     def orders(self, agent: str, after: int) -> tuple[int, list[Order]]:
         """An agent's orders in entries after `after`, and the number of the last such entry."""
         rows = self._backend.orders(self._session, agent, after)
-        orders = [order for _, body in rows for order in _orders(_whole(self._spills, body))]
+        orders = [order for _, body in rows for order in _orders(unspill(self._spills, body))]
         return rows[-1][0] if rows else after, orders
 
     def folded_through(self) -> int:
@@ -166,25 +107,25 @@ class Journal:
         return dict(self._backend.find("marks", {"session": self._session}, ["uid", "version"]))
 
     def fold(self, until: int | None = None) -> int:
-        """Bring the records up to the journal's end, or at least to `until`, and return the new mark.
+        """Bring the records up to the journal's end, or at least to `until`, and return `folded_through`.
 
-        Entries hold whole records and a record yields only to a newer one, so anyone may do this at any time.
+        Entries hold whole records and only a newer record replaces a stored one, so anyone may do this at any time.
         """
-        mark = self.folded_through()
-        while until is None or mark < until:
-            if (entries := self._read_merged(mark)) is None:
-                if (risen := self.folded_through()) <= mark:
+        folded = self.folded_through()
+        while until is None or folded < until:
+            if (entries := self._read_merged(folded)) is None:
+                if (latest := self.folded_through()) <= folded:
                     raise DoesNotExist(f"The Session {self._session!r} has been deleted.")
-                mark = risen
+                folded = latest
                 continue
             if entries:
                 self._records.put(entries)
                 self._blobs.delete(blob for entry in entries for blob in entry.garbage)
-                mark = entries[-1].number
-                self._backend.put("marks", self._session, [("mark", mark, b"")])
+                folded = entries[-1].number
+                self._backend.put("marks", self._session, [("mark", folded, b"")])
             if entries.is_last:
                 break
-        return mark
+        return folded
 
     def _read_merged(self, after: int) -> Page | None:
         """As `read`, over many pages. Only each unit's latest image is kept, in the last entry."""
@@ -202,7 +143,7 @@ class Journal:
         return None
 
     def trim(self, through: int) -> None:
-        """Delete entries up to one that is below the mark."""
+        """Delete entries up to `through`, which must be less than `folded_through`."""
         self._backend.put("marks", self._session, [("floor", through, b"")])
         self._backend.trim(self._session, through)
         spills = self._backend.find("spills", {"session": self._session}, ["uid", "version"])

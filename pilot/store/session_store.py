@@ -2,7 +2,8 @@
 
 from .backends.base import LOGS, TABLES, Backend
 from .blobs import Blobs
-from .journal import Inbox, Journal
+from .inbox import Inbox
+from .journal import Journal
 from .records import Records
 
 

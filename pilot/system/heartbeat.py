@@ -1,4 +1,4 @@
-"""How long silence lasts before it counts as death, and how often the living speak. In seconds."""
+"""The seconds without a heartbeat after which a process counts as dead, and the seconds between heartbeats."""
 
 import os
 

@@ -28,7 +28,7 @@ def steady_time() -> float:
 
 
 def adopt_orphans() -> None:
-    """Become the parent of every descendant that loses its own, so that none can slip away."""
+    """Become the parent of every descendant whose parent dies, so that all can be found and killed."""
     import ctypes
 
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)

@@ -10,7 +10,7 @@ from .linux import socket_name
 
 
 class Wakeup:
-    """One listener's socket, named after its uid. It can ring any other."""
+    """One listener's socket, named after its uid. It can also wake any other listener."""
 
     def __init__(self, uid: str | None = None) -> None:
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
@@ -31,7 +31,7 @@ class Wakeup:
         try:
             self._socket.sendto(b"!", name)
         except BlockingIOError:
-            # It has been rung enough, or a paused listener's unread rings fill this socket's own buffer.
+            # Either the listener's queue is full, or a paused listener's unread wake-ups fill this socket's buffer.
             with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as fresh:
                 if fresh.connect_ex(name):
                     return False
@@ -42,7 +42,7 @@ class Wakeup:
         return True
 
     def wait(self, seconds: float) -> bool:
-        """Whether it rang within that time."""
+        """Whether a wake-up came within that time."""
         if not self._poll.poll(math.ceil(1000 * max(0.0, seconds))):
             return False
         with contextlib.suppress(OSError):
@@ -55,7 +55,7 @@ class Wakeup:
 
 
 def is_listening(uid: str) -> bool:
-    """Whether a process on this host has that bell. It is not woken."""
+    """Whether a process on this host listens on that uid. It is not woken."""
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
         return probe.connect_ex(socket_name(uid)) == 0
 

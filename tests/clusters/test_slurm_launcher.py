@@ -71,7 +71,7 @@ def new_launcher(front, tmp_path, name):
     def make():
         spec = PilotSpec("slurm", batch_options=("--hold",), local=False)
         launcher = launcher_for(Launch("s", name, spec, Address("mongodb://login", "db"), tmp_path / "pilots" / name))
-        launcher.command_timeout, launcher.doubt = 3, 2
+        launcher.command_timeout, launcher.unlisted_timeout = 3, 2
         return launcher
 
     return make

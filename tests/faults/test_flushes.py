@@ -65,4 +65,4 @@ def test_what_was_read_just_before_a_restart_is_read_again(server):
         return answers.pop()
 
     with contextlib.closing(MongoConnection(resolve_address(server.url), pymongo.MongoClient)) as link:
-        assert link.settled(read) == ["kept"]
+        assert link.read_durable(read) == ["kept"]

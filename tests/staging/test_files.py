@@ -113,7 +113,7 @@ def test_a_cut_stream_publishes_nothing(tmp_path, size):
 
 
 def test_a_broken_connection_is_tried_again_and_then_reported(tmp_path, monkeypatch):
-    monkeypatch.setattr(remote, "_PAUSES", (0, 0))
+    monkeypatch.setattr(remote, "_RETRY_DELAYS", (0, 0))
     make(tmp_path, {"a": "a"})
     flaky = FileSystem("far", ("sh", "-c", f'mkdir {tmp_path}/once 2>&- && exit 255; eval "$0"'))
     copy_files([Item(f"{tmp_path}/a", f"{tmp_path}/b")], LOCAL, flaky, LocalStager())

@@ -29,7 +29,7 @@ class AllocationLauncher(LocalLauncher):
         return status._replace(crashed=status.reason is not None)  # srun exits with its agents' worst code
 
     def origin(self) -> SubmitEnvironment:
-        return super().origin()._replace(affinity=[])  # the script's says nothing about the other nodes
+        return super().origin()._replace(affinity=[])  # the script's CPU affinity does not apply to other nodes
 
     def bootstrap(self, ticket: str, prologue: str = "", prefix: str = "", python: str | None = None) -> str:
         return super().bootstrap(ticket, PROLOGUE, AGENT_STEP)

@@ -13,7 +13,7 @@ from pilot.launchers.ssh.shell_launcher import ShellLauncher
 from pilot.model.errors import PilotException
 from pilot.model.records import PilotSpec
 
-# What agents would otherwise each ask the controller. See agent/allocation.py.
+# The job script asks Slurm's controller once, so that the agents need not. See agent/node/allocation.py.
 PROLOGUE = r"""export PILOT_SLURM_NODES=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | paste -sd,)
 export PILOT_SLURM_END=${SLURM_JOB_END_TIME:-$(SLURM_TIME_FORMAT=%s timeout 30 squeue -h -j "$SLURM_JOB_ID" -o %e)}
 export PILOT_SLURM_MPI=$SLURM_MPI_TYPE
@@ -70,7 +70,7 @@ def _words(option: str) -> list[str]:
 
 
 def outside_any_job(environment: Mapping[str, str]) -> dict[str, str]:
-    """A job that is submitted from within another must not take on that one's shape."""
+    """A job that is submitted from within another must not inherit that job's Slurm variables."""
     if "SLURM_JOB_ID" not in environment:
         return dict(environment)
     return {
@@ -83,14 +83,14 @@ def outside_any_job(environment: Mapping[str, str]) -> dict[str, str]:
 class SlurmLauncher(ShellLauncher):
     batch = True
     command_timeout = 60.0
-    doubt = 60.0  # how long Slurm must go on denying a job before it is believed
+    unlisted_timeout = 60.0  # a job that Slurm has not listed for this many seconds counts as gone
     _unlisted_since: float | None = None
 
     def environment(self) -> dict[str, str]:
         return outside_any_job(super().environment())
 
     def launch(self) -> str:
-        self.prepare(AGENT_STEP, PROLOGUE, neighbours=True)
+        self.prepare(AGENT_STEP, PROLOGUE, on_nodes=True)
         output = f"{self.folder.replace('%', '%%')}/agent.log"
         # The name is the tag by which the job is found again. A requeued job would come back to a pilot that has ended.
         fixed = [f"--job-name={self.request.pilot}", "--no-requeue", "--parsable", "--open-mode=append"]
@@ -119,7 +119,7 @@ class SlurmLauncher(ShellLauncher):
             answer = ""
         if "|" not in answer:
             self._unlisted_since = self._unlisted_since or time.monotonic()
-            if time.monotonic() - self._unlisted_since < self.doubt:
+            if time.monotonic() - self._unlisted_since < self.unlisted_timeout:
                 return JobStatus(JobState.UNKNOWN)
             return self.gone(f"Slurm no longer knows its job {job}")
         self._unlisted_since = None
@@ -141,7 +141,7 @@ class SlurmLauncher(ShellLauncher):
 
     def _await_listing(self, error: PilotException) -> str:
         """The controller may have taken the job without answering. It is never submitted again."""
-        deadline = time.monotonic() + 2 * self.doubt
+        deadline = time.monotonic() + 2 * self.unlisted_timeout
         while time.monotonic() < deadline:
             with contextlib.suppress(NoAnswer, Refused):
                 if job := self.find():

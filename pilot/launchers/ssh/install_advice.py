@@ -1,4 +1,4 @@
-"""The command that puts this very Pilot on another host."""
+"""The command that puts this same version of Pilot on another host."""
 
 import json
 import shlex
@@ -8,7 +8,7 @@ from importlib.metadata import distribution
 
 
 def install_command(ssh: Sequence[str], pip_install: str) -> str:
-    """`pip_install` is the far side's command, without its package."""
+    """`pip_install` is the remote host's command, without its package."""
     own = distribution("pilot-jobs")
     origin = json.loads(own.read_text("direct_url.json") or "null")
     if origin is None:

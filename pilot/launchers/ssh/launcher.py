@@ -7,7 +7,7 @@ from pilot.launchers.base import JobState, JobStatus
 from .shell import NoAnswer
 from .shell_launcher import ShellLauncher
 
-# A job is "host pid start-time": the start time tells the agent's keeper from a later process with its id.
+# A job is "host pid start-time": the start time tells the agent's supervisor from a later process with its id.
 _NAME_JOB = """job() {
   set -- $1 $(sed 's/.*) //' /proc/$1/stat 2>/dev/null)
   [ "${2:-Z}" != Z ] && echo $HOSTNAME $1 ${21}
@@ -38,19 +38,19 @@ class SshLauncher(ShellLauncher):
 
     def status(self, job: str) -> JobStatus:
         tag = shlex.quote(f"PILOT_ID={self.request.pilot}")
-        # What carries the tag without a keeper was left by one that was killed.
+        # If the supervisor was killed, processes with the tag may be left. They are killed here.
         script = f"""left=$(grep -lsxzF {tag} /proc/[0-9]*/environ | cut -d/ -f3)
             [ -z "$left" ] && echo gone || {{ kill -KILL $left; echo running; }}"""
         try:
-            state = JobState(self._with_keeper(job, "echo running", script))
+            state = JobState(self._with_supervisor(job, "echo running", script))
         except NoAnswer as error:
             return JobStatus(JobState.UNKNOWN, str(error))
         return self.gone() if state is JobState.GONE else JobStatus(state)
 
     def cancel(self, job: str) -> None:
-        self._with_keeper(job, "kill -TERM $pid; kill -CONT $pid; true", ":")
+        self._with_supervisor(job, "kill -TERM $pid; kill -CONT $pid; true", ":")
 
-    def _with_keeper(self, job: str, if_alive: str, if_dead: str) -> str:
+    def _with_supervisor(self, job: str, if_alive: str, if_dead: str) -> str:
         host, pid, _ = map(shlex.quote, job.split(" ", 2))
         return self.run(f"""{_NAME_JOB}
             pid={pid}

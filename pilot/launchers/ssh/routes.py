@@ -25,7 +25,7 @@ class Endpoint(NamedTuple):
 
 
 def server_of(address: Address) -> Endpoint | None:
-    """The one server that the URL names. A set of servers has none that a tunnel could stand for."""
+    """The one server that the URL names. None if it names several, which one tunnel cannot reach."""
     url = urlsplit(address.url)
     if url.scheme != "mongodb" or "," in url.netloc.rpartition("@")[2] or not url.hostname:
         return None
@@ -37,7 +37,7 @@ def has_password(address: Address) -> bool:
 
 
 def rerouted(address: Address, entrance: Endpoint, **options: str) -> Address:
-    """The same server by another way, with these URL options in place of its own."""
+    """The address of the same server through `entrance`, with these URL options in place of its own."""
     url = urlsplit(address.url)
     user, at, _ = url.netloc.rpartition("@")
     options["directConnection"] = "true"  # or the driver would go on to the name that the server has for itself
@@ -48,10 +48,10 @@ def rerouted(address: Address, entrance: Endpoint, **options: str) -> Address:
 
 
 def for_nodes(address: Address) -> Address:
-    """For hosts that share this one's file system and network. A managed server is made to listen for them."""
+    """The address for hosts that share this one's files and network. A managed server is exposed for them."""
     if not address.managed:
         return address
-    from pilot.managed_db import control
+    from pilot.managed_db import control  # loads PyMongo
 
     access = control.remote_access()
     return rerouted(address, Endpoint(access.host, access.port), tlsAllowInvalidHostnames="true")

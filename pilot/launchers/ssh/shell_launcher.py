@@ -1,4 +1,4 @@
-"""What launchers share that work through a shell: on this host, or over ssh on one with another file system."""
+"""The base of launchers that run shell commands, on this host or over SSH."""
 
 import base64
 import contextlib
@@ -27,14 +27,14 @@ _VENV = "~/.local/share/pilot/venv"
 _HAS_PILOT = "import importlib.util as u, sys; sys.exit(not u.find_spec('pilot.agent'))"
 
 
-class FarHost(NamedTuple):
+class RemoteHost(NamedTuple):
     name: str
     home: str
     state: str  # Pilot's folder there
 
 
 class ShellLauncher(Launcher):
-    """The resource decides: with `://host` all is done over ssh."""
+    """Commands run over SSH if the resource's scheme has "ssh" in it, and otherwise on this host."""
 
     def __init__(self, launch: Launch) -> None:
         super().__init__(launch)
@@ -62,9 +62,9 @@ class ShellLauncher(Launcher):
 
     @cached_property
     def folder(self) -> str:
-        """The pilot's private folder on its own side."""
+        """The pilot's private folder on the pilot's host."""
         here = self.request.folder
-        return f"{self._far.state}/remote/{here.parent.parent.name}/pilots/{here.name}" if self._ssh else str(here)
+        return f"{self._remote.state}/remote/{here.parent.parent.name}/pilots/{here.name}" if self._ssh else str(here)
 
     def file(self, name: str) -> str:
         """A path in `folder`, as a shell word."""
@@ -75,7 +75,7 @@ class ShellLauncher(Launcher):
             return super().root()
         if (sandbox := self.request.spec.sandbox) is None:
             return str(Path(self.folder).parent.parent / "sandboxes")
-        return str(Path(self._far.home, self._from_home(sandbox), file_name(self.request.session)))
+        return str(Path(self._remote.home, self._from_home(sandbox), file_name(self.request.session)))
 
     def log(self) -> str:
         with contextlib.suppress(PilotException):
@@ -83,18 +83,18 @@ class ShellLauncher(Launcher):
         return ""
 
     def gone(self, reason: str | None = None, crashed: bool = False) -> JobStatus:
-        """The status of a job that is no more. Its ticket, which may hold a password, goes with it."""
+        """The status of a job that has ended. This also deletes its ticket, which may hold a password."""
         with contextlib.suppress(PilotException):
             self._shell.run(f"rm -f {self.file('ticket')}")
         return JobStatus(JobState.GONE, reason, crashed)
 
-    def prepare(self, prefix: str = "", prologue: str = "", neighbours: bool = False) -> None:
-        """Put the ticket and the script `start` into `folder`. `neighbours`: the agents run on other hosts there."""
+    def prepare(self, prefix: str = "", prologue: str = "", on_nodes: bool = False) -> None:
+        """Put the ticket and the script `start` into `folder`. With `on_nodes`, the agents run on compute nodes."""
         request, ticket = self.request, f"{self.folder}/ticket"
         if self._ssh:
-            if not request.spec.pre_bootstrap:  # which may provide the interpreter, and may only work on a node
+            if not request.spec.pre_bootstrap:  # those lines may provide Python, and may work only on a node
                 self._shell.run(self._find_python())
-            files, address = self._route(neighbours)
+            files, address = self._route(on_nodes)
             start = "#!/bin/bash -l\n" + self.bootstrap(
                 ticket, f"{self._find_python()}\n{prologue}", prefix, '"$python"'
             )
@@ -113,12 +113,12 @@ class ShellLauncher(Launcher):
         self._shell.run("\n".join(lines))
 
     @cached_property
-    def _far(self) -> FarHost:
+    def _remote(self) -> RemoteHost:
         state = "${PILOT_HOME:-${XDG_STATE_HOME:-$HOME/.local/state}/pilot}"
-        return FarHost(*self._shell.run(f'uname -n; echo "$HOME"; echo "{state}"').split("\n"))
+        return RemoteHost(*self._shell.run(f'uname -n; echo "$HOME"; echo "{state}"').split("\n"))
 
     def _from_home(self, path: str) -> str:
-        return self._far.home + path[1:] if path.partition("/")[0] == "~" else path
+        return self._remote.home + path[1:] if path.partition("/")[0] == "~" else path
 
     def _find_python(self) -> str:
         """Lines that set `python` to an interpreter that has Pilot, or fail with the command that installs it."""
@@ -141,18 +141,18 @@ class ShellLauncher(Launcher):
             "done"
         )
 
-    def _route(self, neighbours: bool) -> tuple[dict[str, bytes], Address]:
-        """The files that agents on the far side need for the store, and its address from there."""
+    def _route(self, on_nodes: bool) -> tuple[dict[str, bytes], Address]:
+        """The files that remote agents need to reach the store, and its address from there."""
         assert self._tunnel
         address, server = self.request.address, routes.server_of(self.request.address)
         if server is None or not (address.managed or server.is_loopback or self._cannot_reach(server)):
             return {}, address
-        if neighbours and not routes.has_password(address):
+        if on_nodes and not routes.has_password(address):
             raise PilotException(
                 f"The cluster cannot reach {address}, and a tunnel would open this store, which has no password, to "
                 f"all of its users. {USE_MONGODB} with a password."
             )
-        entrance = routes.Endpoint(self._far.name if neighbours else "127.0.0.1", self._tunnel.open(server, neighbours))
+        entrance = routes.Endpoint(self._remote.name if on_nodes else "127.0.0.1", self._tunnel.open(server, on_nodes))
         if not address.managed:
             return {}, routes.rerouted(address, entrance)
         from pilot.managed_db import control

@@ -24,14 +24,14 @@ log = logging.getLogger(__name__)
 _READY = "pilot-tunnel-ready"
 _PORT_TRIES = 4
 _TIMEOUT = 40.0
-# Nothing is ever written to stdin, so it closes only when the service lets go or is killed.
+# Nothing is ever written to stdin, so it closes only when the service closes it or is killed.
 _END_WITH_STDIN = '{ read -r; kill 0; } <&0 >/dev/null 2>&1 & exec "$@"'
 
 
-class Plan(msgspec.Struct):
+class Forwarding(msgspec.Struct):
     server: Endpoint
-    port: int  # on the far host's loopback
-    relayed: bool  # the next port is open to the far host's neighbours
+    port: int  # on the remote host's loopback
+    relayed: bool  # the next port is open to the other hosts of the remote network
 
     @property
     def forward(self) -> str:
@@ -43,16 +43,16 @@ class Tunnel:
         self._ssh, self._environment, self._plan_file = ssh, environment, plan_file
         self._closed, self._lock = threading.Event(), threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
-        self._holder: threading.Thread | None = None
+        self._thread: threading.Thread | None = None
 
     def open(self, server: Endpoint, relayed: bool) -> int:
-        """The port on the far host that now leads to `server`."""
+        """The port on the remote host that now leads to `server`."""
         if self._plan_file.exists():  # an earlier service got this far
             self.resume()
             return self._plan().port + relayed
         for _ in range(_PORT_TRIES):
             # Below the ephemeral range, so that no client takes it while the tunnel is down.
-            plan = Plan(server, 10_000 + 2 * secrets.randbelow(11_000), relayed)
+            plan = Forwarding(server, 10_000 + 2 * secrets.randbelow(11_000), relayed)
             if (problem := self._connect(plan)) is None:
                 write_private(self._plan_file, msgspec.json.encode(plan))
                 self.resume()
@@ -63,24 +63,24 @@ class Tunnel:
         )
 
     def resume(self) -> None:
-        """Hold the pilot's tunnel from now on, if it has one."""
-        if self._holder is None and self._plan_file.exists():
-            self._holder = threading.Thread(target=self._hold, args=(self._plan(),), daemon=True)
-            self._holder.start()
+        """Keep the pilot's tunnel open from now on, if it has one."""
+        if self._thread is None and self._plan_file.exists():
+            self._thread = threading.Thread(target=self._keep_open, args=(self._plan(),), daemon=True)
+            self._thread.start()
 
     def close(self) -> None:
         self._closed.set()
         self._disconnect()
-        if self._holder is not None:  # a user's shared connection would go on forwarding
+        if self._thread is not None:  # a user's shared connection would go on forwarding
             *options, host = self._ssh
             with contextlib.suppress(OSError, subprocess.TimeoutExpired):
                 command = [*options, "-O", "cancel", "-R", self._plan().forward, host]
                 subprocess.run(command, env=self._environment, capture_output=True, timeout=_TIMEOUT, check=False)
 
-    def _plan(self) -> Plan:
-        return msgspec.json.decode(self._plan_file.read_bytes(), type=Plan)
+    def _plan(self) -> Forwarding:
+        return msgspec.json.decode(self._plan_file.read_bytes(), type=Forwarding)
 
-    def _hold(self, plan: Plan) -> None:
+    def _keep_open(self, plan: Forwarding) -> None:
         pause = 0.2
         while not self._closed.is_set():
             problem = None if self._process is not None else self._connect(plan)
@@ -94,12 +94,12 @@ class Tunnel:
             pause = min(2 * pause, 10.0)
         self._disconnect()
 
-    def _connect(self, plan: Plan) -> str | None:
-        """None once the tunnel stands; otherwise what ssh said."""
+    def _connect(self, plan: Forwarding) -> str | None:
+        """Open the tunnel. Returns None on success, and otherwise ssh's message."""
         *options, host = self._ssh
         forward = ["-oExitOnForwardFailure=yes", "-R", plan.forward]
         self._process = process = subprocess.Popen(
-            ["bash", "--norc", "-c", _END_WITH_STDIN, "tunnel", *options, *forward, host, _far_command(plan)],
+            ["bash", "--norc", "-c", _END_WITH_STDIN, "tunnel", *options, *forward, host, _remote_command(plan)],
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -128,7 +128,7 @@ class Tunnel:
             process.wait()
 
 
-def _far_command(plan: Plan) -> str:
+def _remote_command(plan: Forwarding) -> str:
     """A command, rather than `ssh -N`, since that also works through a user's shared connection (ControlMaster)."""
     if not plan.relayed:
         return f"echo {_READY}; exec cat"

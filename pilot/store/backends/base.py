@@ -14,8 +14,8 @@ TABLES: dict[str, tuple[str, ...]] = {
         *("try_stopped", "cores", "gpus", "gpu_slots", "earlier_tries"),  # of the latest try
     ),
     "writers": (),
-    "marks": (),
-    "beats": ("role",),
+    "marks": (),  # how far the journal is folded (uid "mark") and trimmed (uid "floor")
+    "beats": ("role",),  # heartbeats
     "blobs": (),
     "spills": (),  # the bodies of oversized journal entries, with the entry's number as their version
 }
@@ -54,7 +54,7 @@ class Backend(Protocol):
     def format_version(self) -> int: ...
 
     def insert(self, table: str, session: str, row: Row) -> bool:
-        """Insert if absent, and say whether it was."""
+        """Insert if absent, and return whether the row was inserted."""
 
     def put(self, table: str, session: str, rows: Sequence[Row]) -> None:
         """Insert each row, or replace one of a lower version."""
@@ -99,7 +99,7 @@ class Backend(Protocol):
     def trim(self, session: str, through: int) -> None: ...
 
     def close(self) -> None:
-        """Let go of connections. A later call opens them again."""
+        """Close the connections. A later call opens them again."""
 
 
 def pages(items: Sequence[Any], size: int = PAGE) -> Iterator[Sequence[Any]]:

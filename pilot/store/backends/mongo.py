@@ -53,11 +53,11 @@ def _translated(method: Callable[Concatenate["MongoBackend", P], T]) -> Callable
 class MongoBackend:
     def __init__(self, address: Address, make_client: ClientMaker = MongoClient) -> None:
         self.address = address
-        self._link = MongoConnection(address, make_client)
+        self._connection = MongoConnection(address, make_client)
 
     @property
     def _db(self) -> Database[Document]:
-        return self._link.database
+        return self._connection.database
 
     @_translated
     def format_version(self) -> int:
@@ -80,17 +80,17 @@ class MongoBackend:
             stored = self._versions(table, session, page) if len(page) >= _MANY_ROWS else None
             newer = page if stored is None else [row for row in page if stored.get(row[0], -1) < row[1]]
             documents = [_document(table, session, row) for row in newer]
-            # A clash means that the row is there: as new, or written this instant by another. So try once more.
+            # A duplicate key means that the stored row is as new, or was inserted just now. So try once more.
             for _ in range(2):
                 if documents:
                     documents, stored = self._write_newer(table, documents, stored), None
 
     def _versions(self, table: str, session: str, rows: Sequence[Row]) -> dict[str, int]:
         where = {"session": session, "uid": [row[0] for row in rows]}
-        return dict(self._link.settled(lambda: self.find(table, where, ["uid", "version"])))
+        return dict(self._connection.read_durable(lambda: self.find(table, where, ["uid", "version"])))
 
     def _write_newer(self, table: str, documents: list[Document], stored: Collection[str] | None) -> list[Document]:
-        """Returns the documents that clashed."""
+        """Returns the documents that met a duplicate key."""
         requests: list[InsertOne[Document] | ReplaceOne[Document]] = [
             InsertOne(document)
             if stored is not None and document["uid"] not in stored
@@ -179,7 +179,7 @@ class MongoBackend:
 
     def _entries(self, session: str, agent: str, after: int, field: str, limit: int) -> list[Document]:
         wanted = {"session": session, "agents": agent, "number": {"$gt": after}}
-        return self._link.settled(
+        return self._connection.read_durable(
             lambda: list(self._db.journal.find(wanted, ["number", field], sort=[("number", 1)], limit=limit))
         )
 
@@ -188,7 +188,7 @@ class MongoBackend:
         self._db.journal.delete_many({"session": session, "agents": "", "number": {"$lte": through}})
 
     def close(self) -> None:
-        self._link.close()
+        self._connection.close()
 
     def _insert(self, table: str, document: Document) -> bool:
         try:

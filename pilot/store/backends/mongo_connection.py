@@ -1,4 +1,4 @@
-"""A connection to MongoDB on which nobody acts on a write that a crash could take back."""
+"""A connection to MongoDB whose readers never act on a write that a crash of the server could undo."""
 
 import threading
 from collections.abc import Callable
@@ -62,7 +62,7 @@ class MongoConnection:
             read_preference=ReadPreference.PRIMARY,
         )
 
-    def settled(self, read: Callable[[], list[T]]) -> list[T]:
+    def read_durable(self, read: Callable[[], list[T]]) -> list[T]:
         """What `read` finds, once that is on disk. A standalone server shows a write before it has flushed it."""
         database = self.database
         if not self._is_standalone:

@@ -15,7 +15,7 @@ from pilot.model.records import FORMAT_VERSION
 from pilot.system.state_folder import private_folder
 
 from .base import TABLES, Above, Bins, Contains, Row, Where, pages
-from .host_claim import HostClaim
+from .host_lock import HostLock
 
 T = TypeVar("T")
 _ROWS_PER_WRITE = 300
@@ -45,13 +45,13 @@ _SCHEMA = ";".join(
 class SqliteBackend:
     """Each write is one statement, and so its own transaction.
 
-    The one write lock is then never held while a thread waits for Python's, which would stall every other process.
+    SQLite's write lock is then never held while a thread waits for the GIL, which would stall every other process.
     """
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._idle: list[apsw.Connection] = []
-        self._claim = HostClaim(path)
+        self._host_lock = HostLock(path)
         self._opening = threading.Lock()
 
     def format_version(self) -> int:
@@ -154,7 +154,7 @@ class SqliteBackend:
         with self._opening:
             while self._idle:
                 self._idle.pop().close()
-            self._claim.release()
+            self._host_lock.release()
 
     def _query(self, statement: str, values: Sequence[Any]) -> list[Any]:
         return self._use(lambda db: db.execute(statement, values).fetchall())
@@ -182,7 +182,7 @@ class SqliteBackend:
     def _connect(self) -> apsw.Connection:
         with self._opening:
             private_folder(self._path.parent)
-            self._claim.acquire()
+            self._host_lock.acquire()
             if not self._path.exists():
                 # Not open() and close(): closing any descriptor on the file would drop this process's locks on it.
                 _create_private(self._path)

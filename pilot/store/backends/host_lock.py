@@ -12,7 +12,7 @@ from pilot.model.errors import DatabaseError
 _RECENT = 10.0
 
 
-class HostClaim:
+class HostLock:
     """A file beside the store that names the host using it. Every user holds a shared lock on it."""
 
     def __init__(self, store: Path) -> None:
@@ -39,7 +39,7 @@ class HostClaim:
                         'it serves one host only. Work from that host, or use MongoDB: Session("managed") starts one.'
                     )
                 else:
-                    time.sleep(0.005)  # another process of this host may be claiming it just now
+                    time.sleep(0.005)  # another process of this host may be taking the lock just now
         except BaseException:
             os.close(descriptor)
             raise
