@@ -41,12 +41,12 @@ class Convoy(FunctionJob):
 
     def halt(self) -> None:
         if self._followers:
-            time.sleep(max(0.0, self._call.until - steady_time()))
+            time.sleep(max(0.0, self._call.start_by - steady_time()))
             self._disband()
 
     def read_trail(self) -> None:
         host, before = self.host, self.order
-        for reply in self._worker.trail() if self._call.until else ():
+        for reply in self._worker.trail() if self._call.start_by else ():
             if not self._followers:  # they were taken back, and the worker is about to find that out
                 self._reply = reply
                 break
@@ -82,8 +82,8 @@ class Convoy(FunctionJob):
         if (most := min(worker.stride, len(queue) // self.host.machine.node.cores)) and self._can_lead():
             for order, payload in queue.take_like(self.order, most, self._can_follow):
                 self._followers.append(order)
-                call.followers.append((order.uid, payload.work.call))
-            call.until = steady_time() + LEASE
+                call.batch.append((order.uid, payload.work.call))
+            call.start_by = steady_time() + LEASE
             self.host.reactor.later(LEASE, self.halt)
         if not (sent := worker.call(call)):
             queue.put_back(self._followers)
@@ -93,8 +93,8 @@ class Convoy(FunctionJob):
         """The lease ran out just before the present call, which has the slots all the same."""
         call = self._call
         if self.verdict is None:
-            call.uid, call.arguments = call.followers[self._passed - 1]
-            call.followers, call.forget = [], False
+            call.uid, call.arguments = call.batch[self._passed - 1]
+            call.batch, call.forget = [], False
             self._worker.call(call)
 
     def _disband(self) -> None:

@@ -70,7 +70,7 @@ class FunctionJob(Job):
         worker = self._worker
         if isinstance(answer, Reply):
             worker.pass_output(rounds=32)
-            if answer.spent or self._alone or self.verdict is not None or worker.tree.code is not None:
+            if answer.last or self._alone or self.verdict is not None or worker.tree.code is not None:
                 self._reply = answer  # the slots stay booked until its processes are gone
                 worker.retire()
             else:

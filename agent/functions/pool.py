@@ -11,7 +11,7 @@ from pilot.system import linux
 
 from ..job import Host, encoded
 from ..processes import Tree
-from .protocol import DESCRIPTOR, TRAIL, Answer, Call, Reply, Resume, answers_in, frame
+from .protocol import SOCKET_DESCRIPTOR, PROGRESS_DESCRIPTOR, Answer, Call, Reply, Resume, answers_in, frame
 
 _IDLE_LIFE = 60.0
 _EXIT_TIMEOUT = 1.0  # for a worker's exit handlers
@@ -58,10 +58,10 @@ class WorkerProcess:
         self._output = select.poll()
         self._socket, theirs = socket.socketpair()
         self._socket.setblocking(False)
-        given = {DESCRIPTOR: theirs.detach()}
+        given = {SOCKET_DESCRIPTOR: theirs.detach()}
         self._trail = -1
         try:
-            self._trail, given[TRAIL] = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+            self._trail, given[PROGRESS_DESCRIPTOR] = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
             given[0] = os.open(os.devnull, os.O_RDONLY) if stdin is None else os.dup(stdin)
             for stream in (1, 2):
                 ours, given[stream] = os.pipe()

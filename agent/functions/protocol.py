@@ -1,4 +1,8 @@
-"""What an agent and a worker say to each other: a length, then that much MessagePack."""
+"""The messages between an agent and a worker. Each is a length, followed by that many bytes of MessagePack.
+
+An agent of an older release that still runs starts today's worker. So the class names, which are the tags, the order
+of the fields and the descriptor numbers must stay as they are.
+"""
 
 import struct
 from collections.abc import Iterator
@@ -7,8 +11,9 @@ from msgspec import Struct
 from msgspec.msgpack import Decoder, encode
 
 HEADER = struct.Struct("<Q")
-DESCRIPTOR = 3  # of the socket, in the worker
-TRAIL = 4  # of a pipe that wakes nobody, for the replies after which the worker goes on to a follower
+SOCKET_DESCRIPTOR = 3  # The worker's end of its socket to the agent.
+# The pipe on which a worker leaves the replies within a batch. The agent does not poll it, so a write wakes nobody.
+PROGRESS_DESCRIPTOR = 4
 
 
 class _Message(Struct, tag=True, array_like=True, gc=False):
@@ -16,16 +21,18 @@ class _Message(Struct, tag=True, array_like=True, gc=False):
 
 
 class Call(_Message):
+    """Asks the worker to call a function, and then to call it for each entry of `batch`."""
+
     uid: str
-    number: int  # of the try
+    number: int  # The number of the try, from 1.
     folder: bytes
-    key: str  # of the function
-    function: bytes | None  # None if the worker has it
-    forget: bool  # all earlier functions
+    key: str  # Identifies the function.
+    function: bytes | None  # None if the worker has received the function before.
+    forget: bool  # Whether the worker first drops all functions that it has received.
     arguments: bytes
     inputs: tuple[bytes | None, ...]
-    followers: list[tuple[str, bytes]] = []  # the uids and arguments of further calls
-    until: float = 0.0  # when the last of them may start
+    batch: list[tuple[str, bytes]] = []  # The uids and arguments of further calls.
+    start_by: float = 0.0  # No call of the batch may start after this time.
 
 
 class Resume(_Message):
@@ -33,23 +40,25 @@ class Resume(_Message):
 
 
 class Lend(_Message):
-    pass
+    """The unit waits for other units, which may use its cores meanwhile."""
 
 
 class Reclaim(_Message):
-    pass
+    """The unit has stopped waiting, and goes on when it gets a Resume."""
 
 
 class Skipped(_Message):
-    """The follower after the last reply on the trail was too late, and has not started."""
+    """The batch ran out of time, so the call after the last reply on the progress pipe has not started."""
 
 
 class Reply(_Message):
-    value: bytes | None  # the pickled result or, after a failure, exception
+    """A call has returned or raised."""
+
+    value: bytes | None  # The pickled result or, after a failure, the pickled exception.
     failure: str | None = None
     cpu_time: float = 0.0
     peak_memory: int = 0
-    spent: bool = False  # the worker is not fit for another call
+    last: bool = False  # The worker is not fit for another call, and exits.
     ended: float = 0.0
 
 
@@ -64,7 +73,7 @@ def frame(message: _Message) -> bytes:
 
 
 def answers_in(received: bytearray) -> Iterator[Answer]:
-    """Takes the whole frames out."""
+    """Remove the complete messages from `received`, and yield them."""
     while len(received) >= HEADER.size and len(received) >= (end := HEADER.size + HEADER.unpack_from(received)[0]):
         answer = _decode_answer(memoryview(received)[HEADER.size : end])
         del received[:end]

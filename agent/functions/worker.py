@@ -16,19 +16,33 @@ from typing import Any
 from pilot.system import linux
 from pilot.values import pickling, worker_state
 
-from .protocol import DESCRIPTOR, HEADER, TRAIL, Answer, Call, Lend, Reclaim, Reply, Skipped, decode_order, frame
+from .protocol import (
+    SOCKET_DESCRIPTOR,
+    HEADER,
+    PROGRESS_DESCRIPTOR,
+    Answer,
+    Call,
+    Lend,
+    Reclaim,
+    Reply,
+    Skipped,
+    decode_order,
+    frame,
+)
 
-_MOST_CALLS = 200_000  # the C library never frees the text of a variable, and each call sets one
+_MOST_CALLS = 200_000  # Each call sets an environment variable, whose text the C library never frees.
 _MOST_REASON = 500
 _MOST_TRACEBACK = 32 << 10
 
 
 class Channel:
+    """The worker's connection to its agent."""
+
     def __init__(self) -> None:
-        # Copies that the unit's child processes do not inherit.
-        private, self._trail, *self._outputs = map(os.dup, (DESCRIPTOR, TRAIL, 1, 2))
-        os.close(DESCRIPTOR)
-        os.close(TRAIL)
+        # The unit's child processes do not inherit these copies.
+        private, self._progress, *self._outputs = map(os.dup, (SOCKET_DESCRIPTOR, PROGRESS_DESCRIPTOR, 1, 2))
+        os.close(SOCKET_DESCRIPTOR)
+        os.close(PROGRESS_DESCRIPTOR)
         self._reader = io.BufferedReader(io.FileIO(private, "r"), 1 << 16)
         self._writer = io.BufferedWriter(io.FileIO(private, "w", closefd=False))
         self._lock, self._pid = threading.Lock(), os.getpid()
@@ -48,14 +62,14 @@ class Channel:
         self._calling, self._has_lent = True, False
         return call
 
-    def pass_by(self, reply: Reply) -> bool:
-        """Put a reply on the trail, unless the agent has to act on it before another call starts."""
-        if reply.spent or reply.failure is not None or self._has_lent or not all(map(linux.is_drained, self._outputs)):
+    def record_progress(self, reply: Reply) -> bool:
+        """Write a reply to the progress pipe. Return False if the agent must act on it before another call starts."""
+        if reply.last or reply.failure is not None or self._has_lent or not all(map(linux.is_drained, self._outputs)):
             return False
-        if len(reply.value or b"") > select.PIPE_BUF - 100:  # up to this size a write is all or nothing
+        if len(reply.value or b"") > select.PIPE_BUF - 100:  # Only a write up to this size is atomic.
             return False
         try:
-            os.write(self._trail, frame(reply))
+            os.write(self._progress, frame(reply))
         except BlockingIOError:
             return False
         return True
@@ -67,7 +81,7 @@ class Channel:
 
     @contextlib.contextmanager
     def lending(self) -> Iterator[None]:
-        """The cores are lent for as long as any of the unit's threads is in here."""
+        """Lend the unit's cores for as long as any of its threads is inside this context."""
         if self.forked or not self._calling:
             yield
             return
@@ -96,9 +110,9 @@ class Channel:
 
 class Worker:
     def __init__(self, fixed: list[str]) -> None:
-        """`fixed` are the variables that the agent counts on when it chooses this worker."""
+        """`fixed` names the environment variables by which the agent chooses this worker. No call may change them."""
         self._channel = Channel()
-        # The dict behind os.environ, whose own look-ups would take a quarter of a brief call.
+        # This is the dict behind os.environ, whose own look-ups would take a quarter of a brief call.
         self._variables: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
         self._fixed = {name: self._variables[name] for name in map(os.fsencode, fixed)}
         self._packed: dict[str, pickling.Packed | bytes] = {}
@@ -112,32 +126,33 @@ class Worker:
     def serve(self) -> None:
         while (call := self._channel.next_call()) is not None:
             self._channel.reply(answer := self._run_all(call))
-            if isinstance(answer, Reply) and answer.spent:
+            if isinstance(answer, Reply) and answer.last:
                 return
             del call, answer
 
     def _run_all(self, call: Call) -> Reply | Skipped:
         reply = self._run(call)
         call.function, call.forget = None, False
-        for follower in call.followers:
-            if reply.ended >= call.until or not self._channel.pass_by(reply):
+        for further in call.batch:
+            if reply.ended >= call.start_by or not self._channel.record_progress(reply):
                 break
-            if linux.steady_time() >= call.until:  # the agent may have looked at the trail before that reply was on it
+            # The time is checked again, since the agent may have read the pipe just before that reply was written.
+            if linux.steady_time() >= call.start_by:
                 return Skipped()
-            call.uid, call.arguments = follower
+            call.uid, call.arguments = further
             reply = self._run(call)
         return reply
 
     def _run(self, call: Call) -> Reply:
         reply = self._answer(call)
         self._flush()
-        if self._channel.forked:  # a child that the function forked has returned from it too
+        if self._channel.forked:  # This is a child that the function forked, and it must not reply.
             os._exit(reply.failure is not None)
         cpu_time, peak = _usage()
         # The kernel's peak is the whole process's, so it is this call's only if it has risen.
         reply.cpu_time, reply.peak_memory = cpu_time - self._cpu_time, peak if peak > self._peak else 0
         self._cpu_time, self._peak, self._calls = cpu_time, peak, self._calls + 1
-        reply.spent, reply.ended = self._calls == _MOST_CALLS or self._is_spent(), linux.steady_time()
+        reply.last, reply.ended = self._calls == _MOST_CALLS or self._must_exit(), linux.steady_time()
         return reply
 
     def _answer(self, call: Call) -> Reply:
@@ -214,7 +229,7 @@ class Worker:
         sys.stdout, sys.stderr = self._streams
         self._flush_c_streams(None)
 
-    def _is_spent(self) -> bool:
+    def _must_exit(self) -> bool:
         if self._channel.lent or self._streams[0].closed or self._streams[1].closed:
             return True
         if not self._fixed.items() <= self._variables.items():
@@ -223,7 +238,7 @@ class Worker:
             os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
         except ChildProcessError:
             return False
-        return True  # the call has left processes, which must end before its slots are free
+        return True  # The call has left processes behind, which must end before its slots are free.
 
 
 def _arguments(call: Call) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -268,7 +283,7 @@ def _usage() -> tuple[float, int]:
 def main() -> None:
     worker_state.ticket_path, *fixed = sys.argv[1:]
     del sys.argv[1:]
-    linux.adopt_orphans()  # so that a call's leftovers show as children
+    linux.adopt_orphans()  # Processes that a call leaves behind then show as children.
     for stream in (sys.stdout, sys.stderr):
         assert isinstance(stream, io.TextIOWrapper)
         stream.reconfigure(line_buffering=True)
