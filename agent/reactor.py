@@ -1,4 +1,4 @@
-"""The agent's one loop: it sleeps until a descriptor, a timer, a signal or another thread has something."""
+"""Waits for descriptors, timers, signals and other threads, and runs their callbacks on one thread."""
 
 import contextlib
 import heapq
@@ -12,58 +12,58 @@ from collections.abc import Callable
 
 from pilot.system.linux import steady_time
 
-Action = Callable[[], None]
+Callback = Callable[[], None]
 
 
 class Reactor:
     def __init__(self) -> None:
         self._poll = select.poll()
-        self._handlers: dict[int, Action] = {}
-        self._timers: list[tuple[float, int, Action]] = []
+        self._handlers: dict[int, Callback] = {}
+        self._timers: list[tuple[float, int, Callback]] = []
         self._serial = itertools.count()
-        self._posted: deque[Action] = deque()
-        self._signals: dict[int, Action] = {}
+        self._posted: deque[Callback] = deque()
+        self._signals: dict[int, Callback] = {}
         self._woken, self._wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
         self.watch(self._woken, self._on_wake)
 
-    def watch(self, descriptor: int, action: Action, writing: bool = False) -> None:
-        """Call `action` whenever the descriptor can be read, or with `writing` also when it can be written."""
-        self._handlers[descriptor] = action
+    def watch(self, descriptor: int, callback: Callback, writing: bool = False) -> None:
+        """Call `callback` whenever the descriptor can be read, or with `writing` also when it can be written."""
+        self._handlers[descriptor] = callback
         self._poll.register(descriptor, select.POLLIN | (select.POLLOUT if writing else 0))
 
     def unwatch(self, descriptor: int) -> None:
         if self._handlers.pop(descriptor, None) is not None:
             self._poll.unregister(descriptor)
 
-    def later(self, seconds: float, action: Action) -> None:
-        heapq.heappush(self._timers, (steady_time() + seconds, next(self._serial), action))
+    def later(self, seconds: float, callback: Callback) -> None:
+        heapq.heappush(self._timers, (steady_time() + seconds, next(self._serial), callback))
 
-    def on_signal(self, number: int, action: Action) -> None:
-        self._signals[number] = action
-        signal.signal(number, lambda *_: None)  # the signal's number arrives through the wake-up pipe
+    def on_signal(self, number: int, callback: Callback) -> None:
+        self._signals[number] = callback
+        signal.signal(number, lambda *_: None)  # The signal's number arrives through the wake-up pipe.
 
-    def post(self, action: Action) -> None:
-        """The only method that other threads may call."""
-        self._posted.append(action)
+    def post(self, callback: Callback) -> None:
+        """Run `callback` on the loop's thread. This is the only method that other threads may call."""
+        self._posted.append(callback)
         with contextlib.suppress(BlockingIOError):
             os.write(self._wake, b"\0")
 
     def turn(self) -> None:
         """Wait for something, and handle all that is due."""
         timers = self._timers
-        # Capped, since poll's clock stands still while the machine sleeps.
+        # The wait is capped, since poll's clock stands still while the machine sleeps.
         wait = min(5000, max(0, math.ceil(1000 * (timers[0][0] - steady_time())))) if timers else None
         for descriptor, _ in self._poll.poll(wait):
-            if (action := self._handlers.get(descriptor)) is not None:
-                action()
+            if (callback := self._handlers.get(descriptor)) is not None:
+                callback()
         if timers:
             now = steady_time()
             while timers and timers[0][0] <= now:
                 heapq.heappop(timers)[2]()
 
     def _on_wake(self) -> None:
-        # SIGCHLD last: a TERM for the whole job is seen before the deaths that it caused.
+        # SIGCHLD comes last, so that a SIGTERM for a whole batch job is seen before the exits that it caused.
         for number in sorted(set(os.read(self._woken, 65536)), key=lambda each: each == signal.SIGCHLD):
             if number in self._signals:
                 self._signals[number]()

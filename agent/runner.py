@@ -1,317 +1,218 @@
-"""The agent itself: takes orders, starts jobs as slots come free, and reports."""
+"""The agent's loop. It gives events to the core, and performs the actions that the core returns."""
 
 import contextlib
 import logging
-import math
 import os
 import signal
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
+from typing import Any
 
 from pilot.launchers.base import AgentTicket
-from pilot.model import messages as m
-from pilot.model.booking import demand_of
-from pilot.model.fit import working_time
 from pilot.model.records import Outcome
-from pilot.model.states import Action
-from pilot.model.work import TAIL_BYTES, Directive
+from pilot.model.work import sandbox_path
 from pilot.store.session_store import SessionStore
 from pilot.system import linux
 
 from . import staging
-from .commands.job import CommandJob
-from .commands.sandbox import sweep
-from .core.order_queue import Key, OrderQueue
-from .core.slots import Booking, Slots
-from .functions.batching import Convoy
+from .commands.handler import CommandHandler
+from .commands.sandbox import remove_sandbox
+from .context import AgentContext
+from .core import actions as a
+from .core import events as e
+from .core.agent import TICK_INTERVAL, AgentCore
+from .core.execution import Delivery, Execution, Result
+from .functions.handler import CallHandler
 from .functions.pool import WorkerPool
-from .job import Host, Job, Placeholder
-from .link.link import Delivery, Link, Payload
+from .handler import Handler
+from .link.link import Link
 from .node.allocation import Allocation
-from .node.limits import Limits
 from .node.machine import Machine
-from .processes import GRACE, Processes
 from .reactor import Reactor
 
 log = logging.getLogger(__name__)
 _FLUSH_AFTER = 0.03
-_MOST_FLUSH_DELAYS = 2
-_WATCH_EVERY = 0.1
-_HAND_BACK_AFTER = 1.0  # another pilot may be idle, or the service may want the place for a wider unit
-_REPORT_TIMEOUT = 3600.0  # how long a leaving agent keeps its reports for an absent store
-_ORPHAN_TIMEOUT = 120.0  # beyond `idle_timeout`, for an idle agent that no service looks after
+_MAX_FLUSH_DELAYS = 2
+_SESSION_CHECK_INTERVAL = 5.0
+_REPORT_TIMEOUT = 3600.0  # A leaving agent waits this long for an absent store to take its reports.
 
 
 class Runner:
     def __init__(
-        self, ticket: AgentTicket, ticket_path: Path, allocation: Allocation, machine: Machine, store: SessionStore
+        self, ticket: AgentTicket, ticket_path: str, allocation: Allocation, machine: Machine, store: SessionStore
     ) -> None:
-        self._ticket, self._allocation, self._node = ticket, allocation, machine.node
+        self._ticket, self._nodes = ticket, allocation.nodes
+        node, now = machine.node, linux.steady_time()
+        self._core = AgentCore(ticket.spec, node, machine.cores, ticket.root, now, allocation.ends)
         self._reactor = reactor = Reactor()
-        self._link = Link(store, ticket.pilot, machine.node.memory, lambda new: reactor.post(partial(self._take, new)))
-        processes = Processes(reactor)
-        services = self._finished, self._began, self._ended, self._lend, self._reclaim
-        self._host = Host(ticket, str(ticket_path), machine, reactor, processes, self._link, *services)
-        self._slots, self._queue = Slots(machine.node, machine.cores, ticket.spec.slots_per_gpu), OrderQueue()
-        self._workers = WorkerPool(self._host)
-        self._jobs: dict[Key, Job] = {}
-        self._staging: set[Job] = set()
-        self._reclaiming: dict[Job, Callable[[], None]] = {}
-        self._busy_at = now = linux.steady_time()
-        self._ends = None if allocation.ends is None else now + working_time(allocation.ends - now)
-        self._limits = Limits(processes, now, self._ends)
-        self._leaving: str | None = None
-        self._done_sandboxes: list[tuple[str, bool]] = []
-        self._folders: set[int] = set()
-        self._watching = self._flushing = self._urgent = False
+        self._link = Link(store, ticket.pilot, node.memory, lambda new: reactor.post(partial(self._on_orders, new)))
+        self._context = AgentContext(ticket, ticket_path, machine, reactor, self._link, self._tell)
+        self._workers = WorkerPool(self._context)
+        self._handlers: dict[Execution, Handler] = {}
+        self._pending: deque[a.Action] = deque()
+        self._performing = self._ticking = self._flush_planned = self._urgent = False
+        self._performers: dict[type[a.Action], Callable[[Any], object]] = {
+            a.SendReport: self._send_report,
+            a.SetTimer: lambda action: reactor.later(action.seconds, partial(self._tell, action.event)),
+            a.SetHosts: self._set_hosts,
+            a.StageIn: self._stage_in,
+            a.StageOut: self._stage_out,
+            a.StartCommand: lambda action: self._start(CommandHandler(self._context, action.execution)),
+            a.StartCall: lambda action: self._start(CallHandler(self._context, action.execution, self._workers)),
+            a.SendCall: self._by_handler(lambda handler, action: handler.send_call(action.batch, action.start_by)),
+            a.EndBatch: self._by_handler(lambda handler, action: handler.end_batch()),
+            a.ResumeCall: self._by_handler(lambda handler, action: handler.resume()),
+            a.Terminate: self._by_handler(lambda handler, action: handler.terminate(action.grace)),
+            a.Checkpoint: self._by_handler(lambda handler, action: handler.checkpoint(action.signal)),
+            a.SampleMemory: self._sample_memory,
+            a.FreeGpus: lambda action: self._workers.free_gpus(action.devices),
+            a.RemoveSandbox: lambda action: remove_sandbox(action.path, action.keep_stdout),
+            a.RemoveEmptyFolders: self._remove_empty_folders,
+            a.ShutDown: self._shut_down,
+        }
 
-    def run(self, keeper_gone: int) -> int:
-        reactor, now = self._reactor, linux.steady_time()
+    def run(self, supervisor_gone: int) -> int:
+        """Run until the agent has left. The descriptor `supervisor_gone` becomes readable if the supervisor dies."""
+        reactor, core, link, context = self._reactor, self._core, self._link, self._context
         for number in linux.STOP_SIGNALS:
-            reactor.on_signal(number, partial(self._leave, f"its agent got {signal.Signals(number).name}"))
-        reactor.watch(keeper_gone, partial(self._keeper_died, keeper_gone))
-        if self._ends is not None:
-            reactor.later(self._ends - now, partial(self._leave, "it reached the end of its wall time"))
-        reactor.later(5, self._check_abandoned)
-        node = self._node
+            leave = e.LeaveRequested(f"its agent got {signal.Signals(number).name}")
+            reactor.on_signal(number, partial(self._tell, leave))
+        reactor.watch(supervisor_gone, partial(self._on_supervisor_gone, supervisor_gone))
+        reactor.later(_SESSION_CHECK_INTERVAL, self._check_session)
+        node = context.machine.node
         log.info("Agent on %s: %d cores, %d MiB, GPUs %s", node.host, node.cores, node.memory >> 20, list(node.gpus))
-        self._link.report(m.Hello(self._ticket.pilot, node, self._allocation.nodes, now, self._ends))
-        self._link.flush()
-        self._link.start()
-        while self._leaving is None or self._jobs or self._host.processes:
+        self._perform(core.open(self._ticket.pilot, self._nodes))
+        link.reports.flush()
+        link.start()
+        while not core.done or context.processes:
             reactor.turn()
-            self._start_queued()
-            self._host.spares.wanted = bool(self._queue)
-            if self._urgent and not self._queue:  # nothing else to do: the service should know at once
+            while actions := core.start_next(linux.steady_time()):
+                self._perform(actions)
+            context.sandboxes.wanted = queued = bool(core.queue)
+            if self._urgent and not queued:  # The agent may run out of work, so the service should know at once.
                 self._urgent = False
-                self._host.spares.clear()
-                self._link.flush()
-        self._link.flush()
-        self._tidy()
-        for done in self._done_sandboxes:
-            sweep(*done)
+                context.sandboxes.clear()
+                link.reports.flush()
+        link.reports.flush()
+        self._perform(core.close())
         deadline = time.monotonic() + _REPORT_TIMEOUT
-        while not (self._link.settled or self._link.dismissed or self._forsaken()) and time.monotonic() < deadline:
+        while not (link.reports.all_stored or link.dismissed or self._folder_removed()) and time.monotonic() < deadline:
             time.sleep(0.002)
         return 0
 
-    def _take(self, deliveries: list[Delivery]) -> None:
-        now = linux.steady_time()
-        if any(isinstance(order, m.Cancel | m.Recall) for order, _ in deliveries):
-            self._halt()
-        for order, payload in deliveries:
-            if isinstance(order, m.Run):
-                key = order.uid, order.attempt
-                if self._leaving is not None:
-                    self._report(m.Returned(*key))
-                elif order.places:  # every node has booked its part
-                    if (holder := self._jobs.get(key)) is not None:
-                        self._start(order, holder.booking, payload)
-                else:
-                    self._queue.add(order, payload, now)
-            elif isinstance(order, m.Cancel | m.Recall):
-                key = order.uid, order.attempt
-                if not self._hand_back(key) and isinstance(order, m.Cancel) and key in self._jobs:
-                    self._stop(self._jobs[key], m.Cause.CANCELED, "it was cancelled")
-            elif isinstance(order, m.Grant):
-                self._host.hosts = order.hosts
-            else:
-                self._leave(order.reason)
-        if not self._watching:
-            self._watching = True
-            self._reactor.later(_WATCH_EVERY, self._watch)
+    def _tell(self, event: e.Event) -> None:
+        if type(event) is e.Finished:
+            del self._handlers[event.execution]
+        self._perform(self._core.handle(event, linux.steady_time()))
 
-    def _halt(self) -> None:
-        for job in list(self._jobs.values()):
-            job.halt()
+    def _perform(self, actions: list[a.Action]) -> None:
+        """Performing an action may cause events. Their actions wait for the earlier ones, to keep the core's order."""
+        pending, performers = self._pending, self._performers
+        pending += actions
+        if not self._performing:
+            self._performing = True
+            while pending:
+                action = pending.popleft()
+                performers[type(action)](action)
+            self._performing = False
 
-    def _hand_back(self, key: Key) -> bool:
-        if found := self._queue.remove(key):
-            self._report(m.Returned(*key))
-        return found
+    # Sources of events
 
-    def _start_queued(self) -> None:
-        while self._reclaiming:  # a unit that is half done goes before all that have not begun
-            job = next(iter(self._reclaiming))
-            cores = demand_of(job.profile, self._ticket.spec.slots_per_gpu).cores
-            if (booking := self._slots.rebook(job.booking, cores)) is None:
-                return
-            job.booking = booking
-            self._report(m.Lending(*job.key, False))
-            self._reclaiming.pop(job)()
-        if self._queue:
-            for startable in self._queue.startable(self._slots):
-                self._start(*startable)
+    def _on_orders(self, deliveries: list[Delivery]) -> None:
+        self._tell(e.OrdersArrived(deliveries))
+        if not self._ticking:
+            self._ticking = True
+            self._reactor.later(TICK_INTERVAL, self._tick)
 
-    def _start(self, order: m.Run, booking: Booking, payload: Payload | str | None) -> None:
-        job: Job
-        if not isinstance(payload, Payload):
-            job = Placeholder(self._host, order, booking, None)
-        elif payload.function is not None:
-            job = Convoy(self._host, order, booking, payload, self._workers, self._queue)
+    def _tick(self) -> None:
+        self._ticking = self._core.busy  # The last tick must find the core idle, since it then tidies up.
+        self._tell(e.Tick(self._link.reports.store_reachable))
+        if self._ticking:
+            self._reactor.later(TICK_INTERVAL, self._tick)
+
+    def _check_session(self) -> None:
+        self._tell(e.SessionChecked(self._folder_removed(), time.monotonic() - self._link.service_seen))
+        self._reactor.later(_SESSION_CHECK_INTERVAL, self._check_session)
+
+    def _folder_removed(self) -> bool:
+        return self._ticket.spec.local and not os.path.exists(self._context.ticket_path)
+
+    def _on_supervisor_gone(self, descriptor: int) -> None:
+        self._reactor.unwatch(descriptor)
+        self._tell(e.LeaveRequested("its agent's supervisor process was killed", failed=True))
+
+    # Actions
+
+    def _send_report(self, action: a.SendReport) -> None:
+        self._link.reports.add(action.report, action.blobs)
+        self._urgent |= action.urgent
+        if not self._flush_planned:
+            self._flush_planned = True
+            self._reactor.later(_FLUSH_AFTER, self._flush)
+
+    def _flush(self, delays: int = _MAX_FLUSH_DELAYS) -> None:
+        # Each write wakes the service and the script, so reports wait a little longer while plenty of work is queued.
+        if delays and len(self._core.queue) > 2 * self._link.reports.unsent:
+            self._reactor.later(_FLUSH_AFTER, partial(self._flush, delays - 1))
         else:
-            job = CommandJob(self._host, order, booking, payload)
-            if booking.place.devices:
-                self._workers.vacate(booking.place.devices)
-        self._began(job)
-        if isinstance(payload, str):
-            job.stop(m.Cause.FAILED, payload)
-        elif job.profile.stages_in and not order.resumed and _on_this_side(job.settings.input_staging):
-            copy = partial(staging.stage_in, job.settings, job.sandbox_path, self._ticket.root, order.sources)
-            self._stage(job, copy, partial(self._begin, job))
-        else:
-            self._begin(job)
+            self._flush_planned = False
+            self._link.reports.flush()
 
-    def _began(self, job: Job) -> None:
-        self._jobs[job.key] = job
-        self._report(m.Started(*job.key, job.started, job.booking.place), job.key, urgent=job.payload is None)
+    def _set_hosts(self, action: a.SetHosts) -> None:
+        self._context.hosts = action.hosts
 
-    def _stage(self, job: Job, copy: Callable[[], str | None], then: Callable[[str | None], None]) -> None:
-        """Move a job's files on a thread, and go on in the loop with the error, if any."""
+    def _start(self, handler: Handler) -> None:
+        self._handlers[handler.execution] = handler
+        try:
+            handler.start()
+        except (OSError, ValueError) as error:
+            handler.finish(Result(Outcome(), f"it cannot be started: {error}"))
+
+    def _by_handler(self, perform: Callable[[Any, Any], None]) -> Callable[[Any], None]:
+        """Wrap `perform` so that it gets the handler of the action's execution, unless that has finished."""
+
+        def performer(action: Any) -> None:
+            if (handler := self._handlers.get(action.execution)) is not None:
+                perform(handler, action)
+
+        return performer
+
+    def _stage_in(self, action: a.StageIn) -> None:
+        self._stage(action.execution, partial(staging.stage_in, sources=action.execution.order.sources))
+
+    def _stage_out(self, action: a.StageOut) -> None:
+        self._stage(action.execution, staging.stage_out)
+
+    def _stage(self, execution: Execution, copy: Callable[..., str | None]) -> None:
+        root, order = self._ticket.root, execution.order
 
         def work() -> None:
             try:
-                error = copy()
+                error = copy(execution.settings, sandbox_path(root, order.uid, order.order), root)
             except Exception as failure:
                 error = f"its staging failed: {failure!r}"
-            self._reactor.post(partial(done, error))
+            self._reactor.post(partial(self._tell, e.Staged(execution, error)))
 
-        def done(error: str | None) -> None:
-            self._staging.remove(job)
-            then(error)
-
-        self._staging.add(job)
-        job.left_sandbox = True
         threading.Thread(target=work, daemon=True).start()
 
-    def _stop(self, job: Job, cause: m.Cause, reason: str, grace: float = GRACE) -> None:
-        if job in self._staging:
-            job.verdict = job.verdict or (cause, reason)
-        else:
-            job.stop(cause, reason, grace)
+    def _sample_memory(self, action: a.SampleMemory) -> None:
+        handlers = filter(None, map(self._handlers.get, action.executions))
+        trees = {handler.execution: handler.tree for handler in handlers if handler.tree is not None}
+        for execution, members in zip(trees, self._context.processes.members(list(trees.values())), strict=True):
+            used, limit = sum(member.memory for member in members), execution.settings.memory_limit
+            if limit is not None and used > limit and len(members) > 1:  # Forked children share most of their pages.
+                used = sum(map(linux.proportional_memory, members))
+            self._tell(e.MemorySampled(execution, used))
 
-    def _begin(self, job: Job, error: str | None = None) -> None:
-        if error is not None or job.verdict is not None:
-            job.finish(Outcome(), error)
-            return
-        try:
-            job.start()
-        except (OSError, ValueError) as failure:
-            job.finish(Outcome(), f"it cannot be started: {failure}")
-
-    def _finished(self, job: Job, cause: m.Cause, outcome: Outcome, reason: str | None, settled: bool = False) -> None:
-        if job.verdict is None and outcome.exit_code in (-signal.SIGTERM, 128 + signal.SIGTERM):
-            # A batch system signals all of a job's processes, and may reach the unit before the agent.
-            if self._leaving is not None:
-                cause, reason = m.Cause.INTERRUPTED, self._interruption()
-            elif not settled and not self._ticket.spec.local:
-                self._reactor.later(1, partial(self._finished, job, cause, outcome, reason, True))
-                return
-        if cause is m.Cause.SUCCEEDED and job.profile.stages_out and _on_this_side(job.settings.output_staging):
-            copy = partial(staging.stage_out, job.settings, job.sandbox_path, self._ticket.root)
-            self._stage(job, copy, lambda error: self._release(job, m.Cause.FAILED if error else cause, outcome, error))
-        else:
-            self._release(job, cause, outcome, reason)
-
-    def _release(self, job: Job, cause: m.Cause, outcome: Outcome, reason: str | None) -> None:
-        self._reclaiming.pop(job, None)
-        self._slots.release(job.booking)
-        self._busy_at = linux.steady_time()
-        self._ended(job, cause, outcome, reason, self._busy_at)
-
-    def _ended(self, job: Job, cause: m.Cause, outcome: Outcome, reason: str | None, now: float) -> None:
-        self._jobs.pop(job.key, None)
-        self._folders.add(job.order.order // 1000)
-        if cause is m.Cause.SUCCEEDED and job.left_sandbox and not job.profile.stages_out:
-            long_result = isinstance(job, CommandJob) and outcome.stdout_size > TAIL_BYTES
-            if job.settings.cleanup:
-                sweep(job.sandbox_path, long_result)
-            elif self._ticket.spec.cleanup:
-                self._done_sandboxes.append((job.sandbox_path, long_result))
-        reason = reason and reason.encode(errors="backslashreplace").decode()
-        report = m.Ended(*job.key, job.started, now, job.booking.place, cause, outcome, reason)
-        self._report(report, job.key, job)
-
-    def _lend(self, job: Job) -> None:
-        job.booking = self._slots.rebook(job.booking, 0) or job.booking
-        self._report(m.Lending(*job.key, True))
-
-    def _reclaim(self, job: Job, then: Callable[[], None]) -> None:
-        self._reclaiming[job] = then
-
-    def _report(self, report: m.Report, key: Key | None = None, job: Job | None = None, urgent: bool = True) -> None:
-        self._link.report(report, key, job.blobs if job is not None else None)
-        self._urgent |= urgent
-        if not self._flushing:
-            self._flushing = True
-            self._reactor.later(_FLUSH_AFTER, self._flush)
-
-    def _flush(self, delays: int = _MOST_FLUSH_DELAYS) -> None:
-        if delays and len(self._queue) > 2 * self._link.unsent:  # no hurry, and a batch costs every process a turn
-            self._reactor.later(_FLUSH_AFTER, partial(self._flush, delays - 1))
-            return
-        self._flushing = False
-        self._link.flush()
-
-    def _watch(self) -> None:
-        now = linux.steady_time()
-        self._limits.enforce([job for job in self._jobs.values() if job not in self._staging and not job.moving], now)
-        # While the store is away nobody could take the units over, so they stay.
-        if self._link.reachable and (overdue := self._queue.older_than(now - _HAND_BACK_AFTER)):
-            self._halt()
-            for key in overdue:
-                self._hand_back(key)
-        self._watching = bool(self._jobs or self._queue)
-        if self._watching:
-            self._reactor.later(_WATCH_EVERY, self._watch)
-        else:
-            self._tidy()
-
-    def _tidy(self) -> None:
-        """Remove the folders of sandboxes that have been left empty."""
-        self._host.spares.clear()
-        while self._folders:
+    def _remove_empty_folders(self, action: a.RemoveEmptyFolders) -> None:
+        self._context.sandboxes.clear()
+        for path in action.paths:
             with contextlib.suppress(OSError):
-                os.rmdir(f"{self._ticket.root}/{self._folders.pop():04d}")
+                os.rmdir(path)
 
-    def _forsaken(self) -> bool:
-        return self._ticket.spec.local and not os.path.exists(self._host.ticket_path)
-
-    def _check_abandoned(self) -> None:
-        timeout = self._ticket.spec.idle_timeout + _ORPHAN_TIMEOUT
-        idle = not self._jobs and linux.steady_time() - self._busy_at > timeout
-        if self._forsaken():
-            self._leave("its Session's folder was removed")
-        elif idle and time.monotonic() - self._link.service_seen > timeout:
-            self._leave("it had no work, and its Session's service was away")
-        self._reactor.later(5, self._check_abandoned)
-
-    def _keeper_died(self, descriptor: int) -> None:
-        self._reactor.unwatch(descriptor)
-        self._leave("its agent's keeper process was killed", failed=True)
-
-    def _interruption(self) -> str:
-        return f"it was stopped as its pilot ended ({self._leaving})"
-
-    def _leave(self, reason: str, failed: bool = False) -> None:
-        if self._leaving is not None:
-            return
-        log.info("Stopping: %s", reason)
-        self._leaving = reason
-        self._report(m.Leaving(reason, failed))
-        self._halt()
-        for key in self._queue.older_than(math.inf):
-            self._hand_back(key)
-        grace = GRACE
-        if self._allocation.ends is not None:
-            grace = max(0.1, min(GRACE, (self._allocation.ends - linux.steady_time()) / 2))
-        for job in list(self._jobs.values()):
-            self._stop(job, m.Cause.INTERRUPTED, self._interruption(), grace)
+    def _shut_down(self, action: a.ShutDown) -> None:
+        log.info("Stopping: %s", action.reason)
         self._workers.close()
-
-
-def _on_this_side(directives: tuple[Directive, ...]) -> bool:
-    return any(directive.action is not Action.TRANSFER for directive in directives)

@@ -1,4 +1,4 @@
-"""A unit's COPY, LINK and MOVE directives. These functions block, and give the reason if they fail."""
+"""A unit's COPY, LINK and MOVE directives. These functions block, and return the reason if they fail."""
 
 import os
 from collections.abc import Mapping
@@ -13,13 +13,13 @@ def stage_in(settings: Settings, sandbox: str, root: str, sources: Mapping[str, 
     """`sources` has the sandboxes of the units whose files are asked for."""
     here, stager = settings.cwd or sandbox, LocalStager()
     try:
-        for directive in _own(settings.input_staging):
+        for directive in _without_transfers(settings.input_staging):
             target = locate(directive.target, here, root)
             if directive.unit is not None:
                 item = unit_item(directive.source, target, sources[directive.unit], root)
             else:
                 item = Item(locate(directive.source, here, root), target)
-                if item.source == item.destination or not os.path.exists(item.source):  # no earlier directive's
+                if item.source == item.destination or not os.path.exists(item.source):  # No earlier directive made it.
                     item = Item(locate(directive.source, settings.folder, root), target)
             if directive.action is not Action.MOVE or not _moved_by_earlier_try(item.expanded()):
                 stager.apply(directive.action, item)
@@ -31,7 +31,7 @@ def stage_in(settings: Settings, sandbox: str, root: str, sources: Mapping[str, 
 def stage_out(settings: Settings, sandbox: str, root: str) -> str | None:
     folder, stager = settings.folder if os.path.isdir(settings.folder) else sandbox, LocalStager(durable=True)
     try:
-        for directive in _own(settings.output_staging):
+        for directive in _without_transfers(settings.output_staging):
             target = locate(directive.target, folder, root)
             stager.apply(directive.action, unit_item(directive.source, target, sandbox, root, settings.cwd))
     except StagingError as error:
@@ -39,7 +39,7 @@ def stage_out(settings: Settings, sandbox: str, root: str) -> str | None:
     return None
 
 
-def _own(directives: tuple[Directive, ...]) -> list[Directive]:
+def _without_transfers(directives: tuple[Directive, ...]) -> list[Directive]:
     return [each for each in directives if each.action is not Action.TRANSFER]
 
 

@@ -24,9 +24,9 @@ from .runner import Runner
 log = logging.getLogger(__name__)
 
 
-def run(ticket_path: str, keeper_gone: int) -> int:
+def run(ticket_path: str, supervisor_gone: int) -> int:
     began = linux.steady_time()
-    for number in linux.STOP_SIGNALS:  # until the loop handles them
+    for number in linux.STOP_SIGNALS:  # These signals end the process until the loop handles them.
         signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, linux.STOP_SIGNALS)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
@@ -44,7 +44,7 @@ def run(ticket_path: str, keeper_gone: int) -> int:
     except PilotException as error:
         log.error("The pilot cannot start: %s", error)
         return 1
-    return Runner(ticket, Path(ticket_path), allocation, machine, store).run(keeper_gone)
+    return Runner(ticket, ticket_path, allocation, machine, store).run(supervisor_gone)
 
 
 def _check_root(root: str) -> None:

@@ -7,7 +7,8 @@ import os
 import sys
 import time
 
-from pilot.agent.link.link import Delivery, Link
+from pilot.agent.core.execution import Delivery
+from pilot.agent.link.link import Link
 from pilot.client.connection.addresses import resolve_address
 from pilot.model.messages import Cause, Ended, Hello, Run
 from pilot.model.records import Node, Outcome, Place
@@ -21,13 +22,13 @@ def play(store: SessionStore, pilot: str) -> None:
         now = steady_time()
         for order, _ in deliveries:
             if isinstance(order, Run):
-                link.report(Ended(order.uid, order.attempt, now, now, Place(0), Cause.SUCCEEDED, Outcome(0)))
-        link.flush()
+                link.reports.add(Ended(order.uid, order.attempt, now, now, Place(0), Cause.SUCCEEDED, Outcome(0)))
+        link.reports.flush()
 
     link = Link(store, pilot, 1 << 30, deliver)
     node = Node(0, "simulated", os.getpid(), 2, 1 << 30, epoch=time.time() - steady_time())
-    link.report(Hello(pilot, node, 1, steady_time(), None))
-    link.flush()
+    link.reports.add(Hello(pilot, node, 1, steady_time(), None))
+    link.reports.flush()
     link.start()
 
 

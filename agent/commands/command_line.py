@@ -41,12 +41,12 @@ def keeps_shell(settings: Settings) -> bool:
 
 
 def command_line(
-    settings: Settings, environment: Mapping[str, str], launcher: Sequence[str] = (), shield: int | None = None
+    settings: Settings, environment: Mapping[str, str], launcher: Sequence[str] = (), trapped: int | None = None
 ) -> list[str]:
-    """`launcher` goes before the program, as for MPI. A shell that stays is made to survive the signal `shield`."""
+    """`launcher` goes before the program, as for MPI. A shell that stays is made to survive the signal `trapped`."""
     if settings.command is not None:
         words = ["bash", "-c", settings.command]
-        if not (launcher or shield or settings.pre_exec or settings.post_exec):
+        if not (launcher or trapped or settings.pre_exec or settings.post_exec):
             return words
     else:
         words = [settings.executable or "", *settings.arguments]
@@ -57,11 +57,12 @@ def command_line(
     # The words travel as the shell's own arguments, so they are never parsed.
     lines, passed = ['_pilot_words=("$@"); set --'], [*launcher, *words]
     program = '"${_pilot_words[@]}"'
-    if expanding:  # in the shell, where what pre_exec has exported counts too
+    if expanding:  # The shell expands the words, so that they see what pre_exec has exported.
         program, passed = " ".join([program, *map(_shell_word, words)]), list(launcher)
-    elif settings.command is not None and not launcher:  # in the shell itself, which knows what pre_exec has defined
+    elif settings.command is not None and not launcher:
+        # The command runs in this same shell, so that it sees what pre_exec has defined.
         program, passed = 'eval "$_pilot_words"', words[2:]
-    trap = f"trap : {shield}; " if shield else ""
+    trap = f"trap : {trapped}; " if trapped else ""
     lines += [f"{_step('pre_exec', line)} exit $_pilot_code; }}" for line in settings.pre_exec]
     # With `exec` the name means a file, as it does without a shell, and never a builtin or a function.
     program = trap + program if program.startswith("eval") else f"exec -- {program}"
@@ -70,7 +71,7 @@ def command_line(
     else:
         lines.append(f"{trap}({program}); _pilot_result=$?")
         keep_first = "((_pilot_result)) || _pilot_result=$_pilot_code; }"
-        # On exit, so that a line which itself exits cannot hide the program's failure.
+        # This is a trap, so that a post_exec line which exits cannot hide the program's failure.
         lines.append("trap '((_pilot_result)) && exit $_pilot_result' EXIT")
         lines += [f"{_step('post_exec', line)} {keep_first}" for line in settings.post_exec]
         lines.append("exit 0")

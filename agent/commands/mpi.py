@@ -43,7 +43,7 @@ class Share(NamedTuple):
 
     host: str
     ranks: int
-    cores: Sequence[int]  # empty if unpinned
+    cores: Sequence[int]  # This is empty if units run unpinned.
     gpus: Sequence[str]
 
 
@@ -54,7 +54,7 @@ def part(items: Sequence[T], rank: int, ranks: int) -> Sequence[T]:
 
 
 def launcher(shares: Sequence[Share], threads: int, gpu_variable: str, line: Sequence[str] = ()) -> list[str]:
-    """What goes before the program. Ranks are numbered through `shares` in order; `line` is the user's own."""
+    """The words before the program. Ranks are numbered in the order of `shares`. `line` is the user's mpi_launch."""
     hosts = [share.host for share in shares for _ in range(share.ranks)]
     values = {"ranks": len(hosts), "hosts": ",".join(hosts), "nodes": len(shares), "cores_per_rank": threads}
     line = line or (_ACROSS_NODES if len(shares) > 1 else _ON_ONE_NODE)

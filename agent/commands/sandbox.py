@@ -17,7 +17,7 @@ def _no_input() -> int:
     return os.open(os.devnull, os.O_RDONLY)
 
 
-class Spares:
+class SandboxPool:
     """Sandboxes that brief units left untouched, kept with their open output files for the units in the queue.
 
     Two renames cost a fraction of making and removing a folder and two files, most of all on a network file system.
@@ -26,11 +26,11 @@ class Spares:
     def __init__(self, prefix: str) -> None:
         self._prefix, self._serial = prefix, itertools.count()
         self._kept: list[tuple[str, int, int]] = []
-        self._modes: list[int] | None = None  # of a new sandbox and its files
-        self.wanted = False
+        self._modes: list[int] | None = None  # The modes of a new sandbox and its two files.
+        self.wanted = False  # Sandboxes are kept only while orders are queued.
 
     def take(self, path: str) -> tuple[int, int] | None:
-        """Put a spare at `path`, unless something is there, and give its stdout and stderr."""
+        """Move a spare sandbox to `path`, unless something is there. Return its stdout and stderr descriptors."""
         if not self._kept:
             return None
         try:
@@ -43,7 +43,7 @@ class Spares:
         self._modes = self._modes or [os.stat(each).st_mode for each in (path, stdout, stderr)]
 
     def keep(self, path: str, stdout: int, stderr: int) -> bool:
-        """Take a sandbox over if it is as good as new."""
+        """Keep a sandbox as a spare if its unit has changed nothing in it. Return whether it was kept."""
         try:
             folder, out, err = os.stat(path), os.fstat(stdout), os.fstat(stderr)
             if out.st_size or err.st_size or out.st_nlink != 1 or err.st_nlink != 1:
@@ -65,28 +65,28 @@ class Spares:
 
 
 class Sandbox:
-    """Units write straight to their output files, so nothing of it passes through the agent."""
+    """Units write straight to their output files, so no output passes through the agent."""
 
-    def __init__(self, path: str, spares: Spares | None = None) -> None:
-        """`spares` serve only units whose output goes to the sandbox's own files."""
-        self.path, self._spares = path, spares
-        self.descriptors: dict[int, int] = {}  # the unit's to ours
-        self._own: dict[int, str] = {}  # files that exist only to catch output
+    def __init__(self, path: str, pool: SandboxPool | None = None) -> None:
+        """Give a `pool` only if the unit's output goes to the sandbox's own files."""
+        self.path, self._pool = path, pool
+        self.descriptors: dict[int, int] = {}  # Maps the unit's descriptor numbers to the agent's.
+        self._own: dict[int, str] = {}  # The output files that the user did not name, by stream.
         self._recycled = False
 
     def make(self) -> None:
-        if self._spares is not None and (taken := self._spares.take(self.path)):
+        if self._pool is not None and (taken := self._pool.take(self.path)):
             self.descriptors = {1: taken[0], 2: taken[1]}
             self._own = {1: f"{self.path}/{STREAMS[0]}", 2: f"{self.path}/{STREAMS[1]}"}
             return
         while True:
             try:
                 os.mkdir(self.path)
-            except FileNotFoundError:  # other agents remove the parent too, when they find it empty
+            except FileNotFoundError:  # Any agent removes the parent folder when it finds that empty.
                 os.makedirs(os.path.dirname(self.path), exist_ok=True)
                 continue
             except FileExistsError:
-                self._spares = None
+                self._pool = None
             return
 
     def open_streams(self, settings: Settings, folder: str, number: int, resumed: bool) -> None:
@@ -100,20 +100,20 @@ class Sandbox:
         for descriptor, chosen in ((1, settings.stdout), (2, settings.stderr)):
             if chosen is None:
                 path = self._own[descriptor] = f"{self.path}/{STREAMS[descriptor - 1]}"
-                if number > 1 and not resumed:  # keep what the last try printed
+                if number > 1 and not resumed:  # The output of the last try is kept.
                     with contextlib.suppress(FileNotFoundError):
                         os.rename(path, f"{path}.{number - 1}")
             else:
                 path = os.path.join(folder, chosen)
                 os.makedirs(os.path.dirname(path), exist_ok=True)
             self.descriptors[descriptor] = os.open(path, flags, 0o666)
-        if self._spares is not None:
-            self._spares.note_new(self.path, self.descriptors[1], self.descriptors[2])
+        if self._pool is not None:
+            self._pool.note_new(self.path, self.descriptors[1], self.descriptors[2])
 
     def recycle(self) -> None:
-        """Once the unit has ended: give the sandbox to the spares, if they want it and it is untouched."""
-        spares, streams = self._spares, self.descriptors
-        if spares is not None and spares.wanted and spares.keep(self.path, streams[1], streams[2]):
+        """Offer the sandbox of an ended unit to the pool."""
+        pool, streams = self._pool, self.descriptors
+        if pool is not None and pool.wanted and pool.keep(self.path, streams[1], streams[2]):
             del streams[1], streams[2]
             self._recycled = True
 
@@ -126,7 +126,7 @@ class Sandbox:
             return b"", 0
 
     def close(self) -> bool:
-        """Remove what is empty, the sandbox included. Says whether the sandbox is still there."""
+        """Remove what is empty, the sandbox included. Return whether the sandbox is still there."""
         if self.descriptors.get(0) == _no_input():
             del self.descriptors[0]
         for descriptor, ours in self.descriptors.items():
@@ -145,7 +145,7 @@ class Sandbox:
         return False
 
 
-def sweep(path: str, keep_stdout: bool) -> None:
+def remove_sandbox(path: str, keep_stdout: bool) -> None:
     """Remove a sandbox. A long stdout is the only copy of a command's result, and so is kept."""
     with contextlib.suppress(OSError):
         for name in () if os.path.islink(path) else os.listdir(path):

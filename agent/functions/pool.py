@@ -1,4 +1,4 @@
-"""The agent's warm worker processes: starting them, talking to them, and letting them go."""
+"""Starts worker processes, talks to them, and keeps the idle ones for later calls."""
 
 import os
 import select
@@ -9,17 +9,17 @@ from typing import NamedTuple, Protocol, cast
 
 from pilot.system import linux
 
-from ..job import Host, encoded
-from ..processes import Tree
-from .protocol import SOCKET_DESCRIPTOR, PROGRESS_DESCRIPTOR, Answer, Call, Reply, Resume, answers_in, frame
+from ..context import AgentContext, encoded
+from ..processes import ProcessTree
+from .protocol import PROGRESS_DESCRIPTOR, SOCKET_DESCRIPTOR, Answer, Call, Reply, Resume, answers_in, frame
 
-_IDLE_LIFE = 60.0
-_EXIT_TIMEOUT = 1.0  # for a worker's exit handlers
-_MOST_FUNCTIONS, _MOST_FUNCTION_BYTES = 256, 128 << 20
+_IDLE_TIMEOUT = 60.0
+_EXIT_TIMEOUT = 1.0  # A worker has this long to run its exit handlers.
+_MAX_FUNCTIONS, _MAX_FUNCTION_BYTES = 256, 128 << 20
 _CHUNK = 1 << 16
 
 
-class Kind(NamedTuple):
+class WorkerKind(NamedTuple):
     """Calls share a worker only if all this is equal: libraries read their variables once, as they load."""
 
     script: str
@@ -29,65 +29,70 @@ class Kind(NamedTuple):
     memory_limit: int | None
 
 
-class Caller(Protocol):
+class WorkerListener(Protocol):
+    """The handler whose call a worker runs."""
+
     def on_answer(self, answer: Answer) -> None: ...
-    def read_trail(self) -> None: ...
+    def read_progress(self) -> None: ...
     def on_output(self, stream: int, data: bytes) -> None: ...
-    def on_exit(self, tree: Tree) -> None: ...
+    def on_main_exit(self) -> None: ...
+    def on_exit(self, tree: ProcessTree) -> None: ...
 
 
 class WorkerProcess:
-    """Its output comes through pipes, so that a call which prints nothing touches no file."""
+    """The agent's end of a worker. Output comes through pipes, so that a call which prints nothing touches no file."""
 
     def __init__(
         self,
-        host: Host,
-        kind: Kind,
+        context: AgentContext,
+        kind: WorkerKind,
         cores: tuple[int, ...],
         stdin: int | None,
         on_end: Callable[["WorkerProcess"], None],
     ) -> None:
-        self._host, self.kind, self.cores, self._on_end = host, kind, cores, on_end
-        self.caller: Caller | None = None
+        self._context, self.kind, self.cores, self._on_end = context, kind, cores, on_end
+        self.listener: WorkerListener | None = None
         self.idle_since = 0.0
-        self.stride = 0  # how many followers its next call may have
+        self.batch_limit = 0  # How many further calls may come with its next call.
         self._functions: set[str] = set()
         self._function_bytes = 0
         self._received, self._unsent = bytearray(), memoryview(b"")
-        self._pipes: dict[int, int] = {}  # our end to its stream
+        self._pipes: dict[int, int] = {}  # Maps the agent's end of each pipe to the worker's stream, 1 or 2.
         self._output = select.poll()
         self._socket, theirs = socket.socketpair()
         self._socket.setblocking(False)
         given = {SOCKET_DESCRIPTOR: theirs.detach()}
-        self._trail = -1
+        self._progress = -1
         try:
-            self._trail, given[PROGRESS_DESCRIPTOR] = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+            self._progress, given[PROGRESS_DESCRIPTOR] = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
             given[0] = os.open(os.devnull, os.O_RDONLY) if stdin is None else os.dup(stdin)
             for stream in (1, 2):
                 ours, given[stream] = os.pipe()
                 self._pipes[ours] = stream
-            variables = host.slot_variables(kind.threads, kind.devices) | dict(kind.environment)
+            variables = context.slot_variables(kind.threads, kind.devices) | dict(kind.environment)
             start = f"from {__package__}.worker import main; main()"
-            argv = [sys.executable, "-P", "-c", start, host.ticket_path, *variables]
-            environment = host.encoded_environment | encoded(variables)
-            self.tree = host.processes.spawn(argv, environment, dict(sorted(given.items())), "/", cores, self._ended)
+            argv = [sys.executable, "-P", "-c", start, context.ticket_path, *variables]
+            environment = context.encoded_environment | encoded(variables)
+            self.tree = context.processes.spawn(
+                argv, environment, dict(sorted(given.items())), "/", cores, self._main_exited, self._ended
+            )
         except BaseException:
             self._close()
             raise
         finally:
             for descriptor in given.values():
                 os.close(descriptor)
-        host.reactor.watch(self._socket.fileno(), self._receive)
+        context.reactor.watch(self._socket.fileno(), self._receive)
         for pipe in self._pipes:
             self._output.register(pipe, select.POLLIN)
-            host.reactor.watch(pipe, self.pass_output)
+            context.reactor.watch(pipe, self.forward_output)
 
     def call(self, call: Call) -> bool:
-        """Say whether the worker was there to take it."""
+        """Send a call, without its function if the worker has that. Return False if the worker is gone."""
         if call.key in self._functions:
             call.function = None
         else:
-            if len(self._functions) >= _MOST_FUNCTIONS or self._function_bytes > _MOST_FUNCTION_BYTES:
+            if len(self._functions) >= _MAX_FUNCTIONS or self._function_bytes > _MAX_FUNCTION_BYTES:
                 call.forget, self._functions, self._function_bytes = True, set(), 0
             self._functions.add(call.key)
             self._function_bytes += len(call.function or b"")
@@ -103,13 +108,13 @@ class WorkerProcess:
             return False
         if sent < len(data):
             self._unsent = memoryview(data)[sent:]
-            self._host.reactor.watch(self._socket.fileno(), self._send_more, writing=True)
+            self._context.reactor.watch(self._socket.fileno(), self._send_more, writing=True)
         return True
 
-    def trail(self) -> list[Reply]:
-        """The replies that it has gone on from, since the last look."""
+    def read_progress(self) -> list[Reply]:
+        """The replies that the worker has written to its progress pipe since the last look."""
         try:
-            data = os.read(self._trail, 16 * _CHUNK)
+            data = os.read(self._progress, 16 * _CHUNK)
         except BlockingIOError:
             return []
         return cast(list[Reply], list(answers_in(bytearray(data))))
@@ -119,23 +124,24 @@ class WorkerProcess:
             self.cores = cores
             linux.pin_process(cores or linux.affinity(), self.tree.pid)
 
-    def pass_output(self, rounds: int = 1) -> None:
+    def forward_output(self, rounds: int = 1) -> None:
         for _ in range(rounds):
             if not (ready := self._output.poll(0)):
                 return
-            if self.caller is not None:  # it does not go on while its output is unread, so this finds whose that is
-                self.caller.read_trail()
+            # A worker starts no further call while output is unread, so its progress tells which call printed this.
+            if self.listener is not None:
+                self.listener.read_progress()
             for pipe, _ in ready:
                 if not (data := os.read(pipe, _CHUNK)):
                     self._output.unregister(pipe)
-                    self._host.reactor.unwatch(pipe)
-                elif self.caller is not None:
-                    self.caller.on_output(self._pipes[pipe], data)
+                    self._context.reactor.unwatch(pipe)
+                elif self.listener is not None:
+                    self.listener.on_output(self._pipes[pipe], data)
 
     def retire(self, timeout: float = _EXIT_TIMEOUT) -> None:
-        """It exits when it finds its socket closed."""
-        self._hang_up()
-        self._host.reactor.later(timeout, lambda: self._host.processes.end(self.tree) if self._pipes else None)
+        """Close the worker's socket, which makes it exit. Terminate it if it has not done so after `timeout`."""
+        self._close_socket()
+        self._context.reactor.later(timeout, lambda: self._context.processes.end(self.tree) if self._pipes else None)
 
     def _send_more(self) -> None:
         try:
@@ -146,7 +152,7 @@ class WorkerProcess:
             self._unsent = self._unsent[:0]
         if not self._unsent:
             self._unsent = memoryview(b"")
-            self._host.reactor.watch(self._socket.fileno(), self._receive)
+            self._context.reactor.watch(self._socket.fileno(), self._receive)
 
     def _receive(self) -> None:
         try:
@@ -160,40 +166,45 @@ class WorkerProcess:
             return
         self._received += data
         for answer in answers_in(self._received):
-            if self.caller is not None:
-                self.caller.on_answer(answer)
+            if self.listener is not None:
+                self.listener.on_answer(answer)
 
-    def _ended(self, tree: Tree) -> None:
-        # Its exit may be seen before its last answer. With all its processes gone, the socket runs dry.
+    def _main_exited(self) -> None:
+        if self.listener is not None:
+            self.listener.on_main_exit()
+
+    def _ended(self, tree: ProcessTree) -> None:
+        self._main_exited()
+        # The exit may be seen before the last answer is read. No process is left to write, so the data is finite.
         for _ in range(64):
             if self._socket.fileno() >= 0:
                 self._receive()
-        self.pass_output(rounds=32)
+        self.forward_output(rounds=32)
         self._on_end(self)
-        if self.caller is not None:
-            self.caller.on_exit(tree)
+        if self.listener is not None:
+            self.listener.on_exit(tree)
         self._close()
 
-    def _hang_up(self) -> None:
-        self._host.reactor.unwatch(self._socket.fileno())
+    def _close_socket(self) -> None:
+        self._context.reactor.unwatch(self._socket.fileno())
         self._socket.close()
 
     def _close(self) -> None:
-        self._hang_up()
-        if self._trail >= 0:
-            os.close(self._trail)
+        self._close_socket()
+        if self._progress >= 0:
+            os.close(self._progress)
         while self._pipes:
-            self._host.reactor.unwatch(pipe := self._pipes.popitem()[0])
+            self._context.reactor.unwatch(pipe := self._pipes.popitem()[0])
             os.close(pipe)
 
 
 class WorkerPool:
-    def __init__(self, host: Host) -> None:
-        self._host = host
-        self._idle: list[WorkerProcess] = []  # longest idle first
-        self._closed = self._sweeping = False
+    def __init__(self, context: AgentContext) -> None:
+        self._context = context
+        self._idle: list[WorkerProcess] = []  # The one that has been idle longest comes first.
+        self._closed = self._expiring = False
 
-    def take(self, kind: Kind, cores: tuple[int, ...]) -> WorkerProcess | None:
+    def take(self, kind: WorkerKind, cores: tuple[int, ...]) -> WorkerProcess | None:
         """An idle worker, if possible one that is on these cores already."""
         chosen = None
         for worker in reversed(self._idle):
@@ -206,22 +217,22 @@ class WorkerPool:
             chosen.pin(cores)
         return chosen
 
-    def start(self, kind: Kind, cores: tuple[int, ...], stdin: int | None) -> WorkerProcess:
-        self.vacate(kind.devices)
-        if len(self._idle) > self._host.machine.node.cores + 2:
+    def start(self, kind: WorkerKind, cores: tuple[int, ...], stdin: int | None) -> WorkerProcess:
+        self.free_gpus(kind.devices)
+        if len(self._idle) > self._context.machine.node.cores + 2:
             self._idle.pop(0).retire()
-        return WorkerProcess(self._host, kind, cores, stdin, self._forget)
+        return WorkerProcess(self._context, kind, cores, stdin, self._forget)
 
     def give_back(self, worker: WorkerProcess) -> None:
-        worker.caller, worker.idle_since = None, linux.steady_time()
+        worker.listener, worker.idle_since = None, linux.steady_time()
         if self._closed:
             worker.retire()
             return
         self._idle.append(worker)
-        if not self._sweeping:
-            self._sweep()
+        if not self._expiring:
+            self._expire_idle()
 
-    def vacate(self, devices: tuple[int, ...]) -> None:
+    def free_gpus(self, devices: tuple[int, ...]) -> None:
         """End the idle workers that may hold memory on these GPUs."""
         self._retire(lambda worker: not set(devices).isdisjoint(worker.kind.devices), 0)
 
@@ -230,12 +241,12 @@ class WorkerPool:
         self._closed = True
         self._retire(lambda worker: True)
 
-    def _sweep(self) -> None:
+    def _expire_idle(self) -> None:
         now = linux.steady_time()
-        self._retire(lambda worker: now - worker.idle_since > _IDLE_LIFE)
-        self._sweeping = bool(self._idle)
-        if self._sweeping:
-            self._host.reactor.later(_IDLE_LIFE / 4, self._sweep)
+        self._retire(lambda worker: now - worker.idle_since > _IDLE_TIMEOUT)
+        self._expiring = bool(self._idle)
+        if self._expiring:
+            self._context.reactor.later(_IDLE_TIMEOUT / 4, self._expire_idle)
 
     def _retire(self, chosen: Callable[[WorkerProcess], bool], timeout: float = _EXIT_TIMEOUT) -> None:
         for worker in list(filter(chosen, self._idle)):

@@ -17,9 +17,9 @@ from pilot.system import linux
 from pilot.values import pickling, worker_state
 
 from .protocol import (
-    SOCKET_DESCRIPTOR,
     HEADER,
     PROGRESS_DESCRIPTOR,
+    SOCKET_DESCRIPTOR,
     Answer,
     Call,
     Lend,
@@ -175,7 +175,7 @@ class Worker:
         except BaseException as error:
             reply = self._failure(error, context)
         if worker_state.await_submissions is not None and not self._channel.forked:
-            worker_state.await_submissions()  # what it has submitted is safe before it counts as ended
+            worker_state.await_submissions()  # The unit's submissions must be stored before it ends.
         return reply
 
     def _function(self, call: Call) -> Callable[..., Any]:
@@ -252,7 +252,7 @@ def _arguments(call: Call) -> tuple[tuple[Any, ...], dict[str, Any]]:
         if uid not in loaded:
             if (data := call.inputs[position]) is not None:
                 loaded[uid] = pickle.loads(data)
-            else:  # a long output, which is in a file; or a dropped result, for which this raises
+            else:  # The input is a long output, which is in a file, or a dropped result, for which this raises.
                 from pilot.client.api.session import unit_named
 
                 loaded[uid] = unit_named(os.environ["PILOT_SESSION_ID"], uid).result()

@@ -1,1 +1,1 @@
-"""The agent's side of the store."""
+"""The agent's connection to the store: its heartbeat, orders, fetching and reports."""

@@ -1,1 +1,1 @@
-"""What this node has, and the limits on what runs there."""
+"""Finds this node's cores, memory and GPUs, and its part in the pilot."""

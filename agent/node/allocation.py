@@ -12,7 +12,7 @@ from pilot.model.records import PilotSpec
 
 from .gpus import MASKS
 
-NODES = "PILOT_SLURM_NODES"  # this and the next two are set by the launcher's script
+NODES = "PILOT_SLURM_NODES"  # The launcher's script sets this variable and the next two.
 _END = "PILOT_SLURM_END"
 _MPI = "PILOT_SLURM_MPI"
 _OF_THE_STEP = re.compile(
@@ -23,17 +23,17 @@ _OF_THE_STEP = re.compile(
 class Allocation(NamedTuple):
     node: int = 0
     nodes: int = 1
-    cores: int | None = None  # on this node; None for all that the machine allows
+    cores: int | None = None  # The cores on this node, or None for all that the machine allows.
     memory: int | None = None
     gpus: int | tuple[str, ...] | None = None
-    ends: float | None = None  # the end of the wall time, on the steady clock
+    ends: float | None = None  # The end of the wall time, on the steady clock.
 
 
 def find_allocation(spec: PilotSpec, now: float) -> Allocation:
     """Under Slurm this also readies the agent's environment for units."""
     ends = now + spec.seconds if spec.seconds else None
     if _END not in os.environ:
-        os.environ.pop(NODES, None)  # of a pilot in whose unit this one was started
+        os.environ.pop(NODES, None)  # It is inherited if a unit of another pilot started this one.
         return Allocation(0, 1, spec.cores, spec.memory, spec.gpus, ends)
     allocation = _in_slurm(spec, os.environ)
     if (end := os.environ.pop(_END)).isdigit():
@@ -54,7 +54,7 @@ def _in_slurm(spec: PilotSpec, environment: Mapping[str, str]) -> Allocation:
     memory = mebibytes << 20 or None
     # Without a mask the job was given no GPUs, whatever the node has.
     gpus = spec.gpus if isinstance(spec.gpus, tuple) else None if any(each in environment for each in MASKS) else 0
-    if spec.resource == "allocation":  # nobody asked Slurm for the spec's totals, so they choose a part of the job
+    if spec.resource == "allocation":  # The job existed before, so the spec's totals choose a part of it.
 
         def share(total: int) -> int:
             return (total + nodes - 1 - node) // nodes
@@ -71,10 +71,10 @@ def per_node(text: str) -> list[int]:
 
 
 def _leave_step(environment: MutableMapping[str, str]) -> None:
-    """Units belong to the job, not to the agents' step: srun would copy its shape, and MPI take them for its ranks."""
+    """Drop the variables of the agents' Slurm step. With them, a unit's srun or MPI would take that step's shape."""
     for name in [name for name in environment if _OF_THE_STEP.match(name)]:
         del environment[name]
     environment["SLURM_OVERLAP"] = "1"
-    environment["SLURM_TASKS_PER_NODE"] = environment["SLURM_JOB_CPUS_PER_NODE"]  # mpirun counts its slots by it
+    environment["SLURM_TASKS_PER_NODE"] = environment["SLURM_JOB_CPUS_PER_NODE"]  # mpirun counts slots by it.
     if kind := environment.pop(_MPI, None):
         environment["SLURM_MPI_TYPE"] = kind

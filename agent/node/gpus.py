@@ -24,13 +24,13 @@ class Device(NamedTuple):
 
 class Gpus(NamedTuple):
     ids: tuple[str, ...] = ()
-    memory: tuple[int, ...] = ()  # 0 where unknown
-    variable: str = NVIDIA  # the one that shows a unit its devices
+    memory: tuple[int, ...] = ()  # An unknown size is 0.
+    variable: str = NVIDIA  # The environment variable that shows a unit its devices.
     numbered_by_nvml: bool = False
 
 
 def ask_nvml(timeout: float = _NVML_TIMEOUT) -> list[Device]:
-    """Asked in a child process, since a broken driver hangs or crashes its caller. Call it before any thread starts."""
+    """Ask in a child process, since a broken driver hangs or crashes its caller. Call this before threads start."""
     answer, sink = os.pipe()
     if (child := os.fork()) == 0:
         try:
@@ -43,7 +43,7 @@ def ask_nvml(timeout: float = _NVML_TIMEOUT) -> list[Device]:
     else:
         found = f"it did not answer within {timeout:g} s"
     os.close(answer)
-    os.kill(child, signal.SIGKILL)  # the agent's loop reaps it: one that is stuck in the driver cannot be waited for
+    os.kill(child, signal.SIGKILL)  # The loop reaps the child later, since it may be stuck in the driver.
     if isinstance(found, str):
         log.info("NVML reports no GPUs: %s", found)
         return []
@@ -58,7 +58,7 @@ def _query_nvml() -> list[Device] | str:
         devices = []
         for index in range(pynvml.nvmlDeviceGetCount()):
             handle, memory = pynvml.nvmlDeviceGetHandleByIndex(index), 0
-            with contextlib.suppress(pynvml.NVMLError):  # not offered for unified memory, or under MIG
+            with contextlib.suppress(pynvml.NVMLError):  # NVML gives no size for unified memory or under MIG.
                 memory = pynvml.nvmlDeviceGetMemoryInfo(handle).total
             devices.append(Device(pynvml.nvmlDeviceGetUUID(handle), memory))
     except Exception as error:
@@ -72,7 +72,7 @@ def find_gpus(
     environment: Mapping[str, str],
     ask: Callable[[], list[Device]] = ask_nvml,
 ) -> Gpus:
-    """A count must be there. A list of ids, and the inherited mask, are taken on trust."""
+    """Raises if `wanted` is a count above what is visible. A list of ids and the inherited mask are not checked."""
     # Slurm sets every vendor's variable, so the driver decides where there is one.
     order = MASKS[1:3] + MASKS[:1] if os.path.exists("/dev/kfd") and not os.path.exists("/dev/nvidiactl") else MASKS[:3]
     variable = next((name for name in order if name in environment), order[0])
@@ -96,7 +96,7 @@ def _parse_mask(mask: str | None) -> tuple[str, ...] | None:
     ids = []
     for entry in map(str.strip, mask.split(",")):
         if not entry or entry.startswith("-") or entry.lower() in ("nodevfiles", "none", "void"):
-            break  # as in CUDA, an invalid entry hides itself and all that follow
+            break  # As in CUDA, an invalid entry hides itself and all that follow.
         ids.append(entry)
     return tuple(dict.fromkeys(ids))
 

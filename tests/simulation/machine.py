@@ -1,34 +1,51 @@
-"""A node that runs units on simulated time, with the agent's own slots and queue. It knows nothing of the store."""
+"""A node on simulated time. The agent's real core decides, and this file plays its processes, workers and files."""
 
+import heapq
 import math
-from dataclasses import dataclass
+from collections import deque
+from dataclasses import dataclass, field
+from itertools import count
 
 from msgspec import Struct
 from msgspec.msgpack import decode, encode
 
-from pilot.agent.core.order_queue import OrderQueue
-from pilot.agent.core.slots import Booking, Slots
+from pilot.agent.core import actions as a
+from pilot.agent.core import events as e
+from pilot.agent.core.agent import HAND_BACK_AFTER, AgentCore
+from pilot.agent.core.execution import Execution, Payload, Result
+from pilot.agent.link.reports import report_key
 from pilot.model import messages as m
-from pilot.model.booking import demand_of
 from pilot.model.fit import checkpoint_notice, working_time
-from pilot.model.records import Node, Outcome, Profile, Unit, profile_of
+from pilot.model.records import Node, Outcome, Profile, Unit
+from pilot.model.states import Action
+from pilot.model.work import Work, encode_settings
 
-HAND_BACK_AFTER = 1.0
+BATCH_LIMIT = 4
+STAGING_TIME = 0.05
+DYING_TIME = 0.2
+_JUST_AFTER = 1e-6
+_COPY = [{"source": "a", "target": "b", "action": Action.COPY.value}]
 
 
 class Script(Struct, frozen=True):
     """What a simulated unit does. It stands in the place of its work."""
 
     seconds: float = 1.0
-    failures: int = 0  # so many of its first tries fail
-    lends: bool = False  # it gives up its cores for its first half
+    failures: int = 0  # So many of its first tries fail.
+    lends: bool = False  # It gives up its cores for its first half.
+    call: bool = False  # It is a function call, so it may be part of a batch.
+    copies: bool = False  # The agent stages files for it, if its profile says that it stages any.
+    timeout: float | None = None
 
 
-def new_unit(uid, manager, seconds=1.0, failures=0, lends=False, **fields):
-    """A unit as a client would submit it. `fields` are those of Profile and Unit."""
-    needs = {name: fields.pop(name) for name in list(fields) if name in Profile.__struct_fields__}
+def new_unit(uid, manager, seconds=1.0, **fields):
+    """A unit as a client would submit it. `fields` are those of Script, Profile and Unit."""
+    script, needs = (
+        {name: fields.pop(name) for name in list(fields) if name in kind.__struct_fields__}
+        for kind in (Script, Profile)
+    )
     profile = Profile(**needs, estimated="estimate" in fields)
-    return Unit(uid, manager, encode(profile), encode(Script(seconds, failures, lends)), **fields)
+    return Unit(uid, manager, encode(profile), encode(Script(seconds, **script)), **fields)
 
 
 def nodes_for(spec):
@@ -42,30 +59,55 @@ def result_of(uid, attempt):
     return f"{uid}/{attempt}".encode()
 
 
+def payload_of(order):
+    if not isinstance(order, m.Run) or order.work is None:
+        return None
+    script = decode(order.work, type=Script)
+    settings = {"timeout": script.timeout} | (
+        {"input_staging": _COPY, "output_staging": _COPY} if script.copies else {}
+    )
+    function = b"function" if script.call or script.lends else None
+    return Payload(Work(encode_settings(settings), function), function)
+
+
 @dataclass(eq=False)
 class Process:
+    """A try that really ran."""
+
     order: m.Run
-    booking: Booking
+    execution: Execution
     pilot: str
     started: float
-    due: float = math.inf  # it only holds slots if this is infinite
-    cause: m.Cause = m.Cause.SUCCEEDED
-    lent_until: float | None = None
+    due: float
+    cause: m.Cause = m.Cause.SUCCEEDED  # How it really ends, whatever the core makes of that.
     stopped: float | None = None
-    killed: bool = False  # with its agent, so that it never reports
+    killed: bool = False  # It died with its agent, so it is never reported.
+
+    @property
+    def booking(self):
+        return self.execution.booking
+
+
+@dataclass
+class Batch:
+    """A worker's view of its batch. The core learns of its progress only when the batch ends."""
+
+    waiting: deque
+    start_by: float
+    returned: list = field(default_factory=list)
 
 
 class Machine:
     def __init__(self, pilot, spec, node, now, on_start=lambda process: None):
         self.pilot, self.spec, self.node, self._on_start = pilot, spec, node, on_start
-        self._boot = now - 100  # its steady clock is not the world's
-        self._slots, self._queue = Slots(node, list(range(node.cores)), spec.slots_per_gpu), OrderQueue()
-        self._ends = now + working_time(spec.seconds) if spec.seconds else math.inf
-        self.processes, self._arrived = {}, {}
-        self.leaving = False
+        self._now, self._boot = now, now - 100  # Its steady clock is not the world's.
         node.epoch += self._boot
-        ends = self._ends - self._boot if spec.seconds else None
-        self._reports = {0: m.Hello(pilot, node, spec.nodes or 1, now - self._boot, ends)}
+        wall_time_end = 100 + spec.seconds if spec.seconds else None
+        self.core = AgentCore(spec, node, list(range(node.cores)), "/sandboxes", 100, wall_time_end)
+        self._work_ends = now + working_time(spec.seconds) if spec.seconds else math.inf
+        self.processes, self._batches = {}, {}  # Both are by execution.
+        self._reports, self._agenda, self._serials = {}, [], count()
+        self._perform(self.core.open(pilot, spec.nodes or 1))
 
     def collect(self):
         reports, self._reports = list(self._reports.values()), {}
@@ -73,110 +115,132 @@ class Machine:
 
     @property
     def finished(self):
-        return self.leaving and not self.processes and not self._reports
+        return self.core.done and not self._reports
 
     @property
     def next_change(self):
-        times = [process.due for process in self.processes.values()]
-        times += [arrived + HAND_BACK_AFTER for arrived in self._arrived.values()]
-        return min(times, default=math.inf)
+        return self._agenda[0][0] if self._agenda and self.core.busy else math.inf
+
+    @property
+    def bookings(self):
+        """Those of the running processes, and of the executions that hold slots without one."""
+        return [each.booking for each in {*self.processes, *self.core.executions.values()}]
 
     def take(self, orders, now):
-        for order in orders:
-            if isinstance(order, m.Run):
-                if self.leaving:
-                    self._report(m.Returned(order.uid, order.attempt))
-                elif not order.places:
-                    self._queue.add(order, None, now)
-                    self._arrived[order.uid, order.attempt] = now
-                elif holder := self.processes.get((order.uid, order.attempt)):
-                    self._start(order, holder.booking, now)
-            elif isinstance(order, m.Cancel | m.Recall):
-                key = order.uid, order.attempt
-                if not self._hand_back(key) and isinstance(order, m.Cancel) and key in self.processes:
-                    self._stop(self.processes[key], m.Cause.CANCELED, now)
-            elif isinstance(order, m.Stop):
-                self.leave(order.reason, now)
+        self._now = now
+        if orders:
+            self._tell(e.OrdersArrived([(order, payload_of(order)) for order in orders]))
+            self._at(now + HAND_BACK_AFTER + _JUST_AFTER, lambda: None)  # The tick in `advance` hands them back.
 
     def advance(self, now):
-        if now >= self._ends:
-            self.leave("it reached the end of its wall time", now)
-        reclaiming = False
-        for process in list(self.processes.values()):
-            if process.due <= now:
-                self._end(process, now)
-            elif process.lent_until is not None and process.lent_until <= now:
-                reclaiming |= not self._reclaim(process)
-        for order, booking, _ in () if reclaiming else self._queue.startable(self._slots):
-            del self._arrived[order.uid, order.attempt]
-            self._start(order, booking, now)
-        for key in [key for key, arrived in self._arrived.items() if arrived + HAND_BACK_AFTER <= now]:
-            self._hand_back(key)
+        self._now = now
+        while self._agenda and self._agenda[0][0] <= now:
+            _, _, step, arguments = heapq.heappop(self._agenda)
+            step(*arguments)
+        while actions := self.core.start_next(now - self._boot):
+            self._perform(actions)
+        self._tell(e.Tick())
 
     def leave(self, reason, now):
-        if not self.leaving:
-            self.leaving = True
-            self._report(m.Leaving(reason))
-            for key in list(self._arrived):
-                self._hand_back(key)
-            for process in list(self.processes.values()):
-                self._stop(process, m.Cause.INTERRUPTED, now)
+        self._now = now
+        self._tell(e.LeaveRequested(reason))
 
     def kill(self, now):
         for process in self.processes.values():
             process.stopped, process.killed = now, True
-        self.processes = {}
+        self.processes, self._agenda = {}, []
 
-    def _report(self, report, key=None):
-        self._reports[key or object()] = report
+    def _at(self, time, step, *arguments):
+        heapq.heappush(self._agenda, (time, next(self._serials), step, arguments))
 
-    def _hand_back(self, key):
-        if found := self._queue.remove(key):
-            del self._arrived[key]
-            self._report(m.Returned(*key))
-        return found
+    def _tell(self, event):
+        self._perform(self.core.handle(event, self._now - self._boot))
 
-    def _start(self, order, booking, now):
-        key = order.uid, order.attempt
-        process = self.processes[key] = Process(order, booking, self.pilot, now)
-        self._report(m.Started(*key, now - self._boot, booking.place), key)
-        if order.work is None:
-            return
-        script, profile = decode(order.work, type=Script), profile_of(order.profile)
-        process.due = now + script.seconds / (2 if order.resumed else 1)
+    def _perform(self, actions):
+        """Answers come after all of `actions`, as in the real loop."""
+        for answer in [self._perform_one(action) for action in actions]:
+            if answer is not None:
+                self._tell(answer)
+
+    def _perform_one(self, action):
+        now = self._now
+        match action:
+            case a.SendReport(report):
+                self._reports[report_key(report)] = report
+            case a.SetTimer(seconds, event):
+                self._at(now + seconds, self._tell, event)
+            case a.StageIn(execution) | a.StageOut(execution):
+                self._at(now + STAGING_TIME, self._tell, e.Staged(execution))
+            case a.StartCommand(execution):
+                self._spawn(execution.order, execution, now)
+                return e.Spawned(execution)
+            case a.StartCall(execution):
+                return e.WorkerReady(execution, BATCH_LIMIT)
+            case a.SendCall(execution, calls, start_by):
+                if calls:
+                    assert [uid for uid, _ in calls] == [order.uid for order in execution.batch]
+                    self._batches[execution] = Batch(deque(execution.batch), start_by + self._boot)
+                self._spawn(execution.order, execution, now)
+            case a.EndBatch(execution) if batch := self._batches.get(execution):
+                self._at(batch.start_by, self._end_batch, execution, batch)
+            case a.Terminate(execution) if execution in self.processes:
+                self._cut_short(self.processes[execution], now + DYING_TIME, m.Cause.INTERRUPTED)
+            case a.Checkpoint(execution):
+                self._cut_short(self.processes[execution], now, m.Cause.CHECKPOINTED)
+        return None
+
+    def _spawn(self, order, execution, now):
+        script, profile = decode(order.work, type=Script), execution.profile
+        process = Process(order, execution, self.pilot, now, now + script.seconds / (2 if order.resumed else 1))
         if order.number <= script.failures:
             process.cause = m.Cause.FAILED
-        if profile.checkpoint_signal and self.spec.seconds:
-            warned = self._ends - checkpoint_notice(profile, working_time(self.spec.seconds))
-            if warned < process.due:
-                process.due, process.cause = warned, m.Cause.CHECKPOINTED
+        self.processes[execution] = process
         self._on_start(process)
+        self._at(process.due, self._exit, process)
+        limits = [now + script.timeout] if script.timeout else []
+        if profile.checkpoint_signal and self.spec.seconds:
+            limits.append(self._work_ends - checkpoint_notice(profile, working_time(self.spec.seconds)))
+        for time in limits:  # This tick only enforces the limit. Orders are handed back after the starts.
+            self._at(time + _JUST_AFTER, self._tell, e.Tick(store_reachable=False))
         if script.lends:
-            process.booking, process.lent_until = self._slots.rebook(booking, 0), now + script.seconds / 2
-            self._report(m.Lending(*key, True))
+            self._at(now, self._lend, process)
+            self._at(now + script.seconds / 2, self._reclaim, process)
+
+    def _lend(self, process):
+        if process.stopped is None:
+            self._end_batch(process.execution, self._batches.get(process.execution))
+            self._tell(e.CoresLent(process.execution))
 
     def _reclaim(self, process):
-        order = process.order
-        cores = demand_of(profile_of(order.profile), self.spec.slots_per_gpu, order.ranks).cores
-        if booking := self._slots.rebook(process.booking, cores):
-            process.booking, process.lent_until = booking, None
-            self._report(m.Lending(order.uid, order.attempt, False))
-        return booking is not None
+        if process.stopped is None:
+            self._tell(e.CoresReclaimed(process.execution))
 
-    def _stop(self, process, cause, now):
-        if process.order.work is None:
-            process.cause = cause
-            self._end(process, now)
-        elif process.due > now + 0.2:  # processes take a moment to die
-            process.due, process.cause = now + 0.2, cause
+    def _cut_short(self, process, time, cause):
+        if time < process.due:
+            process.due, process.cause = time, cause
+            self._at(time, self._exit, process)
 
-    def _end(self, process, now):
-        key, place = (process.order.uid, process.order.attempt), process.booking.place
-        del self.processes[key]
-        self._slots.release(process.booking)
-        process.stopped = now
+    def _exit(self, process):
+        if process.stopped is not None:
+            return
+        order, execution, batch = process.order, process.execution, self._batches.get(process.execution)
+        del self.processes[execution]
+        process.stopped = self._now
         succeeded = process.cause is m.Cause.SUCCEEDED
-        outcome = Outcome(0, result=result_of(*key)) if succeeded else Outcome(1)
-        reason = None if succeeded else f"it ended as {process.cause.name}"
-        times = process.started - self._boot, now - self._boot
-        self._report(m.Ended(*key, *times, place, process.cause, outcome, reason), key)
+        if succeeded:
+            result = Result(Outcome(0, result=result_of(order.uid, order.attempt)))
+        else:
+            result = Result(Outcome(1), "it exited with code 1")
+        if succeeded and batch and batch.waiting and process.due < batch.start_by:
+            batch.returned.append((result, process.due - self._boot))
+            self._spawn(batch.waiting.popleft(), execution, process.due)
+        else:
+            self._end_batch(execution, batch)
+            self._tell(e.Finished(execution, result))
+
+    def _end_batch(self, execution, batch):
+        if batch is not None and self._batches.get(execution) is batch:
+            del self._batches[execution]
+            if batch.returned:
+                self._tell(e.BatchAdvanced(execution, batch.returned))
+            self._tell(e.BatchEnded(execution))

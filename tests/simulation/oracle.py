@@ -81,16 +81,15 @@ class Oracle:
                 require(excused, "two tries run at once", order)
                 self.seen["a written-off try still runs"] += 1
         self.processes[unit.uid].append(process)
-        demands = [each.booking.demand for each in machine.processes.values()]
+        demands = [booking.demand for booking in machine.bookings]
         require(sum(demand.cores for demand in demands) <= machine.node.cores * PARTS, "cores are overbooked", order)
         require(sum(demand.memory for demand in demands) <= machine.node.memory, "memory is overbooked", order)
         for device in process.booking.place.devices:
-            sharing = [
-                each.booking.demand for each in machine.processes.values() if device in each.booking.place.devices
-            ]
+            sharing = [booking.demand for booking in machine.bookings if device in booking.place.devices]
             require(sum(each.share for each in sharing) <= DEVICE, "a GPU is overbooked", order)
         self.seen["spanning"] += len(order.places) > 1
         self.seen["gpu"] += bool(process.booking.place.devices)
+        self.seen["batched"] += order is not process.execution.order
         self.seen["resumed"] += order.resumed
 
     def folded(self, mark, versions):
@@ -177,6 +176,7 @@ class Oracle:
         else:
             require(unit.reason, "a unit ended badly and does not say why", unit)
             self.seen["outcome unknown"] += "outcome unknown" in unit.reason
+            self.seen["timeout"] += "its timeout" in unit.reason
             self.seen["cascade"] += "its dependency" in unit.reason
         if unit.state is State.FAILED and unit.needs.restartable:
             excused = unit.losses > 3 or "whole life" in unit.reason or "no pilot could" in unit.reason

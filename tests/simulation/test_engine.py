@@ -47,7 +47,7 @@ def test_an_overtaken_service_stops_though_it_has_nothing_to_write(store):
 
 
 def test_a_service_that_is_overtaken_in_mid_step_trims_no_orders_for_a_new_agent(store, monkeypatch):
-    old, new, read_beats = engine(store, "old"), engine(store, "new"), store.records.heartbeats
+    old, new, read_heartbeats = engine(store, "old"), engine(store, "new"), store.records.heartbeats
     old.step(0)
 
     def overtake():
@@ -59,7 +59,7 @@ def test_a_service_that_is_overtaken_in_mid_step_trims_no_orders_for_a_new_agent
         store.inbox.send("client", 3, [m.Reopen()])
         store.records.heartbeat(m.Heartbeat("client", m.Role.SCRIPT, 1, "host", 1, new.step(0).entry.number))
         new.tidy()
-        return read_beats()
+        return read_heartbeats()
 
     monkeypatch.setattr(store.records, "heartbeats", overtake)
     assert old.step(1, tick=True) is None

@@ -33,6 +33,8 @@ _KINDS = (
     {"checkpoint_signal": 10, "checkpoint_before": 2},
     {"keep_result": False},
     {"lends": True},
+    {"timeout": 1, "retries": 1},
+    {"stages_in": True, "stages_out": True, "copies": True},
 )
 _NEEDS = (Need.DONE, Need.RESULT, Need.RESULT, Need.FILE, Need.FINAL, Need.FAILED, Need.STARTED)
 
@@ -95,7 +97,8 @@ class User:
 
     def _burst(self, manager):
         """Enough brief units for agents to be given a queue."""
-        return m.SubmitUnits([new_unit(self._world.new_uid("unit"), manager, 0.001) for _ in range(16)])
+        call = self._random.random() < 0.5
+        return m.SubmitUnits([new_unit(self._world.new_uid("unit"), manager, 0.001, call=call) for _ in range(16)])
 
     def _cancel(self, manager):
         unfinished = [uid for uid, unit in self._oracle.units.items() if unit.state not in FINAL]

@@ -1,0 +1,60 @@
+"""What the handlers of all executions share."""
+
+import os
+import sys
+from collections.abc import Callable
+from functools import lru_cache
+
+from pilot.launchers.base import AgentTicket
+
+from .commands.command_line import THREAD_VARIABLES
+from .commands.sandbox import SandboxPool
+from .core.events import Event
+from .link.link import Link
+from .node.gpus import MASKS
+from .node.machine import Machine
+from .processes import Processes
+from .reactor import Reactor
+
+_CODEC = sys.getfilesystemencoding(), sys.getfilesystemencodeerrors()  # Using these costs half of os.fsencode.
+
+
+class AgentContext:
+    """Only the loop's thread may use it."""
+
+    def __init__(
+        self,
+        ticket: AgentTicket,
+        ticket_path: str,
+        machine: Machine,
+        reactor: Reactor,
+        link: Link,
+        tell: Callable[[Event], None],
+    ) -> None:
+        """`tell` gives an event to the core, which has handled it when the call returns."""
+        self.ticket, self.ticket_path, self.machine = ticket, ticket_path, machine
+        self.reactor, self.link, self.tell = reactor, link, tell
+        self.processes = Processes(reactor)
+        self.sandboxes = SandboxPool(f"{ticket.root}/.spare.{link.uid}")
+        self.hosts: tuple[str, ...] = ()  # The host names of all the pilot's nodes.
+        # Another vendor's variable would renumber or hide the devices that a unit is given.
+        self.environment = {name: value for name, value in os.environ.items() if name not in MASKS}
+        self.environment |= {"PILOT_SESSION_ID": ticket.session, "PILOT_ID": ticket.pilot}
+        if machine.gpus.numbered_by_nvml:
+            self.environment["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # By default, CUDA numbers the devices by speed.
+        self.encoded_environment = encoded(self.environment)
+        self.slot_environment = lru_cache(64)(self._slot_environment)
+
+    def slot_variables(self, threads: float, devices: tuple[int, ...]) -> dict[str, str]:
+        """The variables that tell a unit's libraries how many threads and which GPUs to use."""
+        gpus = self.machine.gpus
+        variables = dict.fromkeys(THREAD_VARIABLES, str(max(1, int(threads))))
+        variables[gpus.variable] = ",".join(gpus.ids[device] for device in devices)
+        return variables
+
+    def _slot_environment(self, threads: float, devices: tuple[int, ...]) -> dict[bytes, bytes]:
+        return self.encoded_environment | encoded(self.slot_variables(threads, devices))
+
+
+def encoded(environment: dict[str, str]) -> dict[bytes, bytes]:
+    return {name.encode(*_CODEC): value.encode(*_CODEC) for name, value in environment.items()}

@@ -1,0 +1,112 @@
+"""What the core is told."""
+
+from msgspec import Struct
+
+from .execution import Delivery, Execution, Result
+
+
+class Event(Struct, frozen=True, gc=False):
+    pass
+
+
+class OrdersArrived(Event, frozen=True):
+    deliveries: list[Delivery]
+
+
+class Tick(Event, frozen=True):
+    """Sent every `TICK_INTERVAL` while the core is busy, for limits and for orders that have waited too long."""
+
+    store_reachable: bool = True
+
+
+class SessionChecked(Event, frozen=True):
+    """Sent every few seconds, so that an agent whose Session is gone does not stay for ever."""
+
+    folder_removed: bool
+    service_silent_for: float
+
+
+class LeaveRequested(Event, frozen=True):
+    reason: str
+    failed: bool = False
+
+
+class Staged(Event, frozen=True):
+    """Answers StageIn and StageOut."""
+
+    execution: Execution
+    error: str | None = None
+
+
+class Spawned(Event, frozen=True):
+    """Answers StartCommand. If the command cannot be started, Finished comes instead."""
+
+    execution: Execution
+
+
+class WorkerReady(Event, frozen=True):
+    """Answers StartCall, and is sent again if the chosen worker turns out to be dead."""
+
+    execution: Execution
+    batch_limit: int = 0  # How many further calls the worker may be given.
+
+
+class MainProcessExited(Event, frozen=True):
+    """Other processes of the execution may remain. If none does, Finished may come without this event."""
+
+    execution: Execution
+
+
+class Finished(Event, frozen=True):
+    """The call has returned, or the last process is gone. This comes once after each StartCommand or StartCall."""
+
+    execution: Execution
+    result: Result
+
+
+class SigtermWaitOver(Event, frozen=True):
+    """The wait is over for a SIGTERM to the agent that would explain why the unit got one."""
+
+    execution: Execution
+    result: Result
+
+
+class OutputFailed(Event, frozen=True):
+    """What a call printed cannot be written to its file."""
+
+    execution: Execution
+    error: str
+
+
+class MemorySampled(Event, frozen=True):
+    execution: Execution
+    used: int
+
+
+class CoresLent(Event, frozen=True):
+    """The call waits for other units, and needs no cores meanwhile."""
+
+    execution: Execution
+
+
+class CoresReclaimed(Event, frozen=True):
+    """The call has stopped waiting, and goes on after ResumeCall."""
+
+    execution: Execution
+
+
+class BatchAdvanced(Event, frozen=True):
+    """The present call and those after it have returned, and the worker has gone on to the next of the batch."""
+
+    execution: Execution
+    returned: list[tuple[Result, float]]  # Each call's result, and the time at which it returned.
+
+
+class BatchWindowOver(Event, frozen=True):
+    execution: Execution
+
+
+class BatchEnded(Event, frozen=True):
+    """The worker will start no further call of the batch. This answers EndBatch, but may also come unasked."""
+
+    execution: Execution
