@@ -243,8 +243,8 @@ def test_backfilling_keeps_cores_busy_and_its_promise_to_the_first_blocked_unit(
 
     def note_promises():
         for uid, pilot in cluster.manager.holds.items():
-            ((room, demand),) = cluster.rules.dispatch.pilot_loads[pilot].soonest(cluster[uid])
-            promises.setdefault(uid, max(cluster.working_set.now, room.forecast(demand)[0]))
+            ((node_load, demand),) = cluster.rules.dispatch.pilot_loads[pilot].soonest(cluster[uid])
+            promises.setdefault(uid, max(cluster.working_set.now, node_load.forecast(demand)[0]))
 
     for tenth in range(900):
         cluster.later(tenth / 10, note_promises)
