@@ -8,9 +8,14 @@ from pathlib import Path
 
 import pytest
 
+from pilot.agent.core.agent import AgentCore
+from pilot.agent.core.execution import NO_RESULT, Phase
+from pilot.model import messages as m
+from pilot.model.records import PilotSpec
 from pilot.service.rules.reports import Reports
 from pilot.store.journal import Journal
 
+from .machine import Machine, new_unit, nodes_for
 from .memory import MemoryBackend
 from .oracle import Violation
 from .world import World
@@ -58,10 +63,16 @@ def violations():
             yield violation.args[0]
 
 
+def report_without_waiting(core, execution, cause, reason, grace=0):
+    if execution.phase is not Phase.ENDED:
+        core._end(execution, cause, reason, NO_RESULT)
+
+
 @pytest.mark.parametrize(
     ("owner", "fence", "removed", "complaint"),
     [
         pytest.param(Reports, "_is_current", lambda *_: True, "freed while it runs", id="attempt"),
+        pytest.param(AgentCore, "_stop", report_without_waiting, "freed while it runs", id="agent's stop"),
         pytest.param(MemoryBackend, "is_free", lambda *_: True, "not the journal's", id="journal"),
         pytest.param(Journal, "confirm", lambda *_: None, "not the journal's", id="journal's floor"),
         pytest.param(
@@ -76,6 +87,26 @@ def violations():
 def test_it_fails_without_a_fence(monkeypatch, owner, fence, removed, complaint):
     monkeypatch.setattr(owner, fence, removed)
     assert any(complaint in violation for violation in violations())
+
+
+def calls_handed_back_that_ran(leave_at):
+    spec, ran = PilotSpec(cores=1), set()
+    machine = Machine("pilot", spec, nodes_for(spec)[0], 0, lambda process: ran.add(process.order.uid))
+    units = [new_unit(f"unit.{number}", "manager", 0.003, call=True) for number in range(20)]
+    machine.take([m.Run(unit.uid, 1, 1, at, (0, 0, 0), unit.profile, unit.work) for at, unit in enumerate(units)], 0)
+    for millisecond in range(100):
+        machine.advance(millisecond / 1000)
+        if millisecond == leave_at:
+            machine.leave("it is pre-empted", millisecond / 1000)
+    handed_back = {report.uid for report in machine.collect() if isinstance(report, m.Returned)}
+    assert handed_back | ran == {unit.uid for unit in units}
+    return handed_back & ran
+
+
+def test_no_call_is_handed_back_that_its_worker_has_started(monkeypatch):
+    assert not any(map(calls_handed_back_that_ran, range(40)))
+    monkeypatch.setattr(AgentCore, "_after_batches", lambda _, step: step())
+    assert any(map(calls_handed_back_that_ran, range(40)))
 
 
 def test_a_seed_replays_exactly_in_another_process():

@@ -31,7 +31,7 @@ def test_each_call_runs_once_and_keeps_its_own_output_and_fate(session, tmp_path
         elif number % 500 == 300:
             raise ValueError(number)
         elif number % 500 == 400:
-            time.sleep(0.05)  # beyond the lease
+            time.sleep(0.05)  # beyond the batch window
         elif number % 1000 == 450:
             os._exit(7)
         return os.environ["PILOT_UNIT_ID"], b"x" * (3000 if number % 7 == 0 else 9000 if number % 97 == 0 else 0)
