@@ -20,7 +20,7 @@ _claims: list[socket.socket] = []
 
 class Machine(NamedTuple):
     node: Node
-    cores: list[int]  # the ids to pin to; empty if units run unpinned
+    cores: list[int]  # The ids to pin to. The list is empty if units run unpinned.
     gpus: Gpus
 
 

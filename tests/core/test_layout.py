@@ -62,7 +62,7 @@ def test_the_store_knows_none_of_its_users():
 
 
 def test_the_model_the_rules_and_the_schedulers_import_no_io():
-    pure = [*files("pilot/model"), *files("schedulers"), path_of("pilot.service.rules.core")]
+    pure = [*files("pilot/model"), *files("schedulers"), *files("agent/core"), path_of("pilot.service.rules.core")]
     wrong = []
     for path in pure:
         for name, _ in imports(path):
