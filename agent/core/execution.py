@@ -23,6 +23,7 @@ class Payload(Struct, frozen=True, gc=False):
     work: Work
     function: bytes | None = None
     inputs: tuple[bytes | None, ...] = ()
+    snapshot: bytes | None = None  # The source of the user's modules, which the function names.
 
 
 Fetched = Payload | str | None  # Text says why the fetch failed. None is for an order that has no work.

@@ -10,7 +10,8 @@ from pilot.model.records import INLINE_BYTES, Blob, Outcome
 from pilot.model.work import TAIL_BYTES
 from pilot.store.blobs import inline_or_blob
 from pilot.system import linux
-from pilot.values.pickling import read_packed
+from pilot.values.packed import read_packed
+from pilot.values.worker_state import Lineage
 
 from ..commands.command_line import own_environment
 from ..commands.sandbox import Sandbox, last_line
@@ -43,6 +44,7 @@ class CallHandler(Handler):
         # Its standard input, or a handler for its checkpoint signal, must not pass to another call.
         self._own_worker = bool(settings.isolate or settings.stdin or profile.checkpoint_signal)
         self._kind, self._function = self._worker_kind(payload.function), payload.function
+        self._snapshot = payload.snapshot
         inputs = self._with_command_outputs(payload.inputs) if order.printed else payload.inputs
         folder, key = os.fsencode(self._folder), payload.work.function.key
         self._call = Call(order.uid, order.number, folder, key, payload.function, False, payload.work.call, inputs)
@@ -59,6 +61,7 @@ class CallHandler(Handler):
     def send_call(self, batch: list[tuple[str, bytes]], start_by: float) -> None:
         call, worker = self._call, self._worker
         call.function, call.forget, call.batch, call.start_by = self._function, False, batch, start_by
+        call.snapshot = None if self._reused else self._snapshot
         if not worker.call(call):
             self._close_batch()
             if self._reused:  # A worker that died while it was idle is not this unit's failure.
@@ -170,7 +173,8 @@ class CallHandler(Handler):
         if own and settings.expand:
             identity = {"PILOT_UNIT_ID": order.uid, "PILOT_ATTEMPT": str(order.number), "PWD": self._folder}
             own = own_environment(settings, context.environment | context.slot_variables(threads, devices) | identity)
-        return WorkerKind(_script_of(function), threads, devices, tuple(own.items()), settings.memory_limit)
+        lineage = _lineage_of(function)
+        return WorkerKind(lineage.script, lineage.optimize, threads, devices, tuple(own.items()), settings.memory_limit)
 
     def _with_command_outputs(self, inputs: tuple[bytes | None, ...]) -> tuple[bytes | None, ...]:
         """Pickle the inputs that are a command's stdout. The worker fetches one that is longer than the stored tail."""
@@ -222,7 +226,7 @@ class CallHandler(Handler):
 
 
 @lru_cache(maxsize=4)
-def _script_of(function: bytes) -> str:
+def _lineage_of(function: bytes) -> Lineage:
     lineage = read_packed(function).lineage
     assert lineage is not None
-    return lineage.script
+    return lineage

@@ -22,7 +22,8 @@ _CHUNK = 1 << 16
 class WorkerKind(NamedTuple):
     """Calls share a worker only if all this is equal: libraries read their variables once, as they load."""
 
-    script: str
+    script: str  # This names the script's process and its snapshot.
+    optimize: int
     threads: int
     devices: tuple[int, ...]
     environment: tuple[tuple[str, str], ...]
@@ -71,7 +72,7 @@ class WorkerProcess:
                 self._pipes[ours] = stream
             variables = context.slot_variables(kind.threads, kind.devices) | dict(kind.environment)
             start = f"from {__package__}.worker import main; main()"
-            argv = [sys.executable, "-P", "-c", start, context.ticket_path, *variables]
+            argv = [sys.executable, "-P", *["-O"] * kind.optimize, "-c", start, context.ticket_path, *variables]
             environment = context.encoded_environment | encoded(variables)
             self.tree = context.processes.spawn(
                 argv, environment, dict(sorted(given.items())), "/", cores, self._main_exited, self._ended

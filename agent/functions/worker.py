@@ -10,12 +10,13 @@ import select
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from types import AsyncGeneratorType, CoroutineType, FunctionType, GeneratorType
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
 from pilot.system import linux
 from pilot.values import pickling, worker_state
 
+from .leftovers import Leftovers
 from .protocol import (
     HEADER,
     PROGRESS_DESCRIPTOR,
@@ -29,6 +30,7 @@ from .protocol import (
     decode_order,
     frame,
 )
+from .script import Script, StoredFunction
 
 _MOST_CALLS = 200_000  # Each call sets an environment variable, whose text the C library never frees.
 _MOST_REASON = 500
@@ -115,8 +117,8 @@ class Worker:
         # This is the dict behind os.environ, whose own look-ups would take a quarter of a brief call.
         self._variables: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
         self._fixed = {name: self._variables[name] for name in map(os.fsencode, fixed)}
-        self._packed: dict[str, pickling.Packed | bytes] = {}
-        self._functions: dict[str, Callable[..., Any]] = {}
+        self._script, self._leftovers = Script(fixed), Leftovers()
+        self._functions: dict[str, StoredFunction] = {}
         self._streams = sys.stdout, sys.stderr
         self._flush_c_streams = ctypes.CDLL(None).fflush
         self._place = 0, b""
@@ -145,6 +147,7 @@ class Worker:
 
     def _run(self, call: Call) -> Reply:
         reply = self._answer(call)
+        self._leftovers.settle()
         self._flush()
         if self._channel.forked:  # This is a child that the function forked, and it must not reply.
             os._exit(reply.failure is not None)
@@ -169,7 +172,7 @@ class Worker:
             context = "its result cannot be sent back: "
             if isinstance(value, GeneratorType | AsyncGeneratorType):
                 raise TypeError("a generator cannot leave its process. Return a list")
-            reply = Reply(pickling.dumps(value))
+            reply = Reply(pickling.dumps(value, released=worker_state.settings is None))
             if len(reply.value or b"") >= 1 << 32:
                 raise ValueError("it takes more than 4 GiB. Write it to a file")
         except BaseException as error:
@@ -180,25 +183,18 @@ class Worker:
 
     def _function(self, call: Call) -> Callable[..., Any]:
         if call.forget:
-            self._packed.clear()
             self._functions.clear()
         if call.function is not None:
-            self._packed[call.key] = call.function
+            self._functions[call.key] = StoredFunction(call.function)
+        stored = self._functions[call.key]
+        if call.snapshot is not None and worker_state.snapshot is None:
+            self._script.use_snapshot(stored, call.snapshot)
         os.chdir(call.folder)
         os.environ["PILOT_UNIT_ID"] = call.uid
         if self._place != (place := (call.number, call.folder)):
             self._place = place
             os.environ.update(PILOT_ATTEMPT=str(call.number), PWD=os.fsdecode(call.folder))
-        if isinstance(packed := self._packed[call.key], bytes):
-            packed = self._packed[call.key] = pickling.prepare(packed)
-        assert packed.lineage is not None
-        worker_state.lineage = packed.lineage
-        if (function := self._functions.get(call.key)) is None:
-            function = pickle.loads(packed.pickle)
-            # Globals last from call to call, as a module's do. A closure or an object is a fresh copy each time.
-            if isinstance(function, FunctionType) and function.__closure__ is None:
-                self._functions[call.key] = function
-        return function
+        return self._script.function(stored)
 
     def _failure(self, error: BaseException, context: str) -> Reply:
         import traceback
@@ -218,7 +214,8 @@ class Worker:
         summary = f"{type(error).__name__}: {_shortened(said, _MOST_REASON)}".removesuffix(": ")
         # SystemExit and its like would end the script that asks for the result.
         pickled = _pickled_error(error) if isinstance(error, Exception) else None
-        return Reply(pickled, f"{context or 'it raised '}{summary}")
+        # A file name in the text may not be UTF-8, which the reply must be.
+        return Reply(pickled, f"{context or 'it raised '}{summary}".encode(errors="backslashreplace").decode())
 
     def _flush(self) -> None:
         for stream in (sys.stdout, sys.stderr, *self._streams):
@@ -262,13 +259,16 @@ def _arguments(call: Call) -> tuple[tuple[Any, ...], dict[str, Any]]:
 
 
 def _pickled_error(error: Exception) -> bytes | None:
-    from tblib import pickling_support
+    if released := worker_state.settings is None:  # The script may run the first release, which loads only this form.
+        from tblib import pickling_support
 
-    try:
         pickling_support.install(error)
-        return pickling.dumps(error)
-    except Exception:
-        return None
+    with contextlib.suppress(Exception):
+        return pickling.dumps(error, released=released)
+    error.__cause__ = error.__context__ = None  # Only an earlier exception may be at fault, and stderr has its text.
+    with contextlib.suppress(Exception):
+        return pickling.dumps(error, released=released)
+    return None
 
 
 def _shortened(text: str, most: int) -> str:

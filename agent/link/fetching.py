@@ -2,12 +2,14 @@
 
 import threading
 from collections import OrderedDict
+from functools import lru_cache
 
 from pilot.model.errors import DoesNotExist
 from pilot.model.messages import Run
 from pilot.model.records import Blob, Value
 from pilot.model.work import decode_work
 from pilot.store.session_store import SessionStore
+from pilot.values.packed import read_packed
 
 from ..core.execution import Fetched, Payload
 
@@ -47,7 +49,8 @@ class Fetcher:
             work = decode_work(self._read(order.work))
             function = None if work.function is None else self._read(work.function)
             inputs = tuple(None if each is None else self._read(each) for each in order.inputs)
-            return Payload(work, function, inputs)
+            snapshot = function and _snapshot_of(function)
+            return Payload(work, function, inputs, self._read(snapshot) if snapshot else None)
         except (DoesNotExist, ValueError) as error:
             return f"what it needs cannot be read from the store: {error}"
 
@@ -57,3 +60,8 @@ class Fetcher:
         if (data := self._cache.get(value)) is None:
             self._cache.put(value, data := self._store.blobs.read(value))
         return data
+
+
+@lru_cache(maxsize=4)
+def _snapshot_of(function: bytes) -> Blob | None:
+    return read_packed(function).snapshot

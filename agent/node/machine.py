@@ -9,7 +9,7 @@ from typing import NamedTuple
 from pilot.model.features import SUPPORTED
 from pilot.model.records import Node, PilotSpec
 from pilot.system import linux
-from pilot.values.pickling import python_version
+from pilot.values.packed import python_version
 
 from .allocation import Allocation
 from .gpus import Gpus, find_gpus

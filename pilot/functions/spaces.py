@@ -16,6 +16,7 @@ from pilot.client.describe.quantities import timeout_seconds
 from pilot.model.errors import BadParameter
 from pilot.system.uids import new_uid
 from pilot.values import pickling, worker_state
+from pilot.values.scope import scope
 
 from .context import default_target
 
@@ -176,7 +177,7 @@ class TaskNames(list[TaskName]):
     """The names in a slice of a TaskSpace. Awaiting it gives their results."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TaskNames if pickling.scope.inputs is None else list, (list(self),)
+        return TaskNames if scope.inputs is None else list, (list(self),)
 
     def __await__(self) -> Generator[Any, None, list[Any]]:
         return self._awaited().__await__()

@@ -20,9 +20,10 @@ from pilot.client.describe.arguments import uids_of
 from pilot.client.describe.descriptions import ComputeUnitDescription
 from pilot.client.describe.hints import Uids, UnitOptions
 from pilot.client.submit.drafts import Template
-from pilot.client.submit.function_packing import BadCall, check_function, is_importable, name_of
+from pilot.client.submit.function_packing import BadCall, check_function, name_of
 from pilot.client.submit.submission import Drafter
 from pilot.model.errors import BadParameter, suggest
+from pilot.values.picklers import is_importable
 
 from .context import default_target, send
 

@@ -14,6 +14,9 @@ class Feature(StrEnum):
     FEATURE_CHECKS = "feature_checks"
     """The process lists its features and, if it is a service, honours `Profile.requires`."""
 
+    CODE_SNAPSHOTS = "code"
+    """A function comes with the source of the user's modules and the script's settings."""
+
 
 SUPPORTED: tuple[str, ...] = tuple(feature.value for feature in Feature)
 """The features that this version's agents and services list."""

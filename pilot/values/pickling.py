@@ -1,84 +1,48 @@
-"""Carries the user's code and values to another interpreter. Workers load this, so it imports little."""
+"""Pickles and loads functions, arguments and results. Workers load this, so it imports little."""
 
+import contextlib
 import io
-import marshal
 import os
 import pickle
 import sys
-import threading
-from collections.abc import Callable, Sequence
-from functools import cache, lru_cache
-from types import CodeType, FunctionType
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
 
-from pilot import released
-from pilot.model.errors import PilotException
-
+from . import packed
+from .packed import Packed
+from .scope import Inputs, scope
+from .script_settings import own_path
 from .worker_state import Lineage
 
-Inputs = dict[str, tuple[int, Any]]  # by uid: its position, and a unit or the name of one
 SCALARS = frozenset({int, float, complex, bool, str, bytes, type(None)})
 
 
-class Packed(msgspec.Struct, array_like=True):
-    python: str
-    path: list[bytes]  # so that modules beside the user's script import
-    pickle: memoryview
-    lineage: Lineage | None = None
-
-
-class _Scope(threading.local):
-    active = False  # Pilot is pickling, so a unit may travel as a handle
-    inputs: Inputs | None = None  # while arguments are pickled: the units among them
-    result_of: Callable[[str, int], Any] | None = None  # while arguments are loaded
-
-
-scope = _Scope()
-read_packed = msgspec.msgpack.Decoder(Packed).decode
-
-
-def python_version() -> str:
-    return f"{sys.version_info.major}.{sys.version_info.minor}"
-
-
-def dumps(value: object, inputs: Inputs | None = None) -> bytes:
-    """With `inputs`, the units in `value` are added to it, and will be loaded as their results."""
-    if type(value) in SCALARS:
-        return pickle.dumps(value, 5)
-    outer, file = (scope.active, scope.inputs), io.BytesIO()
+@contextlib.contextmanager
+def pickling_units(inputs: Inputs | None) -> Iterator[None]:
+    """Let units be pickled. With `inputs` they are added to it, and will be loaded as their results."""
+    outer = scope.active, scope.inputs
     scope.active, scope.inputs = True, inputs
     try:
-        _pickler()(file, 5).dump(value)
+        yield
     finally:
         scope.active, scope.inputs = outer
+
+
+def dumps(value: object, inputs: Inputs | None = None, released: bool = False) -> bytes:
+    """A self-contained pickle. With `released`, the first release can load it."""
+    if type(value) in SCALARS:
+        return pickle.dumps(value, 5)
+    from . import picklers  # cloudpickle is slow to import, and a call that returns a number never needs it
+
+    with pickling_units(inputs):
+        (picklers.ReleasedPickler if released else picklers.ResultPickler)(file := io.BytesIO(), 5).dump(value)
     return file.getvalue()
 
 
-@cache
-def _pickler() -> Any:
-    import cloudpickle
-
-    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-        # cloudpickle drops the name of the code's file, which tracebacks need.
-        dispatch_table = cloudpickle.Pickler.dispatch_table.new_child({CodeType: _reduce_code})
-
-        def _dynamic_function_reduce(self, function: FunctionType) -> Any:
-            # cloudpickle takes `d.values()` for a use of the module `pilot.values`, which a released worker lacks.
-            reduced = super()._dynamic_function_reduce(function)
-            if modules := reduced[2][1].get("_cloudpickle_submodules"):
-                modules[:] = [each for each in modules if released.may_be_pickled(each.__name__)]
-            return reduced
-
-    return Pickler
-
-
-def _reduce_code(code: CodeType) -> tuple[Any, ...]:
-    return marshal.loads, (marshal.dumps(code),)
-
-
 def loads(data: bytes, result_of: Callable[[str, int], Any]) -> Any:
+    """Load a call's arguments. `result_of` gives the value for each unit among them."""
     outer, scope.result_of = scope.result_of, result_of
     try:
         return pickle.loads(data)
@@ -98,39 +62,40 @@ def result(uid: str, position: int) -> Any:
     return scope.result_of(uid, position)
 
 
-def pack(code: object) -> bytes:
-    return wrap(dumps(code))
+def load_function(stored: Packed) -> tuple[Any, dict[str, Any]]:
+    """The function, and the script's variables that came with it. These are also put into `scope.script`."""
+    load = pickle.Unpickler(io.BytesIO(stored.pickle)).load
+    function, variables = load(), dict[str, Any]()
+    while stored.settings is not None and scope.script is not None and (more := load()) is not None:
+        scope.script.update(more)
+        variables.update(more)
+    return function, variables
 
 
-def wrap(pickled: bytes, lineage: Lineage | None = None) -> bytes:
-    path = _own_path(tuple(sys.path), os.getcwd())
-    return msgspec.msgpack.encode(Packed(python_version(), path, memoryview(pickled), lineage))
+@contextlib.contextmanager
+def apart_from_script() -> Iterator[None]:
+    """Load a call with globals of its own, so that nothing in this process changes."""
+    outer = scope.script, scope.class_fills
+    scope.script, scope.class_fills = {"__name__": "__main__"}, None
+    try:
+        yield
+    finally:
+        scope.script, scope.class_fills = outer
+
+
+def pack(code: object, lineage: Lineage | None = None) -> bytes:
+    """Pack code in the first release's form, which imports the user's modules from the disk where it is loaded."""
+    before, after = own_path()
+    pickled = memoryview(dumps(code, released=True))
+    return msgspec.msgpack.encode(Packed(packed.python_version(), before + after, pickled, lineage))
 
 
 def unpack(data: bytes) -> Any:
-    return pickle.loads(prepare(data).pickle)
+    """Load what `pack` made."""
+    packed.check_python(stored := packed.read_packed(data))
+    extend_path(stored)
+    return pickle.loads(stored.pickle)
 
 
-def prepare(data: bytes) -> Packed:
-    """Make this interpreter ready to load packed code."""
-    packed = read_packed(data)
-    if packed.python != python_version():  # bytecode of another version can crash the interpreter
-        raise PilotException(
-            f"The code was submitted from Python {packed.python}, and cannot be loaded into Python {python_version()} "
-            f"({sys.executable}). Use the same minor version on both sides; a pilot's is set by its `python` field."
-        )
-    sys.path[:0] = [entry for entry in map(os.fsdecode, packed.path) if entry not in sys.path]
-    return packed
-
-
-def is_installed(path: str) -> bool:
-    """Whether a file or folder belongs to Python or an installed package, and not to the user's own code."""
-    in_standard = (path + os.sep).startswith(os.path.dirname(os.__file__) + os.sep)
-    return in_standard or not {"site-packages", "dist-packages"}.isdisjoint(path.split(os.sep))
-
-
-@lru_cache(maxsize=4)
-def _own_path(entries: Sequence[str], folder: str) -> list[bytes]:
-    """Without this installation, since the other side has its own."""
-    paths = (os.path.normpath(os.path.join(folder, entry)) for entry in entries)
-    return [os.fsencode(path) for path in paths if not is_installed(path) and os.path.exists(path)]
+def extend_path(stored: Packed) -> None:
+    sys.path[:0] = [entry for entry in map(os.fsdecode, stored.path) if entry not in sys.path]

@@ -2,9 +2,14 @@
 
 import contextlib
 import os
+import sys
 from collections.abc import Callable
 
 from msgspec import Struct
+
+from pilot.model.records import Blob
+
+from .script_settings import ScriptSettings
 
 
 class Lineage(Struct, frozen=True, array_like=True):
@@ -15,9 +20,12 @@ class Lineage(Struct, frozen=True, array_like=True):
     manager: str = ""
     nesting: int = 0  # how many units lie between the script and the caller
     nesting_limit: int = 32
+    optimize: int = 0  # the script's `-O` level
 
 
-lineage = Lineage(os.urandom(8).hex())
+lineage = Lineage(os.urandom(8).hex(), optimize=sys.flags.optimize)
+settings: ScriptSettings | None = None  # Those of the running call's script.
+snapshot: tuple[Blob, bytes] | None = None  # The one from which this worker imports the user's modules.
 ticket_path: str | None = None  # In a worker, this is the path of its agent's ticket.
 lender: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
 # Waits until the units that this worker has submitted are stored. It is set once the worker opens its Session.
@@ -37,4 +45,4 @@ def lineage_under(manager: str) -> Lineage:
             f"Units are submitting units {nesting} levels deep, above the limit of {lineage.nesting_limit}. "
             "If that is meant, call pilot.set_nesting_limit() in the script."
         )
-    return Lineage(lineage.script, manager, nesting, lineage.nesting_limit)
+    return Lineage(lineage.script, manager, nesting, lineage.nesting_limit, lineage.optimize)

@@ -14,7 +14,9 @@ from pilot.launchers.ssh.shell import ssh_prefix
 from pilot.managed_db import control
 from pilot.model.records import PilotSpec
 from tests.clusters.looking import password_sightings
-from tests.support import eventually, is_running, manager_with
+from tests.servers import require
+from tests.servers import sshd as sshd_server
+from tests.support import eventually, is_running, manager_with, run_script
 
 
 def test_the_tunnel_comes_back_and_a_killed_agent_leaves_nothing(serve_ssh, mongo_url, name, tmp_path):
@@ -43,6 +45,25 @@ def test_the_tunnel_comes_back_and_a_killed_agent_leaves_nothing(serve_ssh, mong
         assert pilot.wait() == FAILED and unit.wait() == FAILED
         assert not is_running(sleeper)
     assert not list(sshd.home.rglob("ticket"))
+
+
+def test_a_package_that_the_host_lacks_runs_there(serve_ssh, mongo_url, name, tmp_path):
+    require(sshd_server.missing(private=True))
+    (package := tmp_path / "laptop/analysis").mkdir(parents=True)
+    (package / "__init__.py").write_text("from .fit import slope\n")
+    (package / "tables.py").write_text("SCALE = 3\n")
+    (package / "fit.py").write_text(
+        "import os\ndef slope(x):\n    from . import tables\n    return tables.SCALE * x, os.path.exists(__file__)\n"
+    )
+    serve_ssh(private=package.parent)
+    source = f"""
+        import analysis, pilot
+        with pilot.Session({mongo_url!r}, name={name!r}) as session:
+            manager = pilot.UnitManager(session)
+            manager.add_pilots(pilot.PilotManager(session).submit_pilots(dict(resource="ssh://testhost", cores=1)))
+            print(pilot.task(analysis.slope).distribute_and_wait(2))
+    """
+    assert run_script(package.parent, source) == "(6, False)\n"
 
 
 def test_the_tunnel_works_through_a_connection_that_the_user_opened(serve_ssh, mongo_url, name, pilot_home):

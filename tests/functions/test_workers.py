@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from pilot import CANCELED, DONE, EXECUTING, FAILED, BadParameter, Session, UnitFailed, task
-from pilot.values import pickling
+from pilot.values import packed
 from tests.support import eventually, is_running, manager_with, run_script
 
 
@@ -137,8 +137,8 @@ def test_another_python_version_is_refused_before_loading(url, manager, monkeypa
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "loaded"),)
 
-    trap, real = Trap(), pickling.python_version()
-    monkeypatch.setattr(pickling, "python_version", lambda: "3.9")
+    trap, real = Trap(), packed.python_version()
+    monkeypatch.setattr(packed, "python_version", lambda: "3.9")
     function, command = manager.submit_units([{"function": lambda _: trap, "args": [trap]}, {"command": "echo fine"}])
     assert command.result() == "fine\n"
     assert function.wait() == FAILED

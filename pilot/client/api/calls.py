@@ -10,6 +10,7 @@ from pilot.model.reasons import label
 from pilot.model.records import Unit, Value
 from pilot.model.work import Work
 from pilot.values import pickling
+from pilot.values.packed import python_version, read_packed
 
 
 def call_fields(connection: Connection, work: Work, read: Callable[[Value], bytes]) -> dict[str, Any]:
@@ -17,11 +18,12 @@ def call_fields(connection: Connection, work: Work, read: Callable[[Value], byte
     if work.function is None:
         return {}
     try:
-        packed = pickling.read_packed(read(work.function))
-        if packed.python != pickling.python_version():
+        packed = read_packed(read(work.function))
+        if packed.python != python_version():
             return {"function": _Unavailable(f"it is code for Python {packed.python}")}
-        function = pickle.loads(packed.pickle)
-        args, kwargs = pickling.loads(work.call, _handle_finder(connection)) if work.call else ((), {})
+        with pickling.apart_from_script():
+            function = pickling.load_function(packed)[0]
+            args, kwargs = pickling.loads(work.call, _handle_finder(connection)) if work.call else ((), {})
     except Exception as error:
         return {"function": _Unavailable(f"{type(error).__name__}: {error}")}
     return {"function": function, "args": args, "kwargs": kwargs}

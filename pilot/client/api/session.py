@@ -36,6 +36,7 @@ from pilot.store.address import Address
 from pilot.store.records import all_sessions, session_of_manager
 from pilot.system.uids import new_uid
 from pilot.values import pickling, worker_state
+from pilot.values.scope import scope
 
 from . import closing, unit_waits
 from .base_manager import BaseManager, create_manager
@@ -379,7 +380,7 @@ def unit_named(session: str, uid: str) -> ComputeUnit:
 
 def _reduce_unit(unit: ComputeUnit) -> tuple[Any, ...]:
     """Among a call's arguments a unit stands for its result. In a closure or a result it stays a unit."""
-    if not pickling.scope.active:
+    if not scope.active:
         raise BadParameter("A unit cannot be pickled. Pass its uid.")
     return pickling.reduce_input(unit) or (unit_named, (connection_of(unit).store.uid, unit.uid))
 

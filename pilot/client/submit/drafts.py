@@ -94,7 +94,7 @@ class Template:
 
 def chosen_fields(unit: Unit, work: Work) -> dict[str, Any]:
     """Return the description fields that made a record, except its function and that function's arguments."""
-    derived = ("estimated", "stages_in", "stages_out", "held_by", "folder")
+    derived = ("estimated", "stages_in", "stages_out", "held_by", "folder", "requires")
     chosen = {
         name: value for name, value in (decode(unit.profile) | json.loads(work.settings)).items() if name not in derived
     }

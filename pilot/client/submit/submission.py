@@ -2,17 +2,24 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import lru_cache, partial
 from typing import Any
+
+from msgspec.msgpack import encode
+from msgspec.structs import replace
 
 from pilot.client.connection.connection import Connection
 from pilot.client.connection.outbox import Drafts
 from pilot.client.describe.descriptions import ComputeUnitDescription
 from pilot.model.errors import BadParameter
-from pilot.model.records import Need, Unit
+from pilot.model.features import Feature
+from pilot.model.records import Need, Unit, Value, profile_of
 from pilot.model.work import Work, decode_work, settings_of
 
 from .cache.keys import CacheKeys, unique
 from .cache.lookup import attach_outcomes
+from .code.mending import with_present_code
+from .code.packer import PackedFunction
 from .drafts import Template, chosen_fields
 from .function_packing import packed_function, pickled_arguments
 
@@ -24,13 +31,14 @@ _FIXED = (*_OF_THE_CALL, "cache")
 class Drafter:
     """Drafts units of one template, and of a function as it is at this moment."""
 
-    __slots__ = ("_connection", "_function", "_keys", "_manager", "_packed", "_template")
+    __slots__ = ("_connection", "_function", "_keys", "_manager", "_needed", "_packed", "_template")
 
     def __init__(
         self, connection: Connection, manager: str, template: Template, function: Callable[..., Any] | None
     ) -> None:
         self._connection, self._manager, self._template, self._function = connection, manager, template, function
-        self._packed = None if function is None else packed_function(function, manager)
+        self._packed: PackedFunction | None = None
+        self._needed: frozenset[tuple[str, str]] = frozenset()
         self._keys = CacheKeys(connection, manager, template, function) if template.chosen.get("cache") else None
 
     def parts(self, calls: Iterable[tuple[Any, ...]], kwargs: Mapping[str, Any]) -> Iterator[Drafts]:
@@ -48,13 +56,9 @@ class Drafter:
     def add(self, drafts: Drafts, args: tuple[Any, ...], kwargs: Mapping[str, Any], uid: str | None = None) -> None:
         """Append one unit to `drafts`. A command ignores `args` and `kwargs`."""
         connection, template, keys, key = self._connection, self._template, self._keys, None
-        if self._function is None or self._packed is None:
-            work, inputs = Work(template.settings), list[str]()
-        else:
-            call, inputs = pickled_arguments(self._function, args, kwargs, connection.store.uid)
-            blob, data = self._packed
-            drafts.blobs[blob] = data
-            work = Work(template.settings, blob, call)
+        work, inputs = Work(template.settings), list[str]()
+        if self._function is not None:
+            work, inputs = self._call(self._function, drafts, args, kwargs)
         if keys is not None:
             key = keys.key((args, dict(kwargs)), inputs)
             uid = uid or keys.uid(key)
@@ -62,8 +66,30 @@ class Drafter:
         if uid is not None:
             drafts.derived.append(uid)
         unit = template.unit(uid or connection.new_unit_uid(), self._manager, work, drafts.blobs, inputs)
+        if self._packed is not None and len(self._packed.blobs) > 1:
+            unit.profile = _with_snapshot(unit.profile)
         unit.cache_key = key
         drafts.units.append(unit)
+
+    def _call(
+        self, function: Callable[..., Any], drafts: Drafts, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> tuple[Work, list[str]]:
+        session, packed = self._connection.store.uid, self._packed
+        call, inputs, references = pickled_arguments(function, args, kwargs, session)
+        if packed is None or (references and not references <= packed.covers and not packed.released):
+            self._needed = self._needed.union(references) if references else self._needed
+            packed = self._packed = packed_function(function, self._connection, self._manager, self._needed)
+        if packed.released:
+            call, inputs, _ = pickled_arguments(function, args, kwargs, session, released=True)
+        drafts.blobs.update(packed.blobs)
+        return Work(self._template.settings, packed.blob, call), inputs
+
+
+@lru_cache(maxsize=1024)
+def _with_snapshot(profile: bytes) -> bytes:
+    """An agent of the first release would not fetch the snapshot, so the unit must not go to one."""
+    needs = profile_of(profile)
+    return encode(replace(needs, requires=tuple(sorted({*needs.requires, Feature.CODE_SNAPSHOTS.value}))))
 
 
 def draft_new(
@@ -95,17 +121,25 @@ def draft_retries(connection: Connection, units: list[Unit], changes: Mapping[st
     drafts = Drafts()
     # A unit's key matches nothing until the loop below has worked out the new one.
     renewed = {unit.uid: unique() for unit in units if unit.cache_key}
+    mended: dict[Value, Value] = {}
     for record in sorted(units, key=lambda each: each.order):
         work = decode_work(connection.read(record, record.work))
         kept = {name: value for name, value in chosen_fields(record, work).items() if name not in changes}
         function = {"function": work.function} if work.function is not None else {}
         template = Template(kept | changed | function, settings_of(work.settings).folder)
         inputs = [uid for uid, need in record.parents if need is Need.RESULT]
-        work = Work(template.settings, work.function, work.call)
-        drafts.units.append(template.unit(record.uid, record.manager, work, drafts.blobs, inputs))
+        stored = work.function
+        if stored is not None and stored not in mended:
+            mended[stored] = with_present_code(stored, partial(connection.read, record), drafts.blobs)
+        work = Work(template.settings, stored and mended[stored], work.call)
+        drafts.units.append(unit := template.unit(record.uid, record.manager, work, drafts.blobs, inputs))
+        if Feature.CODE_SNAPSHOTS in record.needs.requires:
+            unit.profile = _with_snapshot(unit.profile)
         if record.cache_key is not None:
             keys = CacheKeys(connection, record.manager, template, renewed=renewed)
-            drafts.units[-1].cache_key = renewed[record.uid] = keys.renew(record.cache_key, inputs)
-        elif changes:
+            # The key of edited code cannot be worked out without loading it, and the old key must not name its outcome.
+            key = record.cache_key if work.function == stored else unique()
+            unit.cache_key = renewed[record.uid] = keys.renew(key, inputs)
+        elif changes or work.function != stored:
             renewed[record.uid] = unique()
     return drafts

@@ -1,21 +1,22 @@
 """A digest of code and values that is the same in every process, unlike a pickle, which shows hash seeds."""
 
-import contextlib
 import copyreg
 import hashlib
 import importlib.util
 import marshal
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import lru_cache
-from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
+from types import CellType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
 from pilot.client.connection.mirror import Tracked, record_of
-from pilot.client.submit.function_packing import Names, contents, is_importable, names_in
 from pilot.model.records import Unit
 from pilot.values import pickling
+from pilot.values.code_names import Names, absolute_names, names_in
+from pilot.values.own_modules import is_installed
+from pilot.values.picklers import is_importable
 
 # Bookkeeping that Python adds to a class, some of it only on first use, and where its source stands.
 _INCIDENTAL = frozenset(
@@ -65,7 +66,7 @@ def _is_users(module: str | None) -> bool:
     if module == "__main__" or module not in sys.modules:
         return True
     path = getattr(sys.modules[module], "__file__", None)
-    return path is not None and not pickling.is_installed(path)
+    return path is not None and not is_installed(path)
 
 
 def _source_digest(modules: Iterable[str]) -> bytes:
@@ -77,7 +78,7 @@ def _source_digest(modules: Iterable[str]) -> bytes:
         imported = [parent] if parent else []
         for path in _files_of(module):
             digests.add(module.encode() + (digest := path_digest(path)))
-            imported += _absolute(_imports_in(path, digest), module if path.endswith("/__init__.py") else parent)
+            imported += absolute_names(_imports_in(path, digest), module if path.endswith("/__init__.py") else parent)
         pending.update(set(imported) - seen)
     return _combine("modules", sorted(digests))
 
@@ -93,7 +94,7 @@ def _files_of(module: str) -> list[str]:
     paths = [spec.origin] if spec.has_location and spec.origin and not inner else []
     for folder in spec.submodule_search_locations or () if inner else ():
         paths += [os.path.join(folder, *inner) + ending for ending in (".py", "/__init__.py")]
-    return [path for path in paths if not pickling.is_installed(path) and os.path.isfile(path)]
+    return [path for path in paths if not is_installed(path) and os.path.isfile(path)]
 
 
 @lru_cache(maxsize=4096)
@@ -105,10 +106,11 @@ def _imports_in(path: str, version: bytes) -> tuple[str, ...]:
         return ()
 
 
-def _absolute(imports: Iterable[str], package: str | None) -> Iterator[str]:
-    for name in imports:
-        with contextlib.suppress(ImportError):  # it leads out of its package
-            yield importlib.util.resolve_name(name, package)
+def contents(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # the variable has no value yet
+        return None
 
 
 class _Walk:
@@ -169,7 +171,7 @@ class _Walk:
         used = {name: scope[name] for name in names.globals if name in scope and _is_users(scope.get("__name__", ""))}
         closure = zip(value.__code__.co_freevars, map(contents, value.__closure__ or ()), strict=True)
         reached = [self._members(name, each, names, ()) for name, each in (*used.items(), *closure)]
-        imported = _source_digest(_absolute(names.imports, scope.get("__package__")))
+        imported = _source_digest(absolute_names(names.imports, scope.get("__package__")))
         defaults = value.__defaults__, value.__kwdefaults__
         return self._of("function", value.__code__, defaults, list(used), reached, imported)
 
@@ -190,7 +192,7 @@ class _Walk:
             reduced = reducer(value) if reducer else value.__reduce_ex__(4)
         except Exception:
             try:
-                return self._of("pickle", pickling.dumps(value))
+                return self._of("pickle", pickling.dumps(value, released=True))
             except Exception:  # such as a lock in a module, which workers import and never receive
                 return self._of("opaque", kind)
         if isinstance(reduced, str):

@@ -19,7 +19,7 @@ from pilot.client.submit.drafts import Template
 from pilot.client.submit.function_packing import body_of, name_of
 from pilot.model.states import Action
 from pilot.staging.local import SHARED_AREA, Item, locate
-from pilot.values.pickling import python_version
+from pilot.values.packed import python_version
 
 from .fingerprint import fingerprint, path_digest
 

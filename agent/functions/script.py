@@ -1,0 +1,171 @@
+"""Makes a worker like the script that submitted its calls: its `__main__`, modules, settings and environment."""
+
+import contextlib
+import multiprocessing.spawn
+import os
+import pickle
+import sys
+import traceback
+from collections import deque
+from collections.abc import Callable, Collection
+from types import FunctionType, ModuleType
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from pilot.model.errors import PilotException
+from pilot.values import pickling, worker_state
+from pilot.values.packed import check_python, read_packed
+from pilot.values.scope import scope
+from pilot.values.script_settings import SettingsFollower
+from pilot.values.snapshot import SnapshotFinder, read_snapshot
+
+if TYPE_CHECKING:
+    from pilot.values.module_variables import VariableFollower
+
+# These describe the script's own job or slots, which are not the worker's.
+_OF_THE_JOB = ("PILOT_", "SLURM_", "PMI", "OMPI_", "PWD", "GPU_DEVICE_ORDINAL")
+
+
+class StoredFunction:
+    """A function that the agent has sent, with its own copy of the script's variables."""
+
+    def __init__(self, data: bytes) -> None:
+        self.data, self.packed = data, read_packed(data)
+        self.function: Callable[..., Any] | None = None
+        self.variables: dict[str, Any] = {}
+        self.class_fills: list[Callable[[], object]] = []
+
+
+class Script:
+    def __init__(self, own_environment: Collection[str]) -> None:
+        """`own_environment` names the environment variables that Pilot sets for this worker."""
+        main = sys.modules["__main__"] = ModuleType("__main__")
+        self.globals = scope.script = vars(main)
+        self._own_environment = own_environment
+        self._current: StoredFunction | None = None
+        self._settings, self._environment = SettingsFollower(), _EnvironmentFollower(own_environment)
+        self._variables: VariableFollower | None = None
+        self._preparation_data = multiprocessing.spawn.get_preparation_data
+        multiprocessing.spawn.get_preparation_data = self._for_child
+
+    def use_snapshot(self, stored: StoredFunction, data: bytes) -> None:
+        """Import the user's modules from the snapshot that came with a function. A worker serves only one."""
+        assert stored.packed.snapshot is not None
+        worker_state.snapshot = stored.packed.snapshot, data
+        SnapshotFinder(read_snapshot(data)).install()
+
+    def function(self, stored: StoredFunction) -> Callable[..., Any]:
+        """The function, with all else as it was in the script when the call was submitted."""
+        if stored is self._current and stored.function is not None:
+            return stored.function
+        packed, earlier, self._current = stored.packed, self._current, None
+        if earlier is not None and earlier.function is not None:
+            earlier.variables = {name: self.globals[name] for name in earlier.variables if name in self.globals}
+        if stored is not earlier:
+            check_python(packed)
+            if packed.snapshot is not None and worker_state.snapshot is None:
+                raise PilotException("this pilot's agent is of an earlier version of Pilot. Start a new pilot")
+            assert packed.lineage is not None
+            worker_state.lineage, worker_state.settings = packed.lineage, packed.settings
+            if packed.settings is None:
+                pickling.extend_path(packed)
+            else:
+                self._settings.follow(packed.settings)
+                self._environment.follow(packed.settings.private)
+        function = self._load(stored)
+        if packed.variables and stored is not earlier:
+            self._follow_variables(stored)
+        self._current = stored
+        return function
+
+    def _load(self, stored: StoredFunction) -> Callable[..., Any]:
+        if (function := stored.function) is not None:
+            self.globals.update(stored.variables)
+            for fill in stored.class_fills:
+                fill()
+            return function
+        scope.class_fills = stored.class_fills = []
+        try:
+            function, stored.variables = pickling.load_function(stored.packed)
+        finally:
+            scope.class_fills = deque(maxlen=0)  # type: ignore[assignment]
+        # Globals last from call to call, as a module's do. A closure or an object is a fresh copy each time.
+        if isinstance(function, FunctionType) and function.__closure__ is None:
+            stored.function = function
+        return function
+
+    def _follow_variables(self, stored: StoredFunction) -> None:
+        if self._variables is None:
+            from pilot.values.module_variables import VariableFollower  # it loads `ast` and `argparse`
+
+            self._variables = VariableFollower(self._own_environment)
+        self._variables.follow(stored.packed.variables)
+
+    def _for_child(self, name: str) -> dict[str, Any]:
+        """A process that multiprocessing spawns would run the script's file again. It gets the call's copy instead."""
+        data = {key: value for key, value in self._preparation_data(name).items() if not key.startswith("init_main")}
+        if self._current is not None:
+            snapshot = worker_state.snapshot and worker_state.snapshot[1]
+            data["pilot"] = _ChildSetup(snapshot, self._current.data, list(self._own_environment))
+        return data
+
+
+class _ChildSetup:
+    def __init__(self, *arguments: object) -> None:
+        self._arguments = arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _set_up_child, self._arguments
+
+
+def _set_up_child(snapshot: bytes | None, function: bytes, own_environment: list[str]) -> None:
+    try:
+        script, stored = Script(own_environment), StoredFunction(function)
+        if snapshot is not None:
+            script.use_snapshot(stored, snapshot)
+        script.function(stored)
+    except Exception:  # the child may need none of it, and a pool replaces a child that dies here for ever
+        traceback.print_exc()
+
+
+class _EnvironmentFollower:
+    """Sets the variables in which the script differs from the environment that the pilot was started from.
+
+    A variable that Pilot, the batch system or `pre_bootstrap` has set for this worker keeps that value.
+    """
+
+    def __init__(self, own: Collection[str]) -> None:
+        self._own, self._start = own, dict(os.environ)
+        self._path: bytes | None = None
+        self._changes: dict[str, str | None] = {}
+
+    def follow(self, path: bytes | None) -> None:
+        if path is None or path == self._path or worker_state.ticket_path is None:
+            return
+        self._path = path
+        with contextlib.suppress(FileNotFoundError, PermissionError):  # the files are on another host
+            script, key = pickle.loads(_read(path))
+            if key is not None:
+                multiprocessing.current_process().authkey = key  # a `multiprocessing.Manager` demands the script's
+            if origin := msgspec.msgpack.decode(_read(worker_state.ticket_path))["spec"].get("origin"):
+                self._apply(pickle.loads(_read(origin))[0], script)
+
+    def _apply(self, origin: dict[str, str], script: dict[str, str]) -> None:
+        differing = (name for name in origin.keys() | script.keys() if origin.get(name) != script.get(name))
+        changes = {name: script.get(name) for name in differing if self._is_inherited(name, origin)}
+        for name, value in ({name: origin.get(name) for name in self._changes} | changes).items():
+            if value is None:
+                os.environ.pop(name, None)
+            elif name not in self._changes or value != self._changes[name]:
+                os.environ[name] = value
+        self._changes = changes
+
+    def _is_inherited(self, name: str, origin: dict[str, str]) -> bool:
+        of_the_job = name in self._own or name.startswith(_OF_THE_JOB) or name.endswith("_VISIBLE_DEVICES")
+        return not of_the_job and self._start.get(name) == origin.get(name)
+
+
+def _read(path: str | bytes) -> bytes:
+    with open(path, "rb") as file:
+        return file.read()

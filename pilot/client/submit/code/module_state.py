@@ -1,0 +1,212 @@
+"""Collects the variables of the user's modules that a call can reach, since the script may have changed them."""
+
+import contextlib
+import enum
+import functools
+import io
+import logging
+import os
+import pathlib
+import re
+import sys
+import time
+import warnings
+from abc import ABCMeta
+from operator import is_
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from typing import Any
+
+from pilot.system import linux
+from pilot.values import pickling
+from pilot.values.code_names import names_in
+from pilot.values.own_modules import is_own, members
+from pilot.values.packed import Path, Variable
+from pilot.values.picklers import SCRIPT, References, VariablePickler, definition_name, is_importable, mentions
+
+MOST_VARIABLE_BYTES = 16 << 20
+# Code that mentions one of these may take any variable of a module that it holds.
+_BY_COMPUTED_NAME = {("", name) for name in ("getattr", "vars", "globals", "eval", "exec", "__dict__", "getmembers")}
+BY_COMPUTED_IMPORT = {("", name) for name in ("import_module", "__import__", "resolve_name")}
+_UNCHANGING = (ModuleType, re.Pattern, pathlib.PurePath, enum.Enum, logging.Logger, range, CodeType)
+_CLOCK_SKEW = 60.0  # between this host and a file server
+
+
+class _TooLarge(Exception):
+    pass
+
+
+class BoundedFile(io.BytesIO):
+    """Stops a pickler as soon as a variable proves too large to send."""
+
+    def write(self, data: Any) -> int:
+        if self.tell() + memoryview(data).nbytes > MOST_VARIABLE_BYTES:
+            raise _TooLarge
+        return super().write(data)
+
+
+class ModuleState:
+    """`references` grows to all that the given ones lead to, the script's variables included."""
+
+    def __init__(self, references: References) -> None:
+        self.references = set(references)
+        self.classes: list[type] = []
+        self._variables: dict[int, Variable] = {}  # by the id of the value
+        self._mutable: list[tuple[object, bytes]] = []
+        self._mappings: dict[int, tuple[Any, list[object]]] = {}  # by the id of their owner, each with its values
+        self._attributes: list[tuple[object, str, object]] = []
+        self._visited: dict[int, object] = {}
+        done: References = set()
+        while pending := sorted(self._wanted() - done):
+            done.update(pending)
+            for module, name in pending:
+                self._watch(sys.modules[module], variables := members(module))
+                if name in variables:
+                    self._visit((module, name), variables[name], (module, name))
+        self.variables = list(self._variables.values())
+        self.size, self.module_count = sum(len(each[1]) for each in self.variables), len(sys.modules)
+
+    def is_current(self) -> bool:
+        """Whether collecting the variables again would give the same."""
+        for mapping, values in self._mappings.values():
+            if len(mapping) != len(values) or not all(map(is_, list(mapping.values()), values)):
+                return False
+        try:
+            for owner, name, value in self._attributes:
+                if getattr(owner, name) is not value:
+                    return False
+            return not self._mutable or all(_pickled(value)[0] == pickled for value, pickled in self._mutable)
+        except Exception:  # a value can no longer be pickled
+            return False
+
+    def _wanted(self) -> References:
+        references = self.references
+        if references & BY_COMPUTED_IMPORT:
+            references.update((module, "") for module in list(sys.modules) if is_own(module))
+        if ("", "__subclasses__") in references:
+            for kind in self.classes:
+                references.update(filter(None, map(definition_name, type.__subclasses__(kind))))
+        wanted: References = set()
+        for module, name in references:
+            if module and is_own(module):
+                wanted.add((module, name.partition(".")[0]))
+                for each in () if name else list(members(module)):
+                    if not each.startswith("__") and (("", each) in references or references & _BY_COMPUTED_NAME):
+                        wanted.add((module, each))
+        return wanted
+
+    def _visit(self, path: Path, value: Any, name: tuple[str, str]) -> None:
+        """A worker makes a definition by importing its module, so only its parts are sent. Other values go whole."""
+        defined_here = callable(value) or isinstance(value, classmethod)
+        defined_here = defined_here and definition_name(value) == name
+        if not defined_here or (isinstance(value, FunctionType) and value.__globals__ is members(SCRIPT)):
+            self._add(path, value)
+        elif self._visited.setdefault(id(value), path) is not path:
+            return
+        elif isinstance(value, type):
+            self._visit_class(path, value, name)
+        elif isinstance(value, FunctionType) and is_own(value.__globals__.get("__name__", "")):
+            self._visit_function(path, value, name)
+        elif (wrapped := getattr(value, "__wrapped__", None)) is not None:
+            self._visit((*path, "__wrapped__"), wrapped, name)
+
+    def _visit_class(self, path: Path, kind: type, name: tuple[str, str]) -> None:
+        self.classes.append(kind)
+        self.references.update(filter(None, map(definition_name, (*kind.__bases__, type(kind)))))
+        self._watch(kind, vars(kind))
+        for key, member in list(vars(kind).items()):
+            inner, inner_name = (*path, key), (name[0], f"{name[1]}.{key}")
+            if isinstance(member, property | functools.cached_property):
+                for part in ("fget", "fset", "fdel", "func"):
+                    if definition_name(function := getattr(member, part, None)) == inner_name:
+                        self._visit((*inner, part), function, inner_name)
+            elif isinstance(member, FunctionType) and member.__code__.co_filename == "<string>":
+                continue  # a dataclass has generated it
+            elif isinstance(member, FunctionType | classmethod | staticmethod) or definition_name(member) == inner_name:
+                self._visit(inner, member, inner_name)
+            elif type(kind) in (type, ABCMeta) and not (key.startswith(("__", "_abc_")) or hasattr(member, "__get__")):
+                self._add(inner, member)  # another metaclass, such as Enum's, looks after its members itself
+
+    def _visit_function(self, path: Path, function: FunctionType, name: tuple[str, str]) -> None:
+        module = function.__globals__["__name__"]
+        self.references |= mentions(function) | {(module, each) for each in names_in(function.__code__).globals}
+        self._watch(function, vars(function))
+        for part in ("__code__", "__defaults__", "__kwdefaults__"):
+            self._attributes.append((function, part, value := getattr(function, part)))
+            if value is not None and (part != "__code__" or _may_be_edited(function.__code__.co_filename)):
+                self._add((*path, part), value)
+        for position, cell in enumerate(function.__closure__ or ()):
+            with contextlib.suppress(ValueError):  # the variable has no value yet
+                self._attributes.append((cell, "cell_contents", value := cell.cell_contents))
+                self._visit((*path, "__closure__", position, "cell_contents"), value, name)
+        for key, value in list(vars(function).items()):
+            self._visit((*path, key), value, name)
+
+    def _watch(self, owner: object, mapping: Any) -> None:
+        self._mappings.setdefault(id(owner), (mapping, list(mapping.values())))
+
+    def _add(self, path: Path, value: object) -> None:
+        # Equal numbers and texts may be one object by chance, so they are not taken for one variable.
+        key = id(path) if type(value) in pickling.SCALARS else id(value)
+        if key in self._variables:
+            self._variables[key][0].append(path)
+            return
+        if _left_behind.get(path) == id(value):
+            return
+        try:
+            pickled, references = _pickled(value)
+        except Exception as error:
+            _leave_behind(path, value, error)
+            return
+        self._variables[key] = [path], pickled
+        self.references |= references
+        if not _is_unchanging(value):
+            self._mutable.append((value, pickled))
+
+
+def _pickled(value: object) -> tuple[bytes, References]:
+    pickler = VariablePickler(file := BoundedFile(), 5)
+    with pickling.pickling_units(None):
+        pickler.dump(value)
+    return file.getvalue(), pickler.references
+
+
+def _is_unchanging(value: object) -> bool:
+    if type(value) in (tuple, frozenset):
+        return all(map(_is_unchanging, value))  # type: ignore[call-overload]
+    plain = type(value) in pickling.SCALARS or isinstance(value, _UNCHANGING)
+    return plain or isinstance(value, BuiltinFunctionType) or (callable(value) and is_importable(value))
+
+
+_left_behind: dict[Path, int] = {}  # the ids of values that were too large, so that they are not pickled for each call
+
+
+def _leave_behind(path: Path, value: object, error: Exception) -> None:
+    """A worker keeps what its own import gives. That is right for a lock or an open file, but may not be for data."""
+    if too_large := isinstance(error, _TooLarge):
+        _left_behind[path] = id(value)
+    if too_large or isinstance(value, dict | list) or is_own(type(value).__module__):
+        why = f"takes more than {MOST_VARIABLE_BYTES >> 20} MiB" if too_large else f"cannot be pickled ({error})"
+        name = ".".join(key for key in path if isinstance(key, str) and key not in ("__closure__", "cell_contents"))
+        if name not in _told:
+            _told.add(name)
+            warnings.warn(
+                f"{name} {why}, so a worker has the value that its own import of {path[0]} gives. If the script has "
+                "changed it, pass it as an argument.",
+                stacklevel=1,
+            )
+
+
+_told: set[str] = set()
+
+
+def _may_be_edited(path: str) -> bool:
+    """Whether a file has changed since this process began, so that its functions here may differ from its source."""
+    try:
+        return os.stat(path).st_ctime > _process_start() - _CLOCK_SKEW
+    except OSError:
+        return False
+
+
+@functools.cache
+def _process_start() -> float:
+    return time.time() - linux.steady_time() + linux.processes([os.getpid()])[0].started

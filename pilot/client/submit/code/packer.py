@@ -1,0 +1,206 @@
+"""Packs a function with all that travels beside it, and does so only once while none of that has changed."""
+
+import os
+import pickle
+import sys
+import threading
+import time
+import warnings
+from typing import Any, NamedTuple
+
+from msgspec.msgpack import encode
+from msgspec.structs import replace
+
+from pilot.client.connection.connection import Connection
+from pilot.launchers.environment import SubmitEnvironment
+from pilot.model.features import Feature
+from pilot.model.records import Blob
+from pilot.store.blobs import content_blob
+from pilot.system.state_folder import write_private
+from pilot.values import packed, pickling, script_settings, worker_state
+from pilot.values.own_modules import is_own, members
+from pilot.values.picklers import SCRIPT, References, definition_name
+
+from .module_state import BY_COMPUTED_IMPORT, ModuleState
+from .script_function import Bindings, pickle_function
+from .sources import ScriptSources, Stored
+
+_MOST_KEPT, _MOST_KEPT_BYTES = 256, 1 << 20
+_KEPT_SECONDS = 0.5  # after which the files and the versions of the Session's processes are looked at again
+_ENVIRONMENT: dict[bytes, bytes] = vars(os.environ)["_data"]  # comparing `os.environ` itself would decode every item
+
+Needed = frozenset[tuple[str, str]]
+
+
+class PackedFunction(NamedTuple):
+    """A function is always a blob: however small it is, a million units should not each hold a copy."""
+
+    blob: Blob
+    blobs: dict[Blob, bytes]  # its own, and its snapshot's if it has one
+    covers: References  # what arguments may refer to
+    released: bool = False  # it is in the first release's form, and so must the arguments be
+
+
+class _Reached(NamedTuple):
+    state: ModuleState
+    imports: list[str]  # modules that the call may import when it runs
+    any_import: bool  # it computes such names
+
+
+class _Kept(NamedTuple):
+    function: Any  # so that its id is not given to another
+    until: float
+    setting: tuple[object, ...]
+    bindings: Bindings
+    reached: _Reached
+    packed: PackedFunction
+
+
+class _Packer:
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._kept: dict[tuple[int, str, Needed], _Kept] = {}
+        self._reached: dict[Needed, _Reached] = {}
+        self._classes: References = set()
+        self.sources = ScriptSources()
+        self._snapshot: Stored | None = None
+        self._snapshot_basis: tuple[float, int, list[str]] = 0.0, 0, []
+        self._settings: dict[str, tuple[float, object, script_settings.ScriptSettings | None]] = {}  # by manager
+
+    def renew_lock(self) -> None:
+        """Another thread may have held the lock at a fork."""
+        self._lock = threading.RLock()
+
+    def kept(self, function: Any, manager: str, needed: Needed) -> PackedFunction | None:
+        """What `pack` gave a moment ago, if it would give the same now."""
+        kept = self._kept.get((id(function), manager, needed))
+        if kept is None or time.monotonic() >= kept.until or not kept.bindings.hold():
+            return None
+        if kept.setting != (worker_state.lineage, _ENVIRONMENT, len(sys.modules), script_settings.quick_look()):
+            return None
+        return kept.packed if kept.reached.state.is_current() and self._imports_hold(kept.reached) else None
+
+    def classes_sent(self) -> References:
+        """The user's classes that earlier calls could reach."""
+        return self._classes.copy()
+
+    def pack(
+        self, function: Any, plain: Any, sent: object, connection: Connection, manager: str, needed: Needed
+    ) -> PackedFunction:
+        """`sent` is what is pickled for `function`, and `plain` is what that loads as. Raises PicklingError."""
+        with self._lock:
+            lineage = worker_state.lineage_under(manager)
+            setting = worker_state.lineage, _ENVIRONMENT.copy(), len(sys.modules), script_settings.quick_look()
+            settings = self._current_settings(connection, manager, (setting[1], setting[3]))
+            own = {name for name in [definition_name(function)] if name and is_own(name[0])}
+            found: list[_Reached] = []
+            try:
+                pickled = pickle_function(sent, {*needed, *own}, lambda each: self._reach(each, found).state)
+            except Exception as error:
+                raise pickle.PicklingError(str(error)) from error
+            reached, snapshot = found[-1], self._current_snapshot(found[-1])
+            if worker_state.ticket_path is None:  # a worker serves one snapshot
+                lineage = replace(lineage, script=f"{lineage.script}.{snapshot[0].key if snapshot else ''}")
+            if settings is None:
+                blob = content_blob(data := pickling.pack(sent, lineage))
+                return PackedFunction(blob, {blob: data}, set(), released=True)
+            variables, name = reached.state.variables, snapshot and snapshot[0]
+            data = encode(
+                packed.Packed(packed.python_version(), [], memoryview(pickled), lineage, settings, variables, name)
+            )
+            blobs = dict([(blob := content_blob(data), data), *([snapshot] if snapshot else [])])
+            result = PackedFunction(blob, blobs, reached.state.references)
+            self._note_classes(reached.state)
+            script_names = [name for module, name in result.covers if module == SCRIPT]
+            bindings = Bindings(plain if sent is plain else function, script_names)
+            if bindings.complete and "" not in script_names and len(pickled) <= _MOST_KEPT_BYTES:
+                if len(self._kept) >= _MOST_KEPT:
+                    self._kept.clear()
+                until = time.monotonic() + _KEPT_SECONDS
+                self._kept[id(function), manager, needed] = _Kept(function, until, setting, bindings, reached, result)
+            return result
+
+    def _reach(self, references: References, found: list[_Reached]) -> _Reached:
+        key = frozenset(references)
+        if (reached := self._reached.get(key)) is None or not self._still_reaches(reached):
+            if len(self._reached) >= _MOST_KEPT or sum(each.state.size for each in self._reached.values()) > 64 << 20:
+                self._reached.clear()
+            state = ModuleState(references)
+            imports = sorted(module for module, name in state.references if not name and _may_be_unloaded_own(module))
+            reached = self._reached[key] = _Reached(state, imports, bool(state.references & BY_COMPUTED_IMPORT))
+            self._snapshot_basis = 0.0, 0, []  # a module may have been reloaded
+        found.append(reached)
+        return reached
+
+    @staticmethod
+    def _still_reaches(reached: _Reached) -> bool:
+        return reached.state.module_count == len(sys.modules) and reached.state.is_current()
+
+    def _imports_hold(self, reached: _Reached) -> bool:
+        """A plain call would import a file as it is now, so such a call cannot wait for the next look at the files."""
+        return not (reached.imports or reached.any_import) or self.sources.is_current()
+
+    def _current_snapshot(self, reached: _Reached) -> Stored | None:
+        if worker_state.ticket_path is not None:
+            return worker_state.snapshot
+        until, *basis = self._snapshot_basis
+        if time.monotonic() >= until or basis != [len(sys.modules), sys.path] or not self._imports_hold(reached):
+            self._snapshot = self.sources.snapshot(reached.imports, reached.any_import)
+            self._snapshot_basis = time.monotonic() + _KEPT_SECONDS, len(sys.modules), sys.path.copy()
+        return self._snapshot
+
+    def _current_settings(
+        self, connection: Connection, manager: str, look: object
+    ) -> script_settings.ScriptSettings | None:
+        """None if the service or a pilot runs a version of Pilot that cannot use them."""
+        until, earlier, settings = self._settings.get(manager, (0.0, None, None))
+        if time.monotonic() < until and look == earlier:
+            return settings
+        if connection.peers.support(Feature.CODE_SNAPSHOTS, manager, connection.mirror.pilot_records()):
+            argv = [connection.address.conceal(str(each)) for each in sys.argv]
+            settings = script_settings.capture(argv, _private_file(connection))
+        else:
+            settings = None
+            warnings.warn(
+                f"The Session {connection.store.uid!r} has a service or pilot of an earlier version of Pilot. "
+                "Its calls import your modules from disk when they run, so do not edit those meanwhile.",
+                stacklevel=1,
+            )
+        if len(self._settings) >= _MOST_KEPT:
+            self._settings.clear()
+        self._settings[manager] = time.monotonic() + _KEPT_SECONDS, look, settings
+        return settings
+
+    def _note_classes(self, state: ModuleState) -> None:
+        script = members(SCRIPT)
+        self._classes.update(filter(None, map(definition_name, state.classes)))
+        self._classes.update(
+            (module, name)
+            for module, name in state.references
+            if module == SCRIPT and isinstance(script.get(name), type)
+        )
+
+
+def _may_be_unloaded_own(module: str) -> bool:
+    package = module.partition(".")[0]
+    return (
+        module not in sys.modules
+        and package not in sys.stdlib_module_names
+        and (package not in sys.modules or is_own(package))
+    )
+
+
+def _private_file(connection: Connection) -> bytes | None:
+    """Write the script's environment and its multiprocessing key, which are secrets, where only the user can read."""
+    if worker_state.settings is not None:
+        return worker_state.settings.private
+    process = sys.modules.get("multiprocessing.process")
+    key = None if process is None else bytes(process.current_process().authkey)
+    data = pickle.dumps((SubmitEnvironment.capture(connection.address).environment, key))
+    if not (path := connection.folder / "environments" / content_blob(data).key).exists():
+        write_private(path, data)
+    return os.fsencode(path)
+
+
+packer = _Packer()
+os.register_at_fork(after_in_child=packer.renew_lock)

@@ -1,0 +1,54 @@
+"""What a function's bytecode mentions."""
+
+import contextlib
+import dis
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from importlib.util import resolve_name
+from types import CodeType, FunctionType
+from typing import NamedTuple
+
+_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_ATTR")
+
+
+class Names(NamedTuple):
+    """What a function's code, with the code nested in it, mentions."""
+
+    globals: tuple[str, ...]
+    attributes: tuple[str, ...]
+    imports: tuple[str, ...]  # relative ones begin with dots; `from a import b` gives "a" and "a.b"
+    whole: tuple[str, ...]  # variables and attributes that are used other than to take an attribute
+
+
+@lru_cache(maxsize=1 << 14)
+def names_in(code: CodeType) -> Names:
+    found: tuple[set[str], ...] = set(), set(code.co_names), set(), set()
+    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    for index, instruction in enumerate(instructions):
+        if instruction.opname in _LOADS and instructions[index + 1].opname not in ("LOAD_ATTR", "LOAD_METHOD"):
+            found[3].add(instruction.argval)
+        if instruction.opname in ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME"):
+            found[0].add(instruction.argval)
+        elif instruction.opname == "IMPORT_NAME":
+            level, members = (each.argval for each in instructions[index - 2 : index])
+            module = "." * level + instruction.argval
+            found[2].update([module], (f"{module}{'.' * bool(instruction.argval)}{each}" for each in members or ()))
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            for names, more in zip(found, names_in(constant), strict=True):
+                names.update(more)
+    return Names(*(tuple(sorted(names)) for names in found))
+
+
+def absolute_names(imports: Iterable[str], package: str | None) -> Iterator[str]:
+    for name in imports:
+        with contextlib.suppress(ImportError):  # a relative name may lead out of its package
+            yield resolve_name(name, package)
+
+
+def imports_of(function: FunctionType) -> Iterator[str]:
+    """The modules that a function imports when it runs, and the packages above them."""
+    for name in absolute_names(names_in(function.__code__).imports, function.__globals__.get("__package__")):
+        while name:
+            yield name
+            name = name.rpartition(".")[0]

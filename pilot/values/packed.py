@@ -1,0 +1,42 @@
+"""A function as it is stored. These classes are part of the stored format: a new field goes last and has a default."""
+
+import sys
+
+import msgspec
+
+from pilot.model.errors import PilotException
+from pilot.model.records import Blob
+
+from .script_settings import ScriptSettings
+from .worker_state import Lineage
+
+Path = tuple[str | int, ...]  # a module's name, and then attributes and positions that lead to a value inside it
+Variable = tuple[list[Path], bytes]  # the places that hold one object, and its pickle
+
+
+class Packed(msgspec.Struct, array_like=True):
+    """With `settings`, the function is followed in `pickle` by dicts of the script's variables, and then by None."""
+
+    python: str
+    path: list[bytes]  # without `settings`: the folders from which the user's modules are imported
+    pickle: memoryview
+    lineage: Lineage | None = None
+    settings: ScriptSettings | None = None
+    variables: list[Variable] = []  # of the user's modules
+    snapshot: Blob | None = None
+
+
+read_packed = msgspec.msgpack.Decoder(Packed).decode
+
+
+def python_version() -> str:
+    return f"{sys.version_info.major}.{sys.version_info.minor}"
+
+
+def check_python(packed: Packed) -> None:
+    """Refuse another version's bytecode, which can crash the interpreter."""
+    if packed.python != python_version():
+        raise PilotException(
+            f"The code was submitted from Python {packed.python}, and cannot be loaded into Python {python_version()} "
+            f"({sys.executable}). Use the same minor version on both sides; a pilot's is set by its `python` field."
+        )

@@ -1,0 +1,210 @@
+"""Pilot's picklers, which build on cloudpickle.
+
+A result is self-contained: it carries copies of the script's functions and classes that it needs. A call is not: its
+pickler notes what it refers to, so that the script's and the modules' variables can be sent once beside it.
+"""
+
+import functools
+import marshal
+import sys
+from importlib import import_module
+from types import CodeType, FunctionType, ModuleType, TracebackType
+from typing import IO, Any
+
+import cloudpickle
+
+from pilot import released
+
+from .classes import reduce_class
+from .code_names import imports_of, names_in
+from .exceptions import reduce_exception
+from .own_modules import is_own
+from .scope import script_globals, script_variable
+
+SCRIPT = "__main__"
+# What a call refers to. ("lib", "f") is a variable of a module, ("lib", "") is the module itself, and ("", "f") is a
+# name that some code mentions, which may be a variable of any module that the call refers to.
+References = set[tuple[str, str]]
+
+_SHARED_GENERATORS = {"Random": "random", "RandomState": "numpy.random"}
+_LruCache = type(functools.cache(abs))
+
+
+def _reduce_code(code: CodeType) -> tuple[Any, ...]:
+    """cloudpickle drops the name of the code's file, which tracebacks need."""
+    return marshal.loads, (marshal.dumps(code),)
+
+
+def _reduce_traceback(trace: TracebackType) -> Any:
+    from tblib.pickling_support import pickle_traceback  # only a failed call needs it
+
+    return pickle_traceback(trace)
+
+
+def _reduce_cached_property(member: "functools.cached_property[Any]") -> tuple[Any, ...]:
+    """It holds a lock, which cannot be pickled."""
+    return type(member), (member.func,), {"attrname": member.attrname}
+
+
+class ReleasedPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Writes only what the first release can load."""
+
+    dispatch_table = cloudpickle.Pickler.dispatch_table.new_child(
+        {CodeType: _reduce_code, TracebackType: _reduce_traceback, functools.cached_property: _reduce_cached_property}
+    )
+
+    def _dynamic_function_reduce(self, function: FunctionType) -> Any:
+        # cloudpickle takes `d.values()` for a use of the module `pilot.values`, which a released worker lacks.
+        reduced = super()._dynamic_function_reduce(function)
+        if modules := reduced[2][1].get("_cloudpickle_submodules"):
+            modules[:] = [each for each in modules if released.may_be_pickled(each.__name__)]
+        return reduced
+
+
+class ResultPickler(ReleasedPickler):
+    """Writes a self-contained pickle whose loading changes nothing in the process that reads it."""
+
+    in_call = False
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is FunctionType:
+            return self._function(value)
+        if issubclass(kind, type):
+            reduced = super().reducer_override(value)
+            by_value = reduced is not NotImplemented and len(reduced) > 2
+            return reduce_class(value, reduced, self.in_call) if by_value else reduced
+        if issubclass(kind, BaseException):
+            return reduce_exception(value)
+        if kind is _LruCache and not is_importable(value):
+            return _lru_cache, (value.__wrapped__, value.cache_parameters())
+        # A copy of the process-wide generator would give every worker the same draws.
+        if (module := _SHARED_GENERATORS.get(kind.__name__)) in sys.modules and value is _shared_generator(module):
+            return _shared_generator, (module,)
+        return NotImplemented
+
+    def _function(self, function: FunctionType) -> Any:
+        return super().reducer_override(function)
+
+
+class CallPickler(ResultPickler):
+    """Writes arguments and modules' variables, and notes in `references` what they need beside them.
+
+    The script's functions are bound to the globals that the call is loaded into, and those at its top go by name.
+    """
+
+    in_call = True
+
+    def __init__(self, file: IO[bytes], protocol: int) -> None:
+        super().__init__(file, protocol)
+        self.references: References = set()
+        self._script = vars(sys.modules[SCRIPT])
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, ModuleType):
+            self._refer(value.__name__, "")
+        elif callable(value) and (name := definition_name(value)) is not None:
+            if name[0] != SCRIPT:
+                self._refer(*name)
+            elif self._script.get(name[1]) is value and self._goes_by_name(name[1]):
+                return script_variable, (name[1],)
+        return super().reducer_override(value)
+
+    def _refer(self, module: str, name: str) -> None:
+        if is_own(module):
+            self.references.add((module, name))
+
+    def _goes_by_name(self, name: str) -> bool:
+        self.references.add((SCRIPT, name))
+        return True
+
+    def _function(self, function: FunctionType) -> Any:
+        if function.__globals__ is self._script and is_importable(function):
+            # The script has wrapped a module's function under that function's name, which means the original elsewhere.
+            reduced = self._dynamic_function_reduce(function)
+        elif (reduced := super()._function(function)) is NotImplemented:
+            return reduced
+        self.references |= mentions(function)
+        make, (code, home, *more), state, *rest = reduced
+        return make, (code, self._globals_of(function, state[1]["__globals__"]) or home, *more), state, *rest
+
+    def _globals_of(self, function: FunctionType, used: dict[str, Any]) -> object:
+        """What to pickle in place of a function's globals, if anything. What is left in `used` is pickled with it."""
+        if function.__globals__ is not self._script:
+            return None
+        self.references.update((SCRIPT, name) for name in used)
+        used.clear()
+        return _ScriptGlobals()
+
+
+class FunctionPickler(CallPickler):
+    """Writes a call's function, and the script's definitions and variables, which it alone carries by value."""
+
+    def _goes_by_name(self, name: str) -> bool:
+        return not super()._goes_by_name(name)
+
+    def _globals_of(self, function: FunctionType, used: dict[str, Any]) -> object:
+        return super()._globals_of(function, used.copy())
+
+
+class VariablePickler(CallPickler):
+    """Writes a module's variable. A closure in it keeps its module's real globals, not a copy."""
+
+    def _globals_of(self, function: FunctionType, used: dict[str, Any]) -> object:
+        module = function.__globals__.get("__name__", "")
+        if not is_own(module) or vars(sys.modules[module]) is not function.__globals__:
+            return super()._globals_of(function, used)
+        self.references.update((module, name) for name in used)
+        used.clear()
+        return _ModuleGlobals(module)
+
+
+class _ScriptGlobals:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return script_globals, ()
+
+
+class _ModuleGlobals:
+    def __init__(self, module: str) -> None:
+        self._module = module
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return vars, (sys.modules[self._module],)
+
+
+def mentions(function: FunctionType) -> References:
+    """The names in a function's code and the modules that it imports."""
+    names, module = names_in(function.__code__), function.__globals__.get("__name__", "")
+    found = {("", name) for name in names.attributes} | {(name, "") for name in imports_of(function)}
+    if not {"globals", "eval", "exec"}.isdisjoint(names.globals) and (module == SCRIPT or is_own(module)):
+        found.add((module, ""))
+    return found
+
+
+def definition_name(value: object) -> tuple[str, str] | None:
+    """The module and qualified name of a function, a class or an object that wraps a function."""
+    try:
+        module, name = value.__module__, value.__qualname__  # type: ignore[attr-defined]
+    except Exception:  # a proxy's `__getattr__` may raise anything
+        return None
+    return (module, name) if isinstance(module, str) and isinstance(name, str) else None
+
+
+def is_importable(thing: Any) -> bool:
+    """Whether another process finds this function or class under its name."""
+    module = getattr(thing, "__module__", None) or SCRIPT
+    by_value = cloudpickle.list_registry_pickle_by_value()
+    if module == SCRIPT or any(f"{module}.".startswith(f"{name}.") for name in by_value):
+        return False
+    found: Any = sys.modules.get(module)
+    for name in getattr(thing, "__qualname__", "?").split("."):
+        found = getattr(found, name, None)
+    return found is thing
+
+
+def _lru_cache(function: FunctionType, parameters: dict[str, Any]) -> object:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _shared_generator(module: str) -> object:
+    return import_module(module).shuffle.__self__

@@ -1,0 +1,156 @@
+"""The settings of the script's interpreter that change what a call does, and how a worker takes them on."""
+
+import os
+import re
+import sys
+import warnings
+from typing import Any
+
+import msgspec
+
+from .own_modules import is_installed
+
+_Filter = tuple[str, str, str, str, int]  # action, message, category, module, line
+
+
+class ScriptSettings(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Part of the stored format: a new field has a default."""
+
+    argv: list[bytes]
+    path_before: list[bytes]  # the user's folders that come before the standard library in `sys.path`
+    path_after: list[bytes]
+    recursion_limit: int
+    warning_filters: list[_Filter]
+    log_levels: dict[str, int] = {}  # by logger; the root's name is empty
+    log_formats: dict[str, str] = {}  # of the loggers that have a handler
+    decimal: tuple[int, str] | None = None  # precision and rounding
+    float_errors: dict[str, str] = {}  # `numpy.geterr()`, unless it is NumPy's default
+    private: bytes | None = None  # a file with the script's environment, which never enters the store
+
+
+_NUMPY_DEFAULT = {"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn"}
+
+
+def quick_look() -> tuple[object, ...]:
+    """A value that changes when the settings do, and takes microseconds."""
+    modules, look = sys.modules, [sys.argv, sys.path, warnings.filters, sys.getrecursionlimit()]
+    if (logging := modules.get("logging")) is not None:
+        # Setting any logger's level empties this cache of the root's, so a walk over all loggers is not needed.
+        root = logging.root
+        look += root.level, len(root.handlers), vars(root)["_cache"].setdefault(-1, object())
+    return *(list(each) if isinstance(each, list) else each for each in look), _decimal(), _float_errors()
+
+
+def capture(argv: list[str], private: bytes | None) -> ScriptSettings:
+    """This interpreter's settings."""
+    levels, formats = _logging()
+    return ScriptSettings(
+        list(map(os.fsencode, argv)),
+        *own_path(),
+        sys.getrecursionlimit(),
+        [
+            (action, _pattern(message), f"{kind.__module__}.{kind.__qualname__}", _pattern(module), line)
+            for action, message, kinds, module, line in warnings.filters
+            for kind in (kinds if isinstance(kinds, tuple) else [kinds])
+        ],
+        levels,
+        formats,
+        _decimal(),
+        _float_errors(),
+        private,
+    )
+
+
+def own_path() -> tuple[list[bytes], list[bytes]]:
+    """The user's folders in `sys.path`, before and after the standard library. The other side has its own libraries."""
+    before: list[bytes] = []
+    after: list[bytes] = []
+    side = before
+    for entry in (os.path.abspath(each) for each in sys.path if isinstance(each, str)):
+        if entry == os.path.dirname(os.__file__):
+            side = after
+        elif not is_installed(entry) and os.path.exists(entry):
+            side.append(os.fsencode(entry))
+    return before, after
+
+
+def _pattern(given: re.Pattern[str] | str | None) -> str:
+    return f"{re.escape(given)}\\Z" if isinstance(given, str) else "" if given is None else given.pattern
+
+
+def _logging() -> tuple[dict[str, int], dict[str, str]]:
+    levels: dict[str, int] = {}
+    formats: dict[str, str] = {}
+    if (logging := sys.modules.get("logging")) is not None:
+        for name, logger in [("", logging.root), *logging.root.manager.loggerDict.copy().items()]:
+            if level := getattr(logger, "level", 0):
+                levels[name] = level
+            for handler in getattr(logger, "handlers", ()):
+                if not isinstance(handler, logging.NullHandler):
+                    percent_style = type(style := getattr(handler.formatter, "_style", None)) is logging.PercentStyle
+                    formats.setdefault(name, vars(style)["_fmt"] if percent_style else "%(message)s")
+        levels[""] = logging.root.level
+    # A library's logger gets its handler when the library is imported, so it needs none from here.
+    installed = [name for name in formats if is_installed(getattr(sys.modules.get(name), "__file__", None) or "")]
+    return levels, {name: text for name, text in formats.items() if name not in installed}
+
+
+def _decimal() -> tuple[int, str] | None:
+    if not hasattr(module := sys.modules.get("decimal"), "getcontext"):
+        return None
+    context = module.getcontext()  # type: ignore[union-attr]
+    return None if (found := (context.prec, context.rounding)) == (28, "ROUND_HALF_EVEN") else found
+
+
+def _float_errors() -> dict[str, str]:
+    found = numpy.geterr() if hasattr(numpy := sys.modules.get("numpy"), "geterr") and numpy else _NUMPY_DEFAULT
+    return {} if found == _NUMPY_DEFAULT else found
+
+
+class SettingsFollower:
+    """Gives a worker the script's settings. What a call has changed lasts until the script changes that setting."""
+
+    def __init__(self) -> None:
+        self._path = sys.path.copy()
+        self._now = ScriptSettings([], [], [], sys.getrecursionlimit(), [], {"": 30})
+        self._handlers: dict[str, Any] = {}
+
+    def follow(self, new: ScriptSettings) -> None:
+        old, self._now = self._now, new
+        if new.argv != old.argv:
+            sys.argv[:] = map(os.fsdecode, new.argv)
+        if (new.path_before, new.path_after) != (old.path_before, old.path_after):
+            sys.path[:] = *map(os.fsdecode, new.path_before), *self._path, *map(os.fsdecode, new.path_after)
+        if new.recursion_limit != old.recursion_limit:
+            sys.setrecursionlimit(max(new.recursion_limit, 100))  # the worker itself needs some frames
+        if new.warning_filters != old.warning_filters:
+            warnings.resetwarnings()
+            for action, message, kind, module, line in new.warning_filters:
+                warnings.filterwarnings(action, message, _Named(kind, (Warning,), {}), module, line, append=True)  # type: ignore[arg-type]
+        if (new.log_levels, new.log_formats) != (old.log_levels, old.log_formats) and new.log_levels:
+            self._follow_logging(old, new)
+        if new.decimal != old.decimal:
+            import decimal
+
+            decimal.getcontext().prec, decimal.getcontext().rounding = new.decimal or (28, decimal.ROUND_HALF_EVEN)
+        if new.float_errors != old.float_errors:
+            __import__("numpy").seterr(**(new.float_errors or _NUMPY_DEFAULT))
+
+    def _follow_logging(self, old: ScriptSettings, new: ScriptSettings) -> None:
+        import logging  # most workers never need it, and start sooner without it
+
+        for name in old.log_levels.keys() | new.log_levels.keys():
+            logging.getLogger(name).setLevel(new.log_levels.get(name, logging.NOTSET))
+        for name, handler in self._handlers.items():
+            logging.getLogger(name).removeHandler(handler)
+        self._handlers = {name: logging.StreamHandler() for name in new.log_formats}
+        for name, handler in self._handlers.items():
+            handler.setFormatter(logging.Formatter(new.log_formats[name], validate=False))
+            logging.getLogger(name).addHandler(handler)
+
+
+class _Named(type):
+    """Stands for the warning category of its name, so that a filter need not import the library that defines it."""
+
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        return any(f"{each.__module__}.{each.__qualname__}" == cls.__name__ for each in subclass.__mro__)

@@ -1,0 +1,64 @@
+"""A snapshot: the source of the user's own modules as it was at submit, and the importer that serves it to a worker."""
+
+import io
+import linecache
+import os
+import sys
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.util import decode_source, spec_from_file_location
+from types import CodeType
+
+import msgspec
+
+
+class Source(msgspec.Struct, frozen=True, array_like=True):
+    """One module's file."""
+
+    path: bytes
+    text: bytes
+
+
+class Snapshot(msgspec.Struct, frozen=True, array_like=True):
+    """Part of the stored format: a new field goes last and has a default."""
+
+    modules: dict[str, Source]
+    namespaces: dict[str, list[bytes]]  # packages without an `__init__.py`, and their folders
+
+
+read_snapshot = msgspec.msgpack.Decoder(Snapshot).decode
+
+
+class SnapshotLoader(SourceFileLoader):
+    """Loads a module from its stored source. `__file__` is the original path, so data files beside it are found."""
+
+    def __init__(self, name: str, source: Source) -> None:
+        super().__init__(name, os.fsdecode(source.path))
+        self.text = source.text
+
+    def get_data(self, path: str) -> bytes:
+        return self.text if path == self.path else super().get_data(path)
+
+    def get_code(self, fullname: str) -> CodeType:
+        # Tracebacks must show these lines and not the file's, and the bytecode cache on disk may be of an edit.
+        lines = io.StringIO(decode_source(self.text)).readlines()
+        linecache.cache[self.path] = len(self.text), None, lines, self.path
+        return compile(self.text, self.path, "exec", dont_inherit=True)
+
+
+class SnapshotFinder:
+    """Finds the modules of a snapshot before any other importer is asked."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+
+    def install(self) -> None:
+        sys.meta_path.insert(0, self)
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if (source := self._snapshot.modules.get(name)) is not None:
+            return spec_from_file_location(name, os.fsdecode(source.path), loader=SnapshotLoader(name, source))
+        if (folders := self._snapshot.namespaces.get(name)) is None:
+            return None
+        spec = ModuleSpec(name, None, is_package=True)
+        spec.submodule_search_locations = list(map(os.fsdecode, folders))
+        return spec

@@ -1,0 +1,374 @@
+"""A call gives what a plain call in the script would have given when it was submitted."""
+
+import ast
+import json
+import os
+import pickle
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from pilot import BadParameter, Session, UnitManager, task
+from pilot.client.submit.code import sources
+from pilot.values import pickling
+from tests.support import run_script
+
+# `same(f, ...)` asserts that a unit gives what the plain call gives.
+START = """
+import os, pathlib, sys, pilot
+session = pilot.Session()
+manager = pilot.UnitManager(session)
+def start(cores=1): manager.add_pilots(pilot.PilotManager(session).submit_pilots({"cores": cores}))
+def submit(function, *args, **more): return manager.submit_units({"function": function, "args": args, **more})
+def same(function, *args):
+    found, plain = submit(function, *args).result(), function(*args)
+    assert found == plain, (found, plain)
+"""
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+
+    def run(source, *arguments, **files):
+        for name, text in files.items():
+            (path := tmp_path / f"{name.replace('__', '/', 1)}.py").parent.mkdir(exist_ok=True)
+            path.write_text(textwrap.dedent(text))
+        return run_script(tmp_path, START + textwrap.dedent(source) + "session.close()\n", *arguments)
+
+    return run
+
+
+def test_a_queued_call_runs_the_code_as_it_was_and_a_retry_the_mended_code(url, run):
+    physics = """
+        import pathlib
+        G = 9.81
+        LOW, LIMIT = 0, 1
+        def weight(mass):
+            import units
+            assert mass <= LIMIT, "too heavy"
+            return G * mass * units.FACTOR, pathlib.Path(__file__).with_name("note.txt").read_text()
+    """
+    source = """
+        import physics
+        file = pathlib.Path("physics.py")
+        pathlib.Path("note.txt").write_text("beside")
+        physics.G = 10
+        light, heavy, again = submit(physics.weight, 1), submit(physics.weight, 2), submit(physics.weight, 3, retries=1)
+        file.write_text(file.read_text().replace("0, 1", "0, 5").replace("G * mass", "G * mass * 100"))
+        pathlib.Path("units.py").write_text("FACTOR = 2")
+        late = submit(physics.weight, 1)  # the script still has the old `physics`, and would import the new `units`
+        start()
+        assert (light.result(), late.result()) == ((10, "beside"), (20, "beside"))
+        assert manager.wait_units([heavy, again]) == ["Failed", "Failed"] and len(again.attempts) == 2
+        assert "assert mass <= LIMIT" in heavy.stderr
+        assert manager.retry_units(heavy).result() == (4000, "beside")
+    """
+    run(
+        source,
+        physics=physics,
+        units="FACTOR = 1",
+    )
+
+
+def test_a_file_that_was_edited_before_the_first_call_runs_as_it_was_imported(run):
+    source = """
+        import lib
+        pathlib.Path("lib.py").write_text(pathlib.Path("lib.py").read_text().replace("2", "7"))
+        start()
+        same(lib.Model().cost)
+    """
+    run(
+        source,
+        lib="RATE = 2\ndef twice(x=2): return 2 * x\nclass Model:\n    def cost(self): return twice() + RATE + 2",
+    )
+
+
+def test_modules_are_found_as_in_the_script(run):
+    source = """
+        import importlib, importlib.util, shutil
+        sys.path.append("helpers")
+        import statistics, options, space.inner
+        spec = importlib.util.spec_from_file_location("extra", "plugins/extra.py")
+        extra = sys.modules["extra"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(extra)
+        calls = [lambda: statistics.mean([1, 3]), options.rate, extra.hello, space.inner.deep, lambda: sys.argv]
+        calls.append(lambda: importlib.import_module("by" + "name").NAME)
+        units = [submit(each) for each in calls]
+        plain = [each() for each in calls]
+        for each in ("plugins", "space"): shutil.rmtree(each)
+        for each in ("options.py", "byname.py"): os.remove(each)
+        start()
+        assert [unit.result() for unit in units] == plain and plain[:3] == [2, 0.5, "loaded"]
+    """
+    options = """
+        import argparse
+        parser = argparse.ArgumentParser()
+        parser.add_argument("--rate", type=float, default=0.1)
+        ARGS = parser.parse_args()
+        def rate(): return ARGS.rate
+    """
+    run(
+        source,
+        *("--rate", 0.5),
+        options=options,
+        byname="NAME = 'computed'",
+        helpers__statistics="def mean(values): return 'shadow'",
+        plugins__extra="def hello(): return 'loaded'",
+        space__inner="def deep():\n    from . import other\n    return other.X",
+        space__other="X = 3",
+    )
+
+
+def test_the_scripts_definitions_are_under_main(url, run):
+    source = """
+        import dataclasses, enum, functools, multiprocessing, pickle
+        RATE = 1
+        class Colour(enum.Enum):
+            RED = 1
+        @dataclasses.dataclass
+        class Model:
+            x: int
+            @functools.cached_property
+            def double(self): return 2 * self.x
+            def cost(self): return self.x * RATE
+        class Node: pass
+        NODES = [Node(), Node()]
+        DEPTH = {node: depth for depth, node in enumerate(NODES)}
+        @functools.lru_cache
+        def fib(n): return n if n < 2 else fib(n - 1) + fib(n - 2)
+        def build(x): return Model(x * RATE)
+        def nested(method):
+            with multiprocessing.get_context(method).Pool(2) as inner:
+                return inner.map(build, [1, 2, 3])
+
+        start()
+        same(lambda: fib(10))
+        same(fib, 11)
+        same(lambda: DEPTH[NODES[1]])
+        same(lambda: globals()["RA" + "TE"])
+        same(lambda: pickle.loads(pickle.dumps((Model(1), Colour.RED, build)))[:2])
+        same(lambda model: model.double, Model(4))
+        made = submit(Model, 2)
+        assert type(made.result()) is Model
+        RATE = 10
+        assert Model(2).cost() == 20  # reading the result has not changed the class
+        same(Model(2).cost)
+        assert submit(lambda model: model.cost(), made).result() == 20
+        for method in ("fork", "spawn", "forkserver"):
+            assert submit(nested, method).result() == [Model(10), Model(20), Model(30)]
+        assert made.description.function is Model and submit(build, 1).description.function(2) == Model(20)
+        assert submit(Model, 5, cache=True).result() == Model(5)  # in the second run it is the first run's result
+    """
+    run(source)
+    run(source)
+
+
+def test_workers_draw_different_numbers(run):
+    source = """
+        from random import gauss, random
+        from numpy.random import normal
+        import noisy
+        start()
+        for draw in (lambda: gauss(0, 1), lambda: random(), lambda: normal(), noisy.draw, noisy.SAMPLER.draw_other):
+            assert len({submit(draw, isolate=True).result() for _ in range(2)}) == 2, draw
+    """
+    noisy = """
+        import random, numpy
+        RNG, OTHER = numpy.random.default_rng(), random.Random()
+        def draw(): return RNG.random()
+        class Sampler:
+            def draw_other(self): return OTHER.random()
+        SAMPLER = Sampler()
+    """
+    run(source, noisy=noisy)
+
+
+def test_module_variables_follow_the_script_unless_they_describe_the_machine(run):
+    source = """
+        import warnings, lib
+        start()
+        pid, threads, mine = submit(lib.place, environment={"MINE": "unit"}).result()
+        assert pid != os.getpid() and (threads, mine) == ("1", "unit")
+        assert [submit(lib.count).result() for _ in range(3)] == [1, 2, 3]  # what calls change lasts
+        lib.CALLS = 10
+        assert submit(lib.count).result() == 11
+        lib.LEVEL = "high"
+        same(lambda: lib.LEVEL)
+        lib.count = (lambda inner: __import__("functools").wraps(inner)(lambda: -inner()))(lib.count)
+        assert submit(lambda: lib.count()).result() == -12
+        with warnings.catch_warnings(record=True) as told:
+            same(lambda: len(lib.HUGE))
+        assert "lib.HUGE takes more than 16 MiB" in str(told[0].message)
+    """
+    lib = """
+        import os
+        def _pid(): return os.getpid()
+        PID = _pid()
+        CALLS = 0
+        THREADS = os.environ.get("OMP_NUM_THREADS")
+        MINE = os.environ.get("MINE")
+        LEVEL = os.environ.get("LEVEL", "low")
+        HUGE = bytes(17 << 20)
+        def place(): return PID, THREADS, MINE
+        def count():
+            global CALLS
+            CALLS += 1
+            return CALLS
+    """
+    run(source, lib=lib)
+
+
+def test_settings_follow_the_script_and_its_environment_stays_out_of_the_store(run, pilot_home, monkeypatch):
+    source = """
+        import decimal, logging, multiprocessing, warnings, numpy
+        look = lambda: [os.environ.get(name) for name in ("TOKEN", "GOING")]
+        start()
+        same(look)
+        os.environ["TOKEN"] = "sec" + "ret-token"
+        del os.environ["GOING"]
+        assert submit(lambda: look() == ["sec" + look()[0][3:], None] and len(look()[0])).result() == 12
+        del os.environ["TOKEN"]
+        same(look)
+
+        def talk(): logging.getLogger("sim").info("step done")
+        assert (unit := submit(talk)).wait() and unit.stderr == ""
+        logging.basicConfig(level=logging.INFO, format="%(name)s says %(message)s")
+        assert (unit := submit(talk)).wait() and unit.stderr == "sim says step done\\n"
+        logging.getLogger("sim").setLevel(logging.ERROR)
+        assert (unit := submit(talk)).wait() and unit.stderr == ""
+
+        warnings.simplefilter("error", UserWarning)
+        numpy.seterr(divide="raise")
+        for call, error in ((lambda: warnings.warn("odd"), "UserWarning"), (lambda: numpy.ones(1) / 0, "Floating")):
+            assert (unit := submit(call)).wait() == "Failed" and error in unit.reason
+        decimal.getcontext().prec = 5
+        sys.setrecursionlimit(5000)
+        same(lambda: (decimal.Decimal(1) / 3, sys.getrecursionlimit()))
+        with multiprocessing.Manager() as shared:
+            queue = shared.Queue()
+            assert submit(queue.put, "progress").result() is None and queue.get() == "progress"
+    """
+    monkeypatch.setenv("GOING", "soon")
+    run(source)
+    assert not any(b"secret-token" in path.read_bytes() for path in pilot_home.glob("pilot.db*"))
+
+
+def test_the_optimization_level_is_the_scripts(manager, tmp_path):
+    (tmp_path / "lib.py").write_text("def checked():\n    assert False\n    return __debug__")
+    source = f"""if True:
+        import lib, pilot
+        print(pilot.UnitManager.reconnect({manager.uid!r}).submit_units(dict(function=lib.checked)).result())
+    """
+    assert subprocess.check_output([sys.executable, "-O", "-c", source], cwd=tmp_path, text=True) == "False\n"
+
+
+def test_a_call_leaves_no_alarm_and_no_unfinished_thread(url, manager, tmp_path):
+    def leave_alarm():
+        import signal
+
+        signal.alarm(600)
+
+    def time_to_alarm():
+        import signal
+
+        return os.getpid(), signal.alarm(0)
+
+    def save_later(path):
+        import threading
+
+        threading.Timer(1.5, path.write_text, ["weights"]).start()
+
+    def keep_a_pool():
+        import concurrent.futures
+
+        sys.pool = concurrent.futures.ThreadPoolExecutor()
+        return sys.pool.submit(os.getpid).result()
+
+    whole = {"cores": 2}
+    pid = task(keep_a_pool, **whole).distribute().result(timeout=30)
+    task(leave_alarm, **whole).distribute_and_wait()
+    assert task(time_to_alarm, **whole).distribute_and_wait() == (pid, 0)
+    task(save_later, isolate=True).distribute_and_wait(tmp_path / "saved")
+    assert (tmp_path / "saved").read_text() == "weights"
+
+
+class Slotted(Exception):
+    __slots__ = ("step",)
+
+    def __init__(self, step, *, detail):
+        super().__init__(f"step {step}: {detail}")
+        self.step, self.detail = step, detail
+
+
+def _raise(error):
+    raise error
+
+
+FAILING = [
+    lambda: b"caf\xe9 au lait".decode(),
+    lambda: ast.literal_eval("[1,"),
+    lambda: open("/no/such/file"),  # noqa: SIM115
+    lambda: os.rename("/no/such", "/file"),
+    lambda: json.loads("{"),
+    lambda: __import__("no_such_module"),
+    lambda: os.environ.nothing,
+    lambda: next(iter(())),
+    lambda: {}["key"],
+    lambda: subprocess.run(["false"], check=True),
+    lambda: _raise(ValueError("bad header in " + os.fsdecode(b"r\xe9sum\xe9.txt"))),
+    lambda: _raise(Slotted(3, detail="diverged")),
+    lambda: _raise(ExceptionGroup("several", [Slotted(1, detail="a"), KeyError(2)])),
+    lambda: __import__("numpy").zeros(3).sum(axis=4),
+    lambda: __import__("pydantic").TypeAdapter(int).validate_python("x"),
+]
+
+
+def test_exceptions_keep_their_type_text_and_fields(url, manager):
+    fields = ("args", "errno", "filename", "filename2", "lineno", "pos", "start", "name", "returncode", "step", "axis")
+
+    def outcome(call):
+        with pytest.raises(Exception) as caught:
+            call()
+        return type(caught.value), str(caught.value), [repr(getattr(caught.value, name, None)) for name in fields]
+
+    units = manager.submit_units([{"function": each} for each in FAILING])
+    assert [outcome(unit.result)[:2] for unit in units] == [outcome(each)[:2] for each in FAILING]
+    assert [outcome(unit.result) for unit in units] == [outcome(each) for each in FAILING]
+
+
+def test_loading_a_class_again_changes_nothing():
+    registered = []
+
+    class Base:
+        def __init_subclass__(cls):
+            registered.append(cls)
+
+    class Local(Base):
+        limit = 1
+
+    Base.__init_subclass__ = classmethod(lambda cls: None)
+    data = pickling.dumps(Local())
+    Local.limit = 2
+    assert type(pickle.loads(data)) is Local and Local.limit == 2 and Base.__subclasses__() == registered == [Local]
+
+
+def test_too_much_source_is_refused(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sources, "MOST_SNAPSHOT_BYTES", 4 << 20)
+    Path(tmp_path, "bulky.py").write_text("#" * (5 << 20))
+
+    def uses_it():
+        import bulky  # noqa: F401
+
+    with Session() as session:
+        manager = UnitManager(session)
+        with pytest.raises(
+            BadParameter, match=r"limit of 4 MiB.*'bulky'.*PILOT_INSTALLED=bulky.*Nothing was submitted"
+        ):
+            manager.submit_units({"function": uses_it})
+        monkeypatch.setenv("PILOT_INSTALLED", "bulky")
+        manager.submit_units({"function": uses_it}).cancel()
