@@ -39,7 +39,7 @@ def test_todays_service_and_agent_finish_what_the_release_left(url, study, relea
     end_processes_of(pilot_home)
     status = study(sys.executable, "add_pilot", "submit:new", "open_gate", "check:old", "check:new")
     assert interpreters(status) == [sys.executable] * 2
-    study(released_python, "check:old", "check:new")
+    study(released_python, "check:old")  # today's workers answer a released script in the form that it can load
 
 
 def test_released_processes_go_on_when_their_files_are_replaced(
