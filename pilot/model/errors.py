@@ -28,6 +28,26 @@ class DatabaseError(PilotException):
     lasting = False  # whether trying again is pointless until someone acts
 
 
+class StoreLost(DatabaseError):
+    """The store was deleted, replaced or damaged. Every later call raises this too, so a process should leave."""
+
+    lasting = True
+
+    @classmethod
+    def gone(cls, store: object, how: str) -> "StoreLost":
+        return cls(
+            f"The store {store} is gone: {how}. Its Sessions cannot go on. Restore it from a backup and reconnect, "
+            "or start a new Session."
+        )
+
+    @classmethod
+    def damaged(cls, store: object, how: str) -> "StoreLost":
+        return cls(
+            f"The store {store} is damaged: {how}. Its Sessions cannot go on. Restore it from a backup, or remove it "
+            "to start afresh, or set PILOT_DB_URL to another store."
+        )
+
+
 class Stalled(PilotException):
     """A wait can never end. The units stay queued."""
 

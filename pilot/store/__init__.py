@@ -7,17 +7,20 @@ from .address import Address
 from .backends.base import Backend
 
 
-def connect(address: Address) -> Backend:
-    """Open a store, setting it up if it is new. Only the driver that it needs is imported."""
+def connect(address: Address, create: bool = True) -> Backend:
+    """Open a store. One that does not exist is set up, or without `create` raises StoreLost.
+
+    Only the driver that the store needs is imported.
+    """
     backend: Backend
     if address.path is not None:
         from .backends.sqlite import SqliteBackend
 
-        backend = SqliteBackend(address.path)
+        backend = SqliteBackend(address.path, create)
     else:
         from .backends.mongo import MongoBackend
 
-        backend = MongoBackend(address)
+        backend = MongoBackend(address, create=create)
     try:
         if (version := backend.format_version()) > FORMAT_VERSION:
             raise DatabaseError(

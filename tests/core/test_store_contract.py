@@ -33,6 +33,9 @@ def backend(request, tmp_path, monkeypatch):
             BulkOperationBuilder, "add_replace", lambda *given, sort=None, **more: add_replace(*given, **more)
         )
         monkeypatch.setattr(mongomock.Database, "command", lambda *_: {"setName": "mock"})  # it knows no `hello`
+        monkeypatch.setattr(  # nor does it have this
+            mongomock.Database, "list_collections", lambda db, filter: [{"name": n} for n in filter["name"]["$in"]]
+        )
         client = mongomock.MongoClient()
         opened = MongoBackend(Address("mongodb://127.0.0.1", "tests"), lambda *_, **__: client)
     elif request.param == "memory":

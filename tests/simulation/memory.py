@@ -24,6 +24,9 @@ class MemoryBackend:
     def format_version(self):
         return FORMAT_VERSION
 
+    def verify(self):
+        pass
+
     def insert(self, table, session, row):
         if absent := (session, row[0]) not in self.tables[table]:
             self.put(table, session, [row])

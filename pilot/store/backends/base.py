@@ -49,9 +49,15 @@ Where: TypeAlias = Mapping[str, Any]
 
 
 class Backend(Protocol):
-    """Failures are raised as DatabaseError. `session` and `uid` together are the key of a keyed table."""
+    """`session` and `uid` together are the key of a keyed table.
+
+    Failures are raised as DatabaseError. Within a second of the store's loss, every call raises StoreLost for good.
+    """
 
     def format_version(self) -> int: ...
+
+    def verify(self) -> None:
+        """Raise StoreLost if the store has been lost, even a moment ago."""
 
     def insert(self, table: str, session: str, row: Row) -> bool:
         """Insert if absent, and return whether the row was inserted."""

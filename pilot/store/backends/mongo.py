@@ -1,26 +1,30 @@
 """The MongoDB back end. It uses nothing that a standalone server lacks."""
 
+import contextlib
 import re
+import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from pymongo import InsertOne, MongoClient, ReplaceOne
 from pymongo.database import Database
-from pymongo.errors import BulkWriteError, ConnectionFailure, DuplicateKeyError, PyMongoError
+from pymongo.errors import BulkWriteError, ConnectionFailure, DuplicateKeyError, OperationFailure, PyMongoError
 
-from pilot.model.errors import DatabaseError
+from pilot.model.errors import DatabaseError, StoreLost
 from pilot.model.records import FORMAT_VERSION
 from pilot.store.address import Address
 
-from .base import PAGE, TABLES, Above, Bins, Contains, Row, Where, pages
+from .base import LOGS, PAGE, TABLES, Above, Bins, Contains, Row, Where, pages
 from .mongo_connection import ClientMaker, Document, MongoConnection
 
 P = ParamSpec("P")
 T = TypeVar("T")
 _DUPLICATE_KEY = 11000
 _MANY_ROWS = 8
+_VERIFY_INTERVAL = 1.0
 _NOT_ALLOWED = (13, 18)  # Unauthorized, AuthenticationFailed
+_COLLECTIONS = ["meta", *TABLES, *LOGS]
 _DETAILS = re.compile(r", Timeout:| \(configured timeouts|, full error:")
 _INDEXES: list[tuple[str, list[str], dict[str, Any]]] = [
     *((table, ["session"], {}) for table in (*TABLES, "inbox") if table != "units"),
@@ -51,22 +55,54 @@ def _translated(method: Callable[Concatenate["MongoBackend", P], T]) -> Callable
 
 
 class MongoBackend:
-    def __init__(self, address: Address, make_client: ClientMaker = MongoClient) -> None:
-        self.address = address
+    def __init__(self, address: Address, make_client: ClientMaker = MongoClient, create: bool = True) -> None:
+        self.address, self._create = address, create
         self._connection = MongoConnection(address, make_client)
+        self._collections: dict[str, object] = {}  # The UUID that each collection had when the store was opened.
+        self._verified_at = 0.0
+        self._lost: str | None = None
 
     @property
     def _db(self) -> Database[Document]:
+        if self._lost is not None or time.monotonic() - self._verified_at > _VERIFY_INTERVAL:
+            self.verify()
         return self._connection.database
+
+    @_translated
+    def verify(self) -> None:
+        """MongoDB makes a dropped collection again at the next write, without a word but with a new UUID."""
+        if self._lost is None and self._collections:
+            present = self._list_collections()
+            changed = [name for name, uuid in self._collections.items() if present.get(name, False) != uuid]
+            if "meta" in changed:
+                self._lost = str(self._dropped())
+            elif changed:
+                self._lost = str(StoreLost.damaged(self.address, f"its collection {changed[0]!r} was dropped"))
+        if self._lost is not None:
+            raise StoreLost(self._lost)
+        self._verified_at = time.monotonic()
+
+    def _list_collections(self) -> dict[str, object]:
+        found = self._connection.database.list_collections(filter={"name": {"$in": _COLLECTIONS}})
+        return {each["name"]: each.get("info", {}).get("uuid", "") for each in found}
+
+    def _dropped(self) -> StoreLost:
+        return StoreLost.gone(self.address, f"the database {self.address.database!r} was dropped or replaced")
 
     @_translated
     def format_version(self) -> int:
         if found := self._db.meta.find_one({"_id": "format"}):
+            # A role may lack the right to list collections. The store then works, and its loss is noticed later.
+            with contextlib.suppress(OperationFailure):
+                self._collections = self._collections or dict.fromkeys(_COLLECTIONS) | self._list_collections()
+            if found["version"] <= FORMAT_VERSION:
+                self.verify()
             return int(found["version"])
+        if not self._create:
+            raise self._dropped()
         for table, names, options in _INDEXES:
             self._db[table].create_index([(name, 1) for name in names], **options)
-        if self._insert("meta", {"_id": "format", "version": FORMAT_VERSION}):
-            return FORMAT_VERSION
+        self._insert("meta", {"_id": "format", "version": FORMAT_VERSION})
         return self.format_version()
 
     @_translated
@@ -123,7 +159,9 @@ class MongoBackend:
         cursor = self._db[table].find(_filter(where), projection, skip=skip, limit=limit or 0, batch_size=10 * PAGE)
         if order:
             cursor = cursor.sort(order, -1 if descending else 1)
-        return [tuple(map(document.get, fields)) for document in cursor]
+        if not (rows := [tuple(map(document.get, fields)) for document in cursor]):
+            self.verify()  # A dropped collection reads as an empty one.
+        return rows
 
     @_translated
     def count(self, table: str, where: Where) -> int:

@@ -10,12 +10,13 @@ from typing import Any, TypeVar
 
 import apsw
 
-from pilot.model.errors import DatabaseError
+from pilot.model.errors import DatabaseError, StoreLost
 from pilot.model.records import FORMAT_VERSION
 from pilot.system.state_folder import private_folder
 
 from .base import TABLES, Above, Bins, Contains, Row, Where, pages
 from .host_lock import HostLock
+from .sqlite_files import StoreFiles, shows_damage
 
 T = TypeVar("T")
 _ROWS_PER_WRITE = 300
@@ -48,14 +49,19 @@ class SqliteBackend:
     SQLite's write lock is then never held while a thread waits for the GIL, which would stall every other process.
     """
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, create: bool = True) -> None:
+        self._path, self._create = path, create
+        self._files = StoreFiles(path)
+        self._lost: str | None = None
         self._idle: list[apsw.Connection] = []
         self._host_lock = HostLock(path)
         self._opening = threading.Lock()
 
     def format_version(self) -> int:
         return int(self._query("PRAGMA user_version", ())[0][0])
+
+    def verify(self) -> None:
+        self._use(lambda db: None)
 
     def insert(self, table: str, session: str, row: Row) -> bool:
         def write(db: apsw.Connection) -> bool:
@@ -152,6 +158,7 @@ class SqliteBackend:
 
     def close(self) -> None:
         with self._opening:
+            self._files.forget_log()
             while self._idle:
                 self._idle.pop().close()
             self._host_lock.release()
@@ -161,16 +168,27 @@ class SqliteBackend:
 
     def _use(self, action: Callable[[apsw.Connection], T]) -> T:
         """Run `action` on a connection that no other thread has meanwhile."""
+        if self._lost is not None:
+            raise StoreLost(self._lost)
         try:
             try:
                 db = self._idle.pop()
             except IndexError:
                 db = self._connect()
             try:
-                return action(db)
+                try:
+                    return action(db)
+                finally:
+                    self._files.verify(db)  # This comes last, so that a write to a deleted file does not count.
             finally:
                 self._idle.append(db)
+        except StoreLost as error:
+            self._lost = str(error)
+            raise
         except (apsw.Error, OSError) as error:
+            if shows_damage(error):
+                self._lost = str(StoreLost.damaged(self._path, f'SQLite says "{error}"'))
+                raise StoreLost(self._lost) from None
             advice = {
                 apsw.FullError: "Free some disk space; what was stored before is safe.",
                 apsw.BusyError: "Another process holds its write lock; resume or end that process if it is paused.",
@@ -181,6 +199,9 @@ class SqliteBackend:
 
     def _connect(self) -> apsw.Connection:
         with self._opening:
+            self._files.verify()
+            if not self._create and not self._path.exists():
+                raise StoreLost.gone(self._path, "its file was deleted or moved")
             private_folder(self._path.parent)
             self._host_lock.acquire()
             if not self._path.exists():
@@ -200,7 +221,11 @@ class SqliteBackend:
                     tries += 1
             db.execute(f"PRAGMA journal_size_limit={64 << 20}").fetchall()
             if not db.pragma("user_version"):
+                if not self._create:
+                    raise StoreLost.damaged(self._path, "its file was emptied")
                 _transaction(db, lambda db: db.pragma("user_version") or db.execute(_SCHEMA).fetchall())
+            self._create = False
+            self._files.remember()
             return db
 
 
