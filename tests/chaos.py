@@ -104,7 +104,7 @@ class Chaos:
         found = roles(self.folder / "home")
         # A new pilot is spared: after three in a row that ran nothing the autoscaler rightly gives up.
         log = (self.folder / "log").read_text()
-        for role in ("agent", "keeper"):
+        for role in ("agent", "supervisor"):
             found[role] = [each for each in found[role] if log.count(f" {_pilot_of(each)}/") > PROVEN]
         found["script"] = [psutil.Process(self.script.pid)] if self.script.poll() is None else []
         found["mongod"] = [psutil.Process(self.mongod.pid)] if self.mongod and self.mongod.running else []

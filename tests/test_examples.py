@@ -96,3 +96,8 @@ def test_links_in_the_docs_lead_somewhere():
         prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
         for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", prose):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def test_the_architecture_page_names_files_that_exist():
+    paths = re.findall(r"`((?:pilot|agent|schedulers|tests)/[\w/.]*)`", (ROOT / "docs/architecture.md").read_text())
+    assert len(paths) > 50 and [path for path in paths if not (ROOT / path).exists()] == []

@@ -38,9 +38,9 @@ def test_the_tunnel_comes_back_and_a_killed_agent_leaves_nothing(serve_ssh, mong
         line = f"echo $$ >{told}; exec sleep 100"
         unit = manager.submit_units({"command": line, "restartable": False})
         sleeper = int(eventually(lambda: told.exists() and told.read_text()))
-        agent_and_keeper = [each.pid for each in psutil.Process(sleeper).parents()[:2]]
+        agent_and_supervisor = [each.pid for each in psutil.Process(sleeper).parents()[:2]]
         for number in (signal.SIGSTOP, signal.SIGKILL):
-            for pid in agent_and_keeper:
+            for pid in agent_and_supervisor:
                 os.kill(pid, number)
         assert pilot.wait() == FAILED and unit.wait() == FAILED
         assert not is_running(sleeper)

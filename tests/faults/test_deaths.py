@@ -125,7 +125,7 @@ def test_a_service_that_keeps_crashing_ends_requests_and_waits_and_loses_nothing
     assert manager.wait_units() == [DONE, DONE]
 
 
-def test_a_killed_agent_or_keeper_takes_whole_process_trees_along_before_the_next_try(url, session, tmp_path):
+def test_a_killed_agent_or_supervisor_takes_whole_process_trees_along_before_the_next_try(url, session, tmp_path):
     manager, gate, strays = UnitManager(session), Gate(tmp_path), tmp_path / "strays"
     manager.autoscale({"cores": 1}, max_pilots=1)
     # Each try first notes what is left of the earlier ones.
@@ -137,13 +137,15 @@ def test_a_killed_agent_or_keeper_takes_whole_process_trees_along_before_the_nex
     unit = manager.submit_units(gate.unit(before))
     once = manager.submit_units({"command": "sleep 600", "cores": 0, "restartable": False})
     once.wait(EXECUTING)
-    for number, victims in enumerate((["agent"], ["keeper", "agent"], ["agent"], ["keeper"], ["agent"]), 1):
-        if unit.state == FAILED:  # an agent that outlives its keeper may get to hand the unit back, which is no loss
+    for number, victims in enumerate((["agent"], ["supervisor", "agent"], ["agent"], ["supervisor"], ["agent"]), 1):
+        if (
+            unit.state == FAILED
+        ):  # an agent that outlives its supervisor may get to hand the unit back, which is no loss
             break
         gate.await_try(number)
         eventually(lambda: len(unit.attempts) == number)  # noqa: B023
         pilot = manager.get_pilots(unit.pilot_id)
-        processes = {"agent": agent_of(pilot), "keeper": agent_of(pilot).parent()}
+        processes = {"agent": agent_of(pilot), "supervisor": agent_of(pilot).parent()}
         for hurt in (pause, psutil.Process.kill):
             for victim in victims:
                 hurt(processes[victim])
@@ -159,7 +161,7 @@ def test_a_killed_agent_or_keeper_takes_whole_process_trees_along_before_the_nex
     assert not (tmp_path / "left").exists()
 
 
-def test_a_paused_keeper_is_harmless_and_a_paused_agent_is_stopped_before_its_units_move(
+def test_a_paused_supervisor_is_harmless_and_a_paused_agent_is_stopped_before_its_units_move(
     url, tmp_path, short_lease, open_session
 ):
     manager, gate = manager_with(open_session(), {"cores": 1}, {"cores": 1}), Gate(tmp_path)

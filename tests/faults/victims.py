@@ -7,11 +7,11 @@ import psutil
 
 from tests.support import processes_of
 
-_PAIRS = {"pilot.service": ("parent", "service"), "pilot.agent": ("keeper", "agent")}
+_PAIRS = {"pilot.service": ("parent", "service"), "pilot.agent": ("supervisor", "agent")}
 
 
 def roles(home):
-    """The running "parent", "service", "keeper" and "agent" processes. In each pair the first forks the second."""
+    """The running "parent", "service", "supervisor" and "agent" processes. In each pair the first forks the second."""
     modules = {}
     for process in processes_of(home):
         with contextlib.suppress(psutil.Error):
