@@ -1,7 +1,6 @@
 """A digest of code and values that is the same in every process, unlike a pickle, which shows hash seeds."""
 
 import copyreg
-import hashlib
 import importlib.util
 import marshal
 import os
@@ -13,6 +12,8 @@ from typing import Any
 
 from pilot.client.connection.mirror import Tracked, record_of
 from pilot.model.records import Unit
+from pilot.staging.digests import combine as _combine
+from pilot.staging.digests import path_digest
 from pilot.values import pickling
 from pilot.values.code_names import Names, absolute_names, names_in
 from pilot.values.own_modules import is_installed
@@ -29,35 +30,6 @@ _INCIDENTAL = frozenset(
 def fingerprint(value: object, key_of: Callable[[str], str]) -> bytes:
     """The user's own functions and classes count by their code, and installed ones by name. Units count by `key_of`."""
     return _Walk(key_of).digest(value)
-
-
-def path_digest(path: str) -> bytes:
-    """Of a file's contents, or a folder's names and contents."""
-    try:
-        if os.path.isdir(path):
-            return _combine(
-                "folder", (os.fsencode(each) + path_digest(f"{path}/{each}") for each in sorted(os.listdir(path)))
-            )
-        found = os.stat(path)
-        return (
-            _file_digest(path, found.st_ino, found.st_size, found.st_ctime_ns) if os.path.isfile(path) else b"special"
-        )
-    except OSError:
-        return b"absent"
-
-
-@lru_cache(maxsize=4096)
-def _file_digest(path: str, *version: int) -> bytes:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").digest()
-
-
-def _combine(kind: str, parts: Iterable[bytes]) -> bytes:
-    digest = hashlib.blake2b(kind.encode(), digest_size=20)
-    for part in parts:
-        digest.update(len(part).to_bytes(8))
-        digest.update(part)
-    return digest.digest()
 
 
 def _is_users(module: str | None) -> bool:

@@ -18,10 +18,11 @@ from pilot.client.describe.directives import UnitFile
 from pilot.client.submit.drafts import Template
 from pilot.client.submit.function_packing import body_of, name_of
 from pilot.model.states import Action
+from pilot.staging.digests import path_digest
 from pilot.staging.local import SHARED_AREA, Item, locate
 from pilot.values.packed import python_version
 
-from .fingerprint import fingerprint, path_digest
+from .fingerprint import fingerprint
 
 _COUNTED = ("executable", "arguments", "command", "kernel", "environment", "expand", "pre_exec", "post_exec")
 _FILES = ("stdin", "stdout", "stderr", "cleanup")
