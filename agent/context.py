@@ -7,15 +7,22 @@ from functools import lru_cache
 
 from pilot.launchers.base import AgentTicket
 
-from .commands.command_line import THREAD_VARIABLES
-from .commands.sandbox import SandboxPool
 from .core.events import Event
 from .link.link import Link
 from .node.gpus import MASKS
 from .node.machine import Machine
 from .processes import Processes
 from .reactor import Reactor
+from .sandbox import SandboxPool
 
+THREAD_VARIABLES = (
+    "OMP_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "NUMBA_NUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+    "ITK_GLOBAL_DEFAULT_NUMBER_OF_THREADS",
+)
 _CODEC = sys.getfilesystemencoding(), sys.getfilesystemencodeerrors()  # Using these costs half of os.fsencode.
 
 

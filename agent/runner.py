@@ -19,7 +19,6 @@ from pilot.system import linux
 
 from . import staging
 from .commands.handler import CommandHandler
-from .commands.sandbox import remove_sandbox
 from .context import AgentContext
 from .core import actions as a
 from .core import events as e
@@ -32,6 +31,7 @@ from .link.link import Link
 from .node.allocation import Allocation
 from .node.machine import Machine
 from .reactor import Reactor
+from .sandbox import remove_sandbox
 
 log = logging.getLogger(__name__)
 _FLUSH_AFTER = 0.03

@@ -18,9 +18,9 @@ from ..core.execution import Result
 from ..handler import Handler
 from ..node.allocation import NODES
 from ..processes import ProcessTree
+from ..sandbox import Sandbox, last_line
 from . import mpi
 from .command_line import command_line, keeps_shell, own_environment
-from .sandbox import Sandbox, last_line
 
 _ADVICE = {
     errno.ENOENT: "Give an absolute path, or one on the pilot's PATH; a relative one starts from {folder}",

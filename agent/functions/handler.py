@@ -14,13 +14,13 @@ from pilot.values.packed import read_packed
 from pilot.values.worker_state import Lineage
 
 from ..commands.command_line import own_environment
-from ..commands.sandbox import Sandbox, last_line
 from ..context import AgentContext
 from ..core import events as e
 from ..core.batching import next_batch_limit
 from ..core.execution import Execution, Result
 from ..handler import Handler
 from ..processes import ProcessTree
+from ..sandbox import Sandbox, last_line
 from .pool import WorkerKind, WorkerPool, WorkerProcess
 from .protocol import Answer, Call, Lend, Reply, Resume, Skipped
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import pilot
-from pilot.agent.commands.command_line import THREAD_VARIABLES
+from pilot.agent.context import THREAD_VARIABLES
 from pilot.client.describe import fields
 from pilot.client.submit import drafts
 
