@@ -3,8 +3,11 @@ JOBS ?= 3
 PYTEST_ARGS ?=
 
 BIN := .venv/bin
+# The parts of the suite that say the most for their time. The others need servers, or start many processes.
+QUICK := tests/rules tests/simulation tests/core tests/typing tests/cli/test_inputs.py tests/functions/test_tasks.py \
+	tests/staging/test_files.py tests/release/test_interface.py tests/release/test_names.py
 
-.PHONY: demo test lint chaos bench mongod compiled .tools/compose
+.PHONY: demo test quick lint chaos bench mongod compiled .tools/compose
 
 demo: .venv/.installed
 	$(BIN)/python examples/demo.py
@@ -12,9 +15,13 @@ demo: .venv/.installed
 test: mongod compiled
 	$(BIN)/python -m pytest -n $(JOBS) $(PYTEST_ARGS)
 
+quick: lint compiled
+	$(BIN)/python -m pytest -n $(JOBS) -m 'not server' $(QUICK) $(PYTEST_ARGS)
+
 lint: .venv/.installed-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-logo --no-cache
 	$(BIN)/mypy
 
 chaos: mongod compiled

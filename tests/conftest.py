@@ -1,5 +1,6 @@
 import contextlib
 import os
+import re
 import uuid
 
 import pytest
@@ -9,6 +10,16 @@ from pilot.client.api.session import open_sessions
 from tests.servers import require, sshd
 from tests.servers.mongo import Mongod
 from tests.support import end_processes_of, manager_with
+
+SERVER_FIXTURES = {"mongod", "serve_ssh", "_slurm", "chromium"}
+
+
+def pytest_itemcollected(item):
+    """Marks the tests that need a server. A fixture that runs on both stores asks for mongod only as it starts."""
+    parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    on_mongod = any(isinstance(each, str) and re.search(r"\bmongod?\b", each) for each in parameters)
+    if on_mongod or SERVER_FIXTURES.intersection(item.fixturenames):
+        item.add_marker("server")
 
 
 @pytest.fixture(autouse=True)

@@ -115,7 +115,7 @@ class Worker:
         """`fixed` names the environment variables by which the agent chooses this worker. No call may change them."""
         self._channel = Channel()
         # This is the dict behind os.environ, whose own look-ups would take a quarter of a brief call.
-        self._variables: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
+        self._variables: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]  # noqa: SLF001
         self._fixed = {name: self._variables[name] for name in map(os.fsencode, fixed)}
         self._script, self._leftovers = Script(fixed), Leftovers()
         self._functions: dict[str, StoredFunction] = {}

@@ -90,6 +90,7 @@ def stop() -> bool:
 
 
 def status() -> Status:
+    """Say whether the managed database is running, and where. This starts nothing."""
     server = _server()
     owner = _read_owner(server)
     supervisors, mongods = server.processes() if owner and owner.is_ours else ([], [])

@@ -1,20 +1,38 @@
-"""The directions in which the packages may import one another."""
+"""The rules on imports and private members that the linters cannot hold, and a check of their contracts."""
 
 import ast
+import configparser
+import graphlib
 import json
+import shutil
+import subprocess
 import sys
 from importlib.util import resolve_name
 from pathlib import Path
 
+import pytest
+
 from tests.support import run_script
 
 ROOT = Path(__file__).parents[2]
+FOLDERS = ("pilot", "agent", "schedulers")
 PLUGGED_IN = ("agent", "schedulers", "pilot.agent", "pilot.schedulers")
-PURE_LIBRARIES = {
-    *("abc", "array", "bisect", "collections", "contextlib", "copy", "dataclasses", "difflib", "enum", "functools"),
-    *("heapq", "itertools", "json", "math", "msgspec", "operator", "re", "shlex", "struct", "traceback", "typing"),
-    "urllib.parse",
-}
+# Each is a contract, a folder, and the source of a new module there that breaks the contract.
+OFFENCES = [
+    ("pilot", "pilot/store", "def late():\n    import pilot.client.api.session"),
+    ("pilot", "pilot", ""),
+    ("client", "pilot/client/connection", "if TYPE_CHECKING:\n    from ..api import unit_handle"),
+    ("service", "pilot/service/rules", "from ..runtime import engine"),
+    ("agent", "agent/node", "from .. import runner"),
+    ("plugged-in", "schedulers", "import pilot.service.rules.core"),
+    ("cycles", "pilot/store/backends", "from .. import session_store"),
+    ("no-io", "pilot/model", "import time"),
+    ("no-io", "pilot/service/rules", "import pilot.store"),
+    ("no-io", "agent/core", "import pilot.system.linux"),
+    ("no-io", "schedulers", "import urllib.request"),
+    ("public", "pilot/cli", "from pilot.model.errors import suggest"),
+    ("public", "pilot/dashboard", "import pilot.client.views.overview"),
+]
 
 
 def path_of(module):
@@ -27,25 +45,43 @@ def within(module, packages):
 
 
 def imports(path):
-    """Each module that a file imports, and whether it does so relatively."""
+    """Each module that a file imports, whether it does so relatively, and the name that it takes from there."""
     package = ".".join(("pilot", *path.relative_to(ROOT).parent.parts)).replace("pilot.pilot", "pilot")
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import):
-            yield from ((alias.name, False) for alias in node.names)
+            yield from ((alias.name, False, "") for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             source = resolve_name("." * node.level + (node.module or ""), package)
-            for name in (f"{source}.{alias.name}" for alias in node.names):
-                yield name if path_of(name) else source, node.level > 0
+            for alias in node.names:
+                yield name if path_of(name := f"{source}.{alias.name}") else source, node.level > 0, alias.name
 
 
-def files(folder):
-    found = sorted((ROOT / folder).rglob("*.py"))
+def files(*folders):
+    found = sorted(path for folder in folders for path in (ROOT / folder).rglob("*.py"))
     assert found
     return found
 
 
 def offences(folder, is_wrong):
-    return [(path.name, name) for path in files(folder) for name, relative in imports(path) if is_wrong(name, relative)]
+    return [(path.name, each[0]) for path in files(folder) for each in imports(path) if is_wrong(*each[:2])]
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__")
+
+
+def foreign_privates(path):
+    """The private members that a module imports, or takes from an object, without defining them itself."""
+    defined, used = set(), {name for _, _, name in imports(path)}
+    for node in ast.walk(ast.parse(path.read_text())):
+        match node:
+            case ast.FunctionDef(name) | ast.AsyncFunctionDef(name) | ast.Name(name, ast.Store()):
+                defined.add(name)
+            case ast.Attribute(ast.Name("self" | "cls") | ast.Call(ast.Name("super")), name, context):
+                defined.update([name] if isinstance(context, ast.Store) else [])
+            case ast.Attribute(owner, name) if ast.unparse(owner) not in ("os", "os.environ"):
+                used.add(name)
+    return sorted(filter(is_private, used - defined - {"_asdict", "_fields", "_replace"}))  # a NamedTuple's are public
 
 
 def test_pilot_never_imports_the_agent_or_the_schedulers():
@@ -57,22 +93,41 @@ def test_the_agent_and_the_schedulers_import_themselves_relatively():
         assert offences(folder, lambda name, relative: within(name, PLUGGED_IN) and not relative) == []
 
 
-def test_the_store_knows_none_of_its_users():
-    assert offences("pilot/store", lambda name, _: within(name, ("pilot.client", "pilot.service", "pilot.cli"))) == []
+def test_no_import_cycle_passes_through_a_package_s_own_file():
+    """The linter's contract compares siblings, so it does not see one between `__init__.py` and a module below it."""
+    graph = {
+        path: {path_of(name) for name, _, _ in imports(path) if within(name, ["pilot"])} - {None, path}
+        for path in files(*FOLDERS)
+    }
+    graphlib.TopologicalSorter(graph).prepare()  # raises CycleError
 
 
-def test_the_model_the_rules_and_the_schedulers_import_no_io():
-    pure = [*files("pilot/model"), *files("schedulers"), *files("agent/core"), path_of("pilot.service.rules.core")]
-    wrong = []
-    for path in pure:
-        for name, _ in imports(path):
-            if not within(name, ("pilot", *PURE_LIBRARIES)):
-                wrong.append((path.name, name))
-            elif within(name, ["pilot"]) and path_of(name) not in pure:
-                pure.append(path_of(name))
-    assert path_of("pilot.service.rules.lifecycle") in pure
-    assert wrong == []
-    assert offences("pilot/model", lambda name, _: within(name, ["pilot"]) and not within(name, ["pilot.model"])) == []
+def test_no_module_uses_another_s_private_members():
+    assert {str(path.relative_to(ROOT)): names for path in files(*FOLDERS) if (names := foreign_privates(path))} == {}
+
+
+@pytest.fixture(scope="module")
+def copy(tmp_path_factory):
+    target = tmp_path_factory.mktemp("source")
+    for folder in FOLDERS:
+        shutil.copytree(ROOT / folder, target / folder, ignore=shutil.ignore_patterns("__pycache__", "static"))
+    shutil.copy(ROOT / ".importlinter", target)
+    return target
+
+
+@pytest.mark.parametrize(("contract", "folder", "source"), OFFENCES)
+def test_a_contract_fails_on_an_offence(copy, contract, folder, source):
+    (offender := copy / folder / "offender.py").write_text(source)
+    command = [Path(sys.executable).with_name("lint-imports"), "--no-logo", "--no-cache", "--contract", contract]
+    done = subprocess.run(command, cwd=copy, capture_output=True, text=True)
+    offender.unlink()
+    assert done.returncode == 1 and "0 kept, 1 broken" in done.stdout, done.stdout + done.stderr
+    assert contract == "cycles" or "offender" in done.stdout  # a cycle is reported by its packages
+
+
+def test_every_contract_is_shown_to_fail():
+    (settings := configparser.ConfigParser()).read(ROOT / ".importlinter")
+    assert {f"importlinter:contract:{each[0]}" for each in OFFENCES} == set(settings.sections()) - {"importlinter"}
 
 
 def test_importing_pilot_is_light(tmp_path):

@@ -19,7 +19,8 @@ def copy_release(source):
     """Write the released files, from the git history, into a new folder."""
     advice = f"The commit {RELEASE} is not in the git history here: install git, and run git fetch --unshallow"
     require(None if shutil.which("git") else advice)
-    archive = subprocess.run(["git", "archive", RELEASE, *PACKAGED], cwd=ROOT, capture_output=True)
+    git = ["git", "-c", f"safe.directory={ROOT}"]  # CI runs as root, in a clone that may be another user's
+    archive = subprocess.run([*git, "archive", RELEASE, *PACKAGED], cwd=ROOT, capture_output=True)
     require(archive.returncode and f"{advice}. {archive.stderr.decode()}")
     source.mkdir()
     subprocess.run(["tar", "-x"], input=archive.stdout, cwd=source, check=True)
