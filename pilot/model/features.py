@@ -14,7 +14,7 @@ class Feature(StrEnum):
     FEATURE_CHECKS = "feature_checks"
     """The process lists its features and, if it is a service, honours `Profile.requires`."""
 
-    CODE_SNAPSHOTS = "code"
+    CODE_SNAPSHOTS = "snapshots"
     """A function comes with the source of the user's modules and the script's settings."""
 
 

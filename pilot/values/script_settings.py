@@ -29,16 +29,33 @@ class ScriptSettings(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 _NUMPY_DEFAULT = {"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn"}
+_ENVIRONMENT: dict[bytes, bytes] = vars(os.environ)["_data"]  # Comparing `os.environ` itself would decode every item.
 
 
-def quick_look() -> tuple[object, ...]:
-    """A value that changes when the settings do, and takes microseconds."""
-    modules, look = sys.modules, [sys.argv, sys.path, warnings.filters, sys.getrecursionlimit()]
-    if (logging := modules.get("logging")) is not None:
-        # Setting any logger's level empties this cache of the root's, so a walk over all loggers is not needed.
-        root = logging.root
-        look += root.level, len(root.handlers), vars(root)["_cache"].setdefault(-1, object())
-    return *(list(each) if isinstance(each, list) else each for each in look), _decimal(), _float_errors()
+class SettingsWatch:
+    """Tells in a few microseconds whether the settings, or the environment, have changed since it was made."""
+
+    def __init__(self) -> None:
+        self._copies = sys.argv.copy(), sys.path.copy(), list(warnings.filters), _ENVIRONMENT.copy()
+        self._numbers = len(sys.modules), sys.getrecursionlimit()
+        self._others = [
+            (look, look()) for name, look in (("decimal", _decimal), ("numpy", _float_errors)) if name in sys.modules
+        ]
+        # Setting any logger's level empties the root's cache of levels, so the loggers need not be walked.
+        self._root: Any = getattr(sys.modules.get("logging"), "root", None)
+        self._levels = {} if self._root is None else vars(self._root)["_cache"]
+        self._mark, self._handlers = self._levels.setdefault(-1, object()), list(getattr(self._root, "handlers", ()))
+
+    def holds(self) -> bool:
+        """False too once a module has been imported, which may have brought settings of its own."""
+        if self._copies != (sys.argv, sys.path, warnings.filters, _ENVIRONMENT):
+            return False
+        if self._numbers != (len(sys.modules), sys.getrecursionlimit()) or self._levels.get(-1) is not self._mark:
+            return False
+        for look, seen in self._others:
+            if look() != seen:
+                return False
+        return self._root is None or self._root.handlers == self._handlers
 
 
 def capture(argv: list[str], private: bytes | None) -> ScriptSettings:
@@ -96,10 +113,11 @@ def _logging() -> tuple[dict[str, int], dict[str, str]]:
 
 
 def _decimal() -> tuple[int, str] | None:
-    if not hasattr(module := sys.modules.get("decimal"), "getcontext"):
+    try:
+        context = sys.modules["decimal"].getcontext()
+    except (KeyError, AttributeError):
         return None
-    context = module.getcontext()  # type: ignore[union-attr]
-    return None if (found := (context.prec, context.rounding)) == (28, "ROUND_HALF_EVEN") else found
+    return None if context.prec == 28 and context.rounding == "ROUND_HALF_EVEN" else (context.prec, context.rounding)
 
 
 def _float_errors() -> dict[str, str]:

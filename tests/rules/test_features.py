@@ -27,7 +27,7 @@ def test_a_unit_leaves_a_pilot_that_turns_out_to_lack_a_feature_and_runs_on_one_
     assert harness["u"].pilot == "old"
     assert ran(report_in(harness, "old", SUPPORTED, ())) == []
     why = why_waiting(harness["u"], harness.manager, harness.working_set.pilots, harness.working_set.units.get, 0)
-    assert "old runs an earlier version of Pilot, which lacks feature_checks" in why
+    assert f"old runs an earlier version of Pilot, which lacks {', '.join(sorted(SUPPORTED))}" in why
     assert "start a new pilot, with a current Pilot installed on node1" in why
     assert ran(harness.submit("plain")) == ["plain"]
     harness.add_pilot("new", active=False)

@@ -161,7 +161,7 @@ class Connection(Generic[U, P]):
     def submit_later(self, drafts: Drafts) -> list[U]:
         """Submit in the background. A unit that would have been refused fails instead."""
         self.require_open()
-        self.peers.check_service(drafts.units)
+        self.peers.check_service_in_loop(drafts.units)
         if not self._attached:
             self.attach()
         units = self.mirror.adopt(drafts.units)

@@ -2,7 +2,7 @@
 
 import socket
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from pilot.model.errors import IncorrectState
 from pilot.model.features import SUPPORTED, Feature, missing_features
@@ -14,6 +14,7 @@ from pilot.system.wakeups import is_listening
 
 _HEARTBEAT_TIMEOUT = 10.0
 _POLL_INTERVAL = 0.02
+_CHECK_INTERVAL = 0.05  # less than another service needs to start
 
 
 class Peers:
@@ -23,7 +24,8 @@ class Peers:
         self._store, self._service_wakeup = store, service_wakeup
         self._local: Heartbeat | None = None  # of the service that was last found on this host
         self._remote: list[Heartbeat] = []  # of the services that were last found on other hosts
-        self._remote_until = 0.0
+        self._remote_until = self._checked_until = 0.0
+        self._checked = b""  # a profile that the service was just found to support
         self._running: set[str] = set()  # remote services whose heartbeat has been seen to change
         self._stopped: set[Heartbeat] = set()  # remote heartbeats that stood still for the whole timeout
 
@@ -50,6 +52,12 @@ class Peers:
                     "was submitted. Use a new Session, or try again once this one's pilots and scripts have ended: "
                     "its service then ends too, and the next script starts a current one."
                 )
+
+    def check_service_in_loop(self, units: Sequence[Unit]) -> None:
+        """The same for a loop of single calls, where a look at the service each time would cost as much as the call."""
+        if len(units) != 1 or units[0].profile != self._checked or time.monotonic() >= self._checked_until:
+            self.check_service(units)
+            self._checked, self._checked_until = units[0].profile if units else b"", time.monotonic() + _CHECK_INTERVAL
 
     def _services(self) -> list[Heartbeat]:
         """The heartbeats of the running services. With none, the client will start a service of its own version."""

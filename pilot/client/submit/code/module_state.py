@@ -52,7 +52,7 @@ class ModuleState:
         self.classes: list[type] = []
         self._variables: dict[int, Variable] = {}  # by the id of the value
         self._mutable: list[tuple[object, bytes]] = []
-        self._mappings: dict[int, tuple[Any, list[object]]] = {}  # by the id of their owner, each with its values
+        self._mappings: dict[int, tuple[Any, list[object]]] = {}  # By owner: a live view of its values, and a copy.
         self._attributes: list[tuple[object, str, object]] = []
         self._visited: dict[int, object] = {}
         done: References = set()
@@ -67,15 +67,15 @@ class ModuleState:
 
     def is_current(self) -> bool:
         """Whether collecting the variables again would give the same."""
-        for mapping, values in self._mappings.values():
-            if len(mapping) != len(values) or not all(map(is_, list(mapping.values()), values)):
-                return False
         try:
+            for present, values in self._mappings.values():
+                if len(present) != len(values) or (values and not all(map(is_, present, values))):
+                    return False
             for owner, name, value in self._attributes:
                 if getattr(owner, name) is not value:
                     return False
             return not self._mutable or all(_pickled(value)[0] == pickled for value, pickled in self._mutable)
-        except Exception:  # a value can no longer be pickled
+        except Exception:  # A value can no longer be pickled, or another thread has changed a module meanwhile.
             return False
 
     def _wanted(self) -> References:
@@ -142,7 +142,7 @@ class ModuleState:
             self._visit((*path, key), value, name)
 
     def _watch(self, owner: object, mapping: Any) -> None:
-        self._mappings.setdefault(id(owner), (mapping, list(mapping.values())))
+        self._mappings.setdefault(id(owner), (mapping.values(), list(mapping.values())))
 
     def _add(self, path: Path, value: object) -> None:
         # Equal numbers and texts may be one object by chance, so they are not taken for one variable.

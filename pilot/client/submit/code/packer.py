@@ -20,6 +20,7 @@ from pilot.system.state_folder import write_private
 from pilot.values import packed, pickling, script_settings, worker_state
 from pilot.values.own_modules import is_own, members
 from pilot.values.picklers import SCRIPT, References, definition_name
+from pilot.values.script_settings import ScriptSettings, SettingsWatch
 
 from .module_state import BY_COMPUTED_IMPORT, ModuleState
 from .script_function import Bindings, pickle_function
@@ -27,7 +28,6 @@ from .sources import ScriptSources, Stored
 
 _MOST_KEPT, _MOST_KEPT_BYTES = 256, 1 << 20
 _KEPT_SECONDS = 0.5  # after which the files and the versions of the Session's processes are looked at again
-_ENVIRONMENT: dict[bytes, bytes] = vars(os.environ)["_data"]  # comparing `os.environ` itself would decode every item
 
 Needed = frozenset[tuple[str, str]]
 
@@ -50,7 +50,8 @@ class _Reached(NamedTuple):
 class _Kept(NamedTuple):
     function: Any  # so that its id is not given to another
     until: float
-    setting: tuple[object, ...]
+    lineage: worker_state.Lineage
+    settings: SettingsWatch
     bindings: Bindings
     reached: _Reached
     packed: PackedFunction
@@ -65,7 +66,7 @@ class _Packer:
         self.sources = ScriptSources()
         self._snapshot: Stored | None = None
         self._snapshot_basis: tuple[float, int, list[str]] = 0.0, 0, []
-        self._settings: dict[str, tuple[float, object, script_settings.ScriptSettings | None]] = {}  # by manager
+        self._settings: dict[str, tuple[float, SettingsWatch, ScriptSettings | None]] = {}  # by manager
 
     def renew_lock(self) -> None:
         """Another thread may have held the lock at a fork."""
@@ -76,7 +77,7 @@ class _Packer:
         kept = self._kept.get((id(function), manager, needed))
         if kept is None or time.monotonic() >= kept.until or not kept.bindings.hold():
             return None
-        if kept.setting != (worker_state.lineage, _ENVIRONMENT, len(sys.modules), script_settings.quick_look()):
+        if kept.lineage is not worker_state.lineage or not kept.settings.holds():
             return None
         return kept.packed if kept.reached.state.is_current() and self._imports_hold(kept.reached) else None
 
@@ -90,8 +91,7 @@ class _Packer:
         """`sent` is what is pickled for `function`, and `plain` is what that loads as. Raises PicklingError."""
         with self._lock:
             lineage = worker_state.lineage_under(manager)
-            setting = worker_state.lineage, _ENVIRONMENT.copy(), len(sys.modules), script_settings.quick_look()
-            settings = self._current_settings(connection, manager, (setting[1], setting[3]))
+            watch, settings = self._current_settings(connection, manager)
             own = {name for name in [definition_name(function)] if name and is_own(name[0])}
             found: list[_Reached] = []
             try:
@@ -117,7 +117,9 @@ class _Packer:
                 if len(self._kept) >= _MOST_KEPT:
                     self._kept.clear()
                 until = time.monotonic() + _KEPT_SECONDS
-                self._kept[id(function), manager, needed] = _Kept(function, until, setting, bindings, reached, result)
+                self._kept[id(function), manager, needed] = _Kept(
+                    function, until, worker_state.lineage, watch, bindings, reached, result
+                )
             return result
 
     def _reach(self, references: References, found: list[_Reached]) -> _Reached:
@@ -149,13 +151,11 @@ class _Packer:
             self._snapshot_basis = time.monotonic() + _KEPT_SECONDS, len(sys.modules), sys.path.copy()
         return self._snapshot
 
-    def _current_settings(
-        self, connection: Connection, manager: str, look: object
-    ) -> script_settings.ScriptSettings | None:
-        """None if the service or a pilot runs a version of Pilot that cannot use them."""
-        until, earlier, settings = self._settings.get(manager, (0.0, None, None))
-        if time.monotonic() < until and look == earlier:
-            return settings
+    def _current_settings(self, connection: Connection, manager: str) -> tuple[SettingsWatch, ScriptSettings | None]:
+        """The settings are None if the service or a pilot runs a version of Pilot that cannot use them."""
+        if (known := self._settings.get(manager)) and time.monotonic() < known[0] and known[1].holds():
+            return known[1:]
+        watch = SettingsWatch()
         if connection.peers.support(Feature.CODE_SNAPSHOTS, manager, connection.mirror.pilot_records()):
             argv = [connection.address.conceal(str(each)) for each in sys.argv]
             settings = script_settings.capture(argv, _private_file(connection))
@@ -168,8 +168,8 @@ class _Packer:
             )
         if len(self._settings) >= _MOST_KEPT:
             self._settings.clear()
-        self._settings[manager] = time.monotonic() + _KEPT_SECONDS, look, settings
-        return settings
+        self._settings[manager] = time.monotonic() + _KEPT_SECONDS, watch, settings
+        return watch, settings
 
     def _note_classes(self, state: ModuleState) -> None:
         script = members(SCRIPT)
