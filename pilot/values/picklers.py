@@ -9,7 +9,7 @@ import marshal
 import sys
 from importlib import import_module
 from types import CodeType, FunctionType, ModuleType, TracebackType
-from typing import IO, Any
+from typing import IO, Any, NewType, cast
 
 import cloudpickle
 
@@ -28,6 +28,7 @@ References = set[tuple[str, str]]
 
 _SHARED_GENERATORS = {"Random": "random", "RandomState": "numpy.random"}
 _LruCache = type(functools.cache(abs))
+_SINGLE_DISPATCH = cast(FunctionType, functools.singledispatch(abs)).__code__
 
 
 def _reduce_code(code: CodeType) -> tuple[Any, ...]:
@@ -69,7 +70,11 @@ class ResultPickler(ReleasedPickler):
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         if kind is FunctionType:
+            if value.__code__ is _SINGLE_DISPATCH and not is_importable(value):  # Its cache holds weak references.
+                return functools.singledispatch, (value.__wrapped__,), dict(value.registry), None, None, _register_all
             return self._function(value)
+        if kind is NewType and not is_importable(value):
+            return NewType, (value.__name__, value.__supertype__)
         if issubclass(kind, type):
             reduced = super().reducer_override(value)
             by_value = reduced is not NotImplemented and len(reduced) > 2
@@ -204,6 +209,11 @@ def is_importable(thing: Any) -> bool:
 
 def _lru_cache(function: FunctionType, parameters: dict[str, Any]) -> object:
     return functools.lru_cache(**parameters)(function)
+
+
+def _register_all(dispatcher: Any, registry: dict[type, FunctionType]) -> None:
+    for kind, function in registry.items():
+        dispatcher.register(kind, function)
 
 
 def _shared_generator(module: str) -> object:

@@ -222,6 +222,34 @@ def test_module_variables_follow_the_script_unless_they_describe_the_machine(run
     run(source, lib=lib)
 
 
+def test_variables_travel_for_code_that_a_library_or_an_unsendable_object_holds(run):
+    source = """
+        import functools, typing, lib
+        @functools.singledispatch
+        def show(value): return "other"
+        show.register(int, lambda value: "int")
+        UserId = typing.NewType("UserId", int)
+        start()
+        same(lambda: (show(UserId(1)), show("")))
+        lib.FACTOR, lib.OFFSET = 3, 5
+        same(lambda: lib.scale(4))
+        same(lambda: lib.COUNTER.shifted(4))
+    """
+    lib = """
+        import functools, threading
+        FACTOR = OFFSET = 1
+        @functools.singledispatch
+        def scale(value): return None
+        @scale.register
+        def _(value: int): return value * FACTOR
+        class Counter:
+            def __init__(self): self.lock = threading.Lock()
+            def shifted(self, value): return value + OFFSET
+        COUNTER = Counter()
+    """
+    run(source, lib=lib)
+
+
 def test_settings_follow_the_script_and_its_environment_stays_out_of_the_store(run, pilot_home, monkeypatch):
     source = """
         import decimal, logging, multiprocessing, warnings, numpy

@@ -1,8 +1,10 @@
 """Collects the variables of the user's modules that a call can reach, since the script may have changed them."""
 
+import builtins
 import contextlib
 import enum
 import functools
+import gc
 import io
 import logging
 import os
@@ -28,6 +30,7 @@ MOST_VARIABLE_BYTES = 16 << 20
 _BY_COMPUTED_NAME = {("", name) for name in ("getattr", "vars", "globals", "eval", "exec", "__dict__", "getmembers")}
 BY_COMPUTED_IMPORT = {("", name) for name in ("import_module", "__import__", "resolve_name")}
 _UNCHANGING = (ModuleType, re.Pattern, pathlib.PurePath, enum.Enum, logging.Logger, range, CodeType)
+_MOST_SEARCHED = 2000  # objects inside one that is not sent
 _CLOCK_SKEW = 60.0  # between this host and a file server
 
 
@@ -108,6 +111,7 @@ class ModuleState:
             self._visit_function(path, value, name)
         elif (wrapped := getattr(value, "__wrapped__", None)) is not None:
             self._visit((*path, "__wrapped__"), wrapped, name)
+            self._refer_to_code_in(value)
 
     def _visit_class(self, path: Path, kind: type, name: tuple[str, str]) -> None:
         self.classes.append(kind)
@@ -123,12 +127,13 @@ class ModuleState:
                 continue  # a dataclass has generated it
             elif isinstance(member, FunctionType | classmethod | staticmethod) or definition_name(member) == inner_name:
                 self._visit(inner, member, inner_name)
-            elif type(kind) in (type, ABCMeta) and not (key.startswith(("__", "_abc_")) or hasattr(member, "__get__")):
+            elif hasattr(member, "__get__") and not key.startswith("__"):
+                self._refer_to_code_in(member)
+            elif type(kind) in (type, ABCMeta) and not key.startswith(("__", "_abc_")):
                 self._add(inner, member)  # another metaclass, such as Enum's, looks after its members itself
 
     def _visit_function(self, path: Path, function: FunctionType, name: tuple[str, str]) -> None:
-        module = function.__globals__["__name__"]
-        self.references |= mentions(function) | {(module, each) for each in names_in(function.__code__).globals}
+        self._refer_to_globals_of(function)
         self._watch(function, vars(function))
         for part in ("__code__", "__defaults__", "__kwdefaults__"):
             self._attributes.append((function, part, value := getattr(function, part)))
@@ -141,6 +146,26 @@ class ModuleState:
         for key, value in list(vars(function).items()):
             self._visit((*path, key), value, name)
 
+    def _refer_to_code_in(self, holder: object) -> None:
+        """An object that is not sent may hold the user's functions and classes, whose variables must be sent."""
+        found, seen = [holder], {id(holder)}
+        for value in found:
+            if isinstance(value, type):
+                self.references.update(name for name in [definition_name(value)] if name and is_own(name[0]))
+                continue
+            home = value.__globals__ if isinstance(value, FunctionType) else {}
+            if isinstance(value, FunctionType) and is_own(home.get("__name__", "")):
+                self._refer_to_globals_of(value)
+            for each in gc.get_referents(value)[:_MOST_SEARCHED]:
+                skipped = each is home or each is vars(builtins) or isinstance(each, (ModuleType, logging.Logger))
+                if not skipped and gc.is_tracked(each) and id(each) not in seen and len(found) < _MOST_SEARCHED:
+                    seen.add(id(each))
+                    found.append(each)
+
+    def _refer_to_globals_of(self, function: FunctionType) -> None:
+        module = function.__globals__["__name__"]
+        self.references |= mentions(function) | {(module, each) for each in names_in(function.__code__).globals}
+
     def _watch(self, owner: object, mapping: Any) -> None:
         self._mappings.setdefault(id(owner), (mapping.values(), list(mapping.values())))
 
@@ -151,11 +176,13 @@ class ModuleState:
             self._variables[key][0].append(path)
             return
         if _left_behind.get(path) == id(value):
+            self._refer_to_code_in(value)
             return
         try:
             pickled, references = _pickled(value)
         except Exception as error:
             _leave_behind(path, value, error)
+            self._refer_to_code_in(value)
             return
         self._variables[key] = [path], pickled
         self.references |= references
