@@ -15,6 +15,7 @@ from pilot.model.features import SUPPORTED, Feature
 from pilot.model.messages import Heartbeat, Role
 from pilot.model.records import Ending, Profile, Unit
 from pilot.model.states import State
+from pilot.store.session_store import SessionStore
 from pilot.system.uids import new_uid
 from pilot.system.wakeups import Wakeup
 
@@ -28,7 +29,7 @@ def units(*requires, manager="manager"):
 @pytest.fixture
 def store(session):
     """The store of a Session that has no service yet."""
-    return session._connection.store
+    return SessionStore(session._connection.store.backend, new_uid())
 
 
 @contextlib.contextmanager
