@@ -56,6 +56,14 @@ class Autoscale(Message):
     rule: ScalingRule | None
 
 
+class RunningTry(Struct, frozen=True, array_like=True, gc=False):
+    """One try of a unit, as the variables of its processes name it."""
+
+    uid: str
+    number: int
+    pilot: str
+
+
 class SubmitUnits(Message):
     """Accept these units, all or none unless `background` is set."""
 
@@ -67,6 +75,7 @@ class SubmitUnits(Message):
     derived: list[str] = field(default_factory=list)  # uids that are not random, and so may exist already
     refresh: list[str] = field(default_factory=list)  # cached units whose staged outputs are missing
     singletons: list[str] = field(default_factory=list)  # units that wait for earlier ones of their name
+    spawner_try: RunningTry | None = None  # A released client names only the `spawner`.
 
 
 class CancelUnits(Message):

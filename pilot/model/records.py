@@ -92,6 +92,7 @@ class Assignment(Struct, array_like=True, gc=False):
     cancel: str | None = None  # the reason, once a cancel has been requested
     recalled: bool = False
     evicted: bool = False  # Its pilot was removed without draining, so it is cancelled if it has started.
+    orphaned: bool = False  # It is being cancelled because the try that submitted it is over.
 
 
 class Attempt(Struct, frozen=True, array_like=True, gc=False):
@@ -149,13 +150,15 @@ class Unit(Struct, array_like=True, omit_defaults=True, gc=False):
     cache_key: str | None = None
     # The service writes these too, for few units:
     reason: str | None = None
-    cause: str | None = None  # for a cancelled unit, the uid at the root of the cascade, or CLOSED
+    cause: str | None = None  # for a cancelled unit, the uid at the root of the cascade, CLOSED or ORPHANED
     failures: int = 0
     losses: int = 0
     suspect: bool = False  # It was queued on a pilot that died, and is now ordered only into free slots.
     resumes: str | None = None  # the pilot on which it checkpointed
     cached: bool = False
     sandbox: str | None = None  # of the unit that a cached outcome came from
+    # These units have submitted it, and it is cancelled once the tries of all of them have ended badly.
+    spawners: tuple[str, ...] = ()
 
     @property
     def needs(self) -> Profile:
@@ -176,6 +179,7 @@ class Unit(Struct, array_like=True, omit_defaults=True, gc=False):
 
 
 CLOSED = "close"
+ORPHANED = "orphaned"
 
 
 class Kernel(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):

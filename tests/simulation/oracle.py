@@ -65,6 +65,9 @@ class Oracle:
         for order in (order for part in orders.values() for order in _orders(part)):
             if isinstance(order, m.Run):
                 self._order(order, earlier.get(order.uid))
+        for unit in self.units.values() if entry.units else ():
+            if unit.spawners and unit.state not in FINAL:
+                self._nested(unit)
         for manager in self.managers.values() if entry.units or entry.managers else ():
             recount(manager, self.units.values())
 
@@ -149,6 +152,15 @@ class Oracle:
         self.seen["reopened"] += before is not None and before.state in FINAL and unit.state not in FINAL
         self.seen["transfer"] += unit.state in (State.STAGING_INPUT, State.STAGING_OUTPUT)
 
+    def _nested(self, unit):
+        self.seen["nested"] += 1
+        if unit.assignment is not None and unit.assignment.orphaned:
+            self.seen["orphan"] += 1
+            require(unit.assignment.cancel, "an orphan is not being stopped", unit)
+        else:
+            wanted = any(self.units[uid].state not in FINAL for uid in unit.spawners)
+            require(wanted, "a unit goes on although the unit that submitted it has ended", unit)
+
     def _try_goes_on(self, unit, before, reopened):
         if unit.assignment is not None and unit.attempt == before.attempt:
             require(unit.attempts == before.attempts, "a try has an outcome and goes on", unit)
@@ -177,6 +189,7 @@ class Oracle:
             require(unit.reason, "a unit ended badly and does not say why", unit)
             self.seen["outcome unknown"] += "outcome unknown" in unit.reason
             self.seen["timeout"] += "its timeout" in unit.reason
+            self.seen["late submission"] += "a try that is over" in unit.reason
             self.seen["cascade"] += "its dependency" in unit.reason
         if unit.state is State.FAILED and unit.needs.restartable:
             excused = unit.losses > 3 or "whole life" in unit.reason or "no pilot could" in unit.reason
@@ -188,6 +201,9 @@ class Oracle:
         if last is not None and order.attempt == last.attempt and order.ranks:
             return  # another part of a unit that spans nodes
         require(last is None or order.attempt > last.attempt, "an attempt number was used again", order)
+        for each in self.units.values():
+            overlaps = unit.uid in each.spawners and each.assignment is not None and each.assignment.orphaned
+            require(not overlaps, "a unit was ordered while its last try's units still run", order, each)
         for uid, need in unit.parents:
             parent = self.units.get(uid)
             met = parent and (

@@ -59,6 +59,7 @@ class User:
         if len(live) < 2 and self._random.random() < 0.7:
             return m.SubmitPilots([Pilot(self._world.new_uid("pilot"), None, self._spec(), serves=("a", "b"))])
         whims = {self._submit: 8, self._burst: 1, self._cancel: 1, self._retry: 2, self._pilots: 3, self._autoscale: 1}
+        whims[self._submit_nested] = 4
         whim = self._random.choices(list(whims), list(whims.values()))[0]
         return whim(self._random.choice("ab"))
 
@@ -94,6 +95,17 @@ class User:
         if background := chance() < 0.3:
             self._random.shuffle(units)  # children may come before their parents
         return m.SubmitUnits(units, background)
+
+    def _submit_nested(self, manager):
+        """Units from a try that runs, or from one that has just ended."""
+        tries = [process for each in self._oracle.processes.values() for process in each]
+        tries = [each for each in tries if each.stopped is None or each.stopped > self._world.now - 0.5]
+        request = self._submit(manager)
+        if tries:
+            process = self._random.choice(tries)
+            request.spawner = process.order.uid
+            request.spawner_try = m.RunningTry(request.spawner, process.order.number, process.pilot)
+        return request
 
     def _burst(self, manager):
         """Enough brief units for agents to be given a queue."""

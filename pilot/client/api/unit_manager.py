@@ -15,13 +15,13 @@ from pilot.client.describe.arguments import as_list, is_single, like, uids_of
 from pilot.client.describe.descriptions import ComputeUnitDescription
 from pilot.client.describe.hints import Duration, Uid, Uids, UnitFields, UntypedFields
 from pilot.client.describe.quantities import timeout_seconds
-from pilot.client.submit import submission
+from pilot.client.submit import retries, submission
 from pilot.client.submit.scheduler_choice import choose_scheduler
 from pilot.client.views.notebook import manager_html
 from pilot.client.views.tables import flat_record
 from pilot.model import messages
 from pilot.model.errors import BadParameter, DoesNotExist, suggest
-from pilot.model.records import CLOSED, Blob, Manager, ScalingRule
+from pilot.model.records import Blob, Manager, ScalingRule
 from pilot.model.states import FINAL, Metric, State
 from pilot.system.uids import new_uid
 
@@ -194,15 +194,14 @@ class BaseUnitManager(BaseManager):
     def retry_units(self, unit_ids: Uids | None = None, **changes: Unpack[UnitFields]) -> object:
         """Run final units again, with new values for any description fields. Returns one handle or a list.
 
-        By default these are the failed units, and those that were cancelled because of them or by a close.
+        By default these are the failed units, and those that were cancelled because of them or by a close. Units
+        that a failed try has submitted are left to its next try. A dropped result that is needed is computed again.
         `function`, `args`, `kwargs` and `cache` cannot change.
         """
         if unit_ids is None:
             ended = self.get_units(state=[State.FAILED, State.CANCELED])
-            roots = self._connection.units({cause for unit in ended if (cause := record_of(unit).cause)} - {CLOSED})
-            # A cause counts if it has ever failed, even if it has been retried since. A cancelled one does not.
-            causes = {CLOSED} | {uid for uid, root in roots.items() if str(State.FAILED) in root.state_history}
-            units = [unit for unit in ended if unit.state is State.FAILED or record_of(unit).cause in causes]
+            chosen = retries.retried_by_default(self._connection, [*map(record_of, ended)])
+            units = [unit for unit in ended if unit.uid in chosen]
         else:
             units = self._named(unit_ids)
         drafts = submission.draft_retries(self._connection, [*map(record_of, units)], changes)

@@ -17,7 +17,7 @@ from typing_extensions import TypeVar
 
 from pilot.model import errors
 from pilot.model.errors import DatabaseError, DoesNotExist, IncorrectState, Stalled
-from pilot.model.messages import Heartbeat, Request, RetryUnits, Role, SubmitUnits
+from pilot.model.messages import Heartbeat, Request, RetryUnits, Role, RunningTry, SubmitUnits
 from pilot.model.records import Blob, Pilot, Unit, Value
 from pilot.model.states import FINAL
 from pilot.service import control
@@ -87,7 +87,7 @@ class Connection(Generic[U, P]):
         self._service = service_wakeup(session.uid, session.created)
         self.peers = Peers(self.store, self._service)
         self.inside_unit = os.environ.get("PILOT_SESSION_ID") == session.uid and "PILOT_UNIT_ID" in os.environ
-        self.outbox = Outbox(store, self.uid, self._wake_service, self.spawner)
+        self.outbox = Outbox(store, self.uid, self._wake_service, self._running_try)
         self._attached = self._remote = False
         self._attaching = threading.RLock()
         self._answers = threading.Condition()  # It guards the two fields below.
@@ -119,6 +119,12 @@ class Connection(Generic[U, P]):
     def spawner(self) -> str | None:
         """Return the uid of the unit that this process is running, if that unit belongs to this Session."""
         return os.environ.get("PILOT_UNIT_ID") if self.inside_unit else None
+
+    def _running_try(self) -> RunningTry | None:
+        if (uid := self.spawner()) is None:
+            return None
+        number = os.environ.get("PILOT_ATTEMPT", "")
+        return RunningTry(uid, int(number) if number.isdecimal() else 0, os.environ.get("PILOT_ID", ""))
 
     def require_open(self) -> None:
         if self.closed:
@@ -155,7 +161,7 @@ class Connection(Generic[U, P]):
     def submit(self, drafts: Drafts) -> list[U]:
         """Submit all or none, and return once the journal has them."""
         units = self.mirror.adopt(drafts.units)
-        self.request(self.outbox.submission(drafts, self.spawner()), drafts.blobs)
+        self.request(self.outbox.submission(drafts, self._running_try()), drafts.blobs)
         return units
 
     def submit_later(self, drafts: Drafts) -> list[U]:

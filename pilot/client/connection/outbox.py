@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from pilot.model.errors import DatabaseError
-from pilot.model.messages import Request, SubmitUnits
+from pilot.model.messages import Request, RunningTry, SubmitUnits
 from pilot.model.records import Blob, Unit
 from pilot.store.session_store import SessionStore
 
@@ -39,17 +39,19 @@ class Drafts:
 
 
 class Outbox:
-    """Numbers this process's batches without gaps. `spawner` gives the unit, if any, that this process is running."""
+    """Numbers this process's batches without gaps. `spawner` gives the try, if any, that this process is running."""
 
     def __init__(
-        self, store: SessionStore, writer: str, on_sent: Callable[[], None], spawner: Callable[[], str | None]
+        self, store: SessionStore, writer: str, on_sent: Callable[[], None], spawner: Callable[[], RunningTry | None]
     ) -> None:
         self._store, self._writer, self._on_sent, self._spawner = store, writer, on_sent, spawner
         self._sending = threading.RLock()
         self._held_lock = threading.Lock()
         self._due = threading.Event()
-        self._held: list[tuple[str | None, Drafts]] = []  # Each pair has the units of one spawner.
-        self._taken: tuple[tuple[str | None, Drafts], ...] = ()  # These have left `_held`, and are not yet a batch.
+        self._held: list[tuple[RunningTry | None, Drafts]] = []  # Each pair has the units of one spawner.
+        self._taken: tuple[
+            tuple[RunningTry | None, Drafts], ...
+        ] = ()  # These have left `_held`, and are not yet a batch.
         self._unsent: list[tuple[list[Request], dict[Blob, bytes]]] = []  # The first is batch `sent + 1`.
         self._written: set[Blob] = set()
         self._thread: threading.Thread | None = None
@@ -66,11 +68,12 @@ class Outbox:
             self._unsent.append(([request], blobs or {}))
             return self.sent + len(self._unsent)
 
-    def submission(self, drafts: Drafts, spawner: str | None, background: bool = False) -> SubmitUnits:
+    def submission(self, drafts: Drafts, spawner: RunningTry | None, background: bool = False) -> SubmitUnits:
         """Make the request that submits these drafts."""
         if drafts.before_sending is not None:
             drafts.before_sending(self._store, drafts)
-        return SubmitUnits(drafts.units, background, spawner, drafts.derived, drafts.refresh, drafts.singletons)
+        uid = None if spawner is None else spawner.uid
+        return SubmitUnits(drafts.units, background, uid, drafts.derived, drafts.refresh, drafts.singletons, spawner)
 
     def hold(self, drafts: Drafts) -> None:
         """Have units sent in the background. Those of one call stay in one batch."""

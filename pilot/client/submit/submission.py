@@ -22,6 +22,7 @@ from .code.mending import with_present_code
 from .code.packer import PackedFunction
 from .drafts import Template, chosen_fields
 from .function_packing import packed_function, pickled_arguments
+from .retries import dropped_inputs
 
 _FIRST_PART, _LARGEST_PART = 5000, 20_000  # A small first part starts soon. Large ones keep many agents busy.
 _OF_THE_CALL = ("function", "args", "kwargs")
@@ -114,17 +115,22 @@ def draft_new(
 
 
 def draft_retries(connection: Connection, units: list[Unit], changes: Mapping[str, Any]) -> Drafts:
-    """Draft new records for final units, with `changes` to their description fields."""
+    """Draft new records for final units, with `changes` to their description fields.
+
+    Units whose dropped results they need are drafted too, without the changes.
+    """
     if fixed := [name for name in _FIXED if name in changes]:
         raise BadParameter(f"A retry cannot change {fixed[0]}. Submit a new unit instead.")
-    changed = ComputeUnitDescription.checked(changes)
+    checked, asked_for = ComputeUnitDescription.checked(changes), {unit.uid for unit in units}
+    units = [*units, *dropped_inputs(connection, units)]
     drafts = Drafts()
     # A unit's key matches nothing until the loop below has worked out the new one.
     renewed = {unit.uid: unique() for unit in units if unit.cache_key}
     mended: dict[Value, Value] = {}
     for record in sorted(units, key=lambda each: each.order):
         work = decode_work(connection.read(record, record.work))
-        kept = {name: value for name, value in chosen_fields(record, work).items() if name not in changes}
+        replaced, changed = (changes, checked) if record.uid in asked_for else ({}, {})
+        kept = {name: value for name, value in chosen_fields(record, work).items() if name not in replaced}
         function = {"function": work.function} if work.function is not None else {}
         template = Template(kept | changed | function, settings_of(work.settings).folder)
         inputs = [uid for uid, need in record.parents if need is Need.RESULT]
@@ -140,6 +146,6 @@ def draft_retries(connection: Connection, units: list[Unit], changes: Mapping[st
             # The key of edited code cannot be worked out without loading it, and the old key must not name its outcome.
             key = record.cache_key if work.function == stored else unique()
             unit.cache_key = renewed[record.uid] = keys.renew(key, inputs)
-        elif changes or work.function != stored:
+        elif replaced or work.function != stored:
             renewed[record.uid] = unique()
     return drafts

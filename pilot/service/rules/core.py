@@ -55,6 +55,8 @@ class Rules:
                 own = {unit.uid for unit in message.units} if any(unit.parents for unit in message.units) else set()
                 named.update(uid for unit in message.units for uid, _ in unit.parents if uid not in own)
                 named.update(message.derived if isinstance(message, m.SubmitUnits) else _uids(message.units))
+            if isinstance(message, m.SubmitUnits) and message.spawner is not None:
+                named.add(message.spawner)
         return {uid for uid in named if uid not in self.working_set.units}
 
     def add_loaded(self, units: Iterable[Unit]) -> None:

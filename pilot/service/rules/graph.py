@@ -54,6 +54,9 @@ class Graph:
             self.blocked[unit.manager, unit.profile][unit.uid] = unit
         return None
 
+    def waiting_for(self, uid: str) -> Iterator[tuple[Unit, Need]]:
+        return ((child, need) for child, need in self._children.get(uid, ()) if child.state not in FINAL)
+
     def is_blocked(self, unit: Unit) -> bool:
         return unit.uid in self._unmet
 

@@ -6,10 +6,11 @@ from pilot.model.errors import BadParameter, DoesNotExist, IncorrectState
 from pilot.model.messages import SubmitUnits
 from pilot.model.phrases import ASK_FOR_LESS
 from pilot.model.reasons import label, listed, misfits
-from pilot.model.records import Need, Unit
+from pilot.model.records import ORPHANED, Need, Unit
 from pilot.model.states import FINAL, State
 
 from .lifecycle import CLOSE_REASON, Lifecycle, reusable
+from .nesting import comes_too_late
 from .working_set import WorkingSet
 
 
@@ -30,9 +31,15 @@ class Intake:
                 raise BadParameter(f"The unit {taken[0]} exists already.")
         refresh, singletons = set(request.refresh), set(request.singletons)
         spawner = working_set.units.get(request.spawner or "")
+        late = spawner if spawner is not None and comes_too_late(request, spawner) else None
+        if spawner is not None and spawner.state is State.DONE:
+            spawner = None  # What a Done unit leaves behind goes on.
         for unit, order in zip(request.units, working_set.serials(len(request.units)), strict=True):
             earlier = working_set.units.get(unit.uid)
-            if earlier is not None and self._keeps_existing(earlier, unit.uid in refresh):
+            if earlier is not None and late is not None:
+                working_set.touch_unit(earlier)
+                continue
+            if earlier is not None and self._keeps_existing(earlier, unit.uid in refresh, spawner):
                 continue
             original = None if unit.cache_key is None else lifecycle.by_cache_key.get(unit.cache_key)
             if original is not None and original.state not in FINAL:
@@ -47,12 +54,16 @@ class Intake:
                 else None
             )
             unit.order = order
+            if spawner is not None:
+                unit.spawners = (spawner.uid,)
             self._open(unit, earlier, spawner)
             if working_set.session.closed:
                 lifecycle.finish(unit, State.CANCELED, CLOSE_REASON)
             elif found is not None:
                 lifecycle.reuse_outcome(unit, found)
                 lifecycle.wake_children(unit)
+            elif late is not None:
+                lifecycle.orphan(unit, f"{label(late)} submitted it from a try that is over")
             elif unit.uid in unfit:
                 lifecycle.finish(unit, State.FAILED, f"no pilot could ever run it: {unfit[unit.uid]}")
             else:
@@ -74,7 +85,10 @@ class Intake:
         self._check(units, self._unfit(units))
         # All are reopened before any looks at its parents, which may be among them.
         for unit in units:
-            self._open(unit, working_set.units[unit.uid])
+            earlier = working_set.units[unit.uid]
+            spawners = filter(None, map(working_set.units.get, earlier.spawners))
+            unit.spawners = tuple(each.uid for each in spawners if each.assignment is not None)
+            self._open(unit, earlier)
         for unit in units:
             self._lifecycle.queue(unit)
 
@@ -82,9 +96,18 @@ class Intake:
         """Whether unfinished children have been released by this unit's outcome, which reopening it would remove."""
         return unit.state is State.DONE and unit.uid in self._lifecycle.graph.dependents
 
-    def _keeps_existing(self, earlier: Unit, refresh: bool) -> bool:
+    def _keeps_existing(self, earlier: Unit, refresh: bool, spawner: Unit | None) -> bool:
         """Whether a unit that is submitted again stays as it is."""
-        if earlier.cache_key is not None and earlier.state in FINAL:
+        if earlier.state not in FINAL:
+            former = earlier.spawners
+            self._lifecycle.nesting.join(earlier, spawner)
+            self._lifecycle.resume_spawners(former)
+        elif earlier.cache_key is None:
+            # A name from a TaskSpace gets another chance with the next try of the unit that spawns it.
+            respawned = earlier.state is not State.DONE and earlier.spawners and spawner is not None
+            if respawned or earlier.cause == ORPHANED:
+                return False
+        else:
             if (refresh and not self._is_relied_on(earlier)) or not reusable(earlier):
                 return False
             earlier.cached = True

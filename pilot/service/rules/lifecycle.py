@@ -4,11 +4,12 @@ from msgspec.structs import replace
 
 from pilot.model.messages import Cancel
 from pilot.model.reasons import DependencyStatus, label
-from pilot.model.records import CLOSED, Need, Unit
+from pilot.model.records import CLOSED, ORPHANED, Need, Unit
 from pilot.model.states import FINAL, State
 
 from .dispatch import Dispatch
 from .graph import Graph
+from .nesting import Nesting
 from .working_set import WorkingSet
 
 CLOSE_REASON = "its Session was closed"
@@ -22,6 +23,7 @@ class Lifecycle:
     def __init__(self, working_set: WorkingSet, dispatch: Dispatch) -> None:
         self._working_set, self._dispatch = working_set, dispatch
         self.graph = Graph(working_set.units)
+        self.nesting = Nesting(working_set, self.graph)
         self.by_cache_key: dict[str, Unit] = {}  # among the units in the working set
         self.reservations: dict[str, Unit] = {}
 
@@ -29,6 +31,8 @@ class Lifecycle:
         """Index an unfinished unit that is in the working set."""
         if unit.parents:
             self.graph.retain(unit)
+        if unit.spawners:
+            self.nesting.add(unit)
         if unit.cache_key is not None:
             self.by_cache_key[unit.cache_key] = unit
         if unit.needs.held_by is not None:
@@ -39,8 +43,28 @@ class Lifecycle:
         if unit.parents and (parent := self.graph.link(unit)) is not None:
             self._cancel_for_parent(unit, parent)
             self.wake_children(unit)
-        elif not self.graph.is_blocked(unit):
-            self._dispatch.ready[unit.manager].add(unit)
+        else:
+            self._offer(unit)
+
+    def run_again(self, unit: Unit) -> None:
+        """Queue a unit whose try has failed or been lost. It starts once the units of that try have ended."""
+        self._dispatch.unbind(unit)
+        if unit.uid in self.nesting.spawned:
+            self._dispatch.withdraw(unit)
+            self._end_orphans(unit, "must start again", runs_again=True)
+            self.resume_spawners((unit.uid,))
+
+    def orphan(self, unit: Unit, reason: str) -> None:
+        """Cancel a unit because the try that submitted it is over."""
+        if unit.state in FINAL:
+            return
+        if (assignment := unit.assignment) is None or assignment.unbooked:
+            self._close(unit, State.CANCELED, reason, orphaned=True)
+            self.wake_children(unit)
+        else:
+            assignment.orphaned = True
+            self._working_set.touch_unit(unit)
+            self.cancel(unit, reason)
 
     def finish(self, unit: Unit, state: State, reason: str | None = None, time: float | None = None) -> None:
         self._close(unit, state, reason, time)
@@ -77,8 +101,8 @@ class Lifecycle:
                     changed.append(child)
                 elif need is Need.SAME_NAME and self.graph.inherit_predecessors(child, parent):
                     self._working_set.touch_unit(child)
-                elif not self.graph.is_blocked(child):
-                    self._dispatch.ready[child.manager].add(child)
+                else:
+                    self._offer(child)
 
     def forget(self, mark: int) -> None:
         """Drop from memory the final units that are folded, up to the entry `mark`, and that no child needs."""
@@ -94,6 +118,35 @@ class Lifecycle:
             if unit.cache_key is not None and self.by_cache_key.get(unit.cache_key) is unit:
                 del self.by_cache_key[unit.cache_key]
 
+    def _offer(self, unit: Unit) -> None:
+        if not self.graph.is_blocked(unit) and not (self.nesting.spawned and self.nesting.has_orphans(unit)):
+            self._dispatch.ready[unit.manager].add(unit)
+
+    def resume_spawners(self, spawners: tuple[str, ...]) -> None:
+        """Offer those of an orphan's spawners that were waiting only for it to end."""
+        for spawner in filter(None, map(self._working_set.units.get, spawners)):
+            waits = spawner.state not in FINAL and spawner.pilot is None
+            if waits and spawner not in self._dispatch.ready[spawner.manager]:
+                self._offer(spawner)
+
+    def _end_orphans(self, spawner: Unit, how: str, runs_again: bool = False) -> None:
+        for unit in self.nesting.orphans_of(spawner, runs_again):
+            self.orphan(unit, f"{label(spawner)}, which submitted it, {how}")
+
+    def _leave_nesting(self, unit: Unit, orphaned: bool) -> None:
+        """Settle what becomes of the units that an ended unit has submitted, and of those that submitted it."""
+        nesting = self.nesting
+        if unit.state is State.DONE and not orphaned:
+            for child in list(nesting.spawned.get(unit.uid, {}).values()):
+                nesting.set_spawners(child, ())
+        else:
+            self._end_orphans(unit, f"ended {unit.state}")
+            for child in list(nesting.spawned.get(unit.uid, {}).values()) if unit.spawners else ():
+                nesting.set_spawners(child, (*child.spawners, *unit.spawners))  # They wait for it to stop, too.
+        nesting.remove(unit)
+        if orphaned:
+            self.resume_spawners(unit.spawners)
+
     def _cancel_for_parent(self, unit: Unit, parent: Unit) -> None:
         if parent.cause is not None:  # The parent was itself cancelled by a cascade, and names its root.
             reason, cause = parent.reason, parent.cause
@@ -103,12 +156,19 @@ class Lifecycle:
         self._close(unit, State.CANCELED, reason)
         unit.cause = cause
 
-    def _close(self, unit: Unit, state: State, reason: str | None = None, time: float | None = None) -> None:
+    def _close(
+        self, unit: Unit, state: State, reason: str | None = None, time: float | None = None, orphaned: bool = False
+    ) -> None:
+        orphaned = orphaned or (unit.assignment is not None and unit.assignment.orphaned)
         self._dispatch.withdraw(unit)
         self._working_set.move(unit, state, time)
         unit.reason = reason
         if reason == CLOSE_REASON:
             unit.cause = CLOSED
+        elif orphaned and state is State.CANCELED:
+            unit.cause = ORPHANED
+        if unit.spawners or unit.uid in self.nesting.spawned:
+            self._leave_nesting(unit, orphaned)
         self.reservations.pop(unit.uid, None)
         for parent in self.graph.release(unit) if unit.parents else ():
             self._working_set.finished.append((self._working_set.number, parent.uid))

@@ -104,11 +104,13 @@ class Reports:
             unit.outcome = report.outcome
             self._dispatch.withdraw(unit)
             self._dispatch.stage_out(unit)
-        elif (final := self._final_state(unit, assignment, pilot_load, report)) is None:
-            self._dispatch.unbind(unit)
-        else:
+        elif (final := self._final_state(unit, assignment, pilot_load, report)) is not None:
             unit.outcome = report.outcome
             self._lifecycle.finish(unit, *final, stopped)
+        elif report.cause is Cause.CHECKPOINTED:  # It resumes, so the units that it has submitted go on.
+            self._dispatch.unbind(unit)
+        else:
+            self._lifecycle.run_again(unit)
 
     def _final_state(
         self, unit: Unit, assignment: Assignment, pilot_load: PilotLoad, report: Ended
@@ -118,6 +120,8 @@ class Reports:
             return State.DONE, None  # The work is done, even if a cancel is on its way.
         if assignment.cancel is not None:
             return State.CANCELED, assignment.cancel
+        if report.cause is Cause.CANCELED:
+            return None  # It was submitted again while it was being stopped as an orphan.
         if report.cause is Cause.CHECKPOINTED:
             unit.resumes = pilot_load.pilot.uid
             return None
@@ -207,7 +211,7 @@ class Reports:
         elif unit.losses > MAX_LOSSES:
             self._lifecycle.finish(unit, State.FAILED, _lost_too_often(unit, why))
         else:
-            self._dispatch.unbind(unit)
+            self._lifecycle.run_again(unit)
 
     def count_loss_for_interrupted(self, pilot_load: PilotLoad, why: str) -> None:
         """Count a loss for each multi-node unit that was stopped when a node died, since it may be the cause."""
@@ -230,7 +234,7 @@ class Reports:
                 self._lifecycle.finish(unit, State.FAILED, event.error)
             else:
                 unit.outcome = None
-                self._dispatch.unbind(unit)
+                self._lifecycle.run_again(unit)
         elif unit.state in STAGING_IN:
             self._working_set.move(unit, State.PENDING_EXECUTION)
             self._dispatch.pilot_loads[unit.pilot or ""].queue.add(unit)

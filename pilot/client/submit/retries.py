@@ -1,0 +1,45 @@
+"""Chooses the units that a retry runs again."""
+
+from pilot.client.connection.connection import Connection
+from pilot.client.connection.mirror import record_of
+from pilot.model import history
+from pilot.model.records import CLOSED, Need, Unit
+from pilot.model.states import State
+
+_AFTER_A_BAD_TRY = (State.SCHEDULING, State.FAILED, State.CANCELED)
+
+
+def retried_by_default(connection: Connection, ended: list[Unit]) -> set[str]:
+    """The uids of the failed units among `ended`, and of those that were cancelled because of one or by a close."""
+    named = {uid for unit in ended for uid in (unit.cause, *unit.spawners) if uid} - {CLOSED}
+    known = {uid: record_of(unit) for uid, unit in connection.units(named).items()}
+    # A cause counts if it has ever failed, even if it has been retried since. A cancelled one does not.
+    causes = {CLOSED} | {uid for uid, root in known.items() if _has_entered(root, (State.FAILED,))}
+    return {
+        unit.uid
+        for unit in ended
+        if (unit.state is State.FAILED or unit.cause in causes) and not _is_replaced(unit, known)
+    }
+
+
+def _is_replaced(unit: Unit, known: dict[str, Unit]) -> bool:
+    """Whether the try that submitted the unit ended badly. The next try submits its own, so this would run twice."""
+    if not unit.spawners or unit.cache_key is not None:  # The next try would join a cached unit.
+        return False
+    _, _, submitted = next(history.steps(unit.history))
+    return all(uid in known and _has_entered(known[uid], _AFTER_A_BAD_TRY, submitted - 1) for uid in unit.spawners)
+
+
+def _has_entered(unit: Unit, states: tuple[State, ...], after_entry: int = -1) -> bool:
+    return any(state in states for state, _, _ in history.steps(unit.history, after_entry))
+
+
+def dropped_inputs(connection: Connection, units: list[Unit]) -> list[Unit]:
+    """The other units whose results these need, directly or through one another, and that have been dropped."""
+    seen, found = {unit.uid for unit in units}, []
+    while needed := {uid for unit in units for uid, need in unit.parents if need is Need.RESULT} - seen:
+        seen |= needed
+        parents = map(record_of, connection.units(needed).values())
+        units = [parent for parent in parents if parent.outcome is not None and parent.outcome.dropped]
+        found += units
+    return found
