@@ -202,7 +202,7 @@ class Oracle:
             return  # another part of a unit that spans nodes
         require(last is None or order.attempt > last.attempt, "an attempt number was used again", order)
         for each in self.units.values():
-            overlaps = unit.uid in each.spawners and each.assignment is not None and each.assignment.orphaned
+            overlaps = each.spawners[:1] == (unit.uid,) and each.assignment is not None and each.assignment.orphaned
             require(not overlaps, "a unit was ordered while its last try's units still run", order, each)
         for uid, need in unit.parents:
             parent = self.units.get(uid)

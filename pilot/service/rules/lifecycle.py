@@ -50,9 +50,9 @@ class Lifecycle:
         """Queue a unit whose try has failed or been lost. It starts once the units of that try have ended."""
         self._dispatch.unbind(unit)
         if unit.uid in self.nesting.spawned:
-            self._dispatch.withdraw(unit)
             self._end_orphans(unit, "must start again", runs_again=True)
-            self.resume_spawners((unit.uid,))
+            if self.nesting.has_orphans(unit):
+                self._dispatch.withdraw(unit)
 
     def orphan(self, unit: Unit, reason: str) -> None:
         """Cancel a unit because the try that submitted it is over."""
