@@ -9,6 +9,7 @@ from types import CodeType, FunctionType
 from typing import NamedTuple
 
 _LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_ATTR")
+_OPERANDS = ("LOAD_CONST", "LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL")
 
 
 class Names(NamedTuple):
@@ -38,6 +39,22 @@ def names_in(code: CodeType) -> Names:
             for names, more in zip(found, names_in(constant), strict=True):
                 names.update(more)
     return Names(*(tuple(sorted(names)) for names in found))
+
+
+@lru_cache(maxsize=1 << 14)
+def used_whole(code: CodeType) -> frozenset[str]:
+    """The variables and attributes that are used in any other way than `d[key]`, `d.get(...)` or `key in d`."""
+    found: set[str] = set()
+    steps = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    for index, step in enumerate(steps):
+        if "LOAD_" in step.opname and step.opname not in ("LOAD_CONST", "LOAD_CLOSURE"):
+            first, second = steps[index + 1], steps[min(index + 2, len(steps) - 1)]
+            indexed = first.opname in _OPERANDS and second.opname == "BINARY_SUBSCR"
+            asked = first.opname in ("LOAD_METHOD", "LOAD_ATTR") and first.argval == "get"
+            several = isinstance(step.argval, tuple)  # later versions of Python load two variables at once
+            if several or not (indexed or asked or first.opname == "CONTAINS_OP"):
+                found.update(step.argval if several else [step.argval])
+    return frozenset(found.union(*(used_whole(each) for each in code.co_consts if isinstance(each, CodeType))))
 
 
 def absolute_names(imports: Iterable[str], package: str | None) -> Iterator[str]:

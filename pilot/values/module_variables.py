@@ -8,6 +8,7 @@ import io
 import pickle
 import sys
 from collections.abc import Collection, Iterable
+from functools import lru_cache
 from importlib import import_module
 from types import CodeType
 from typing import Any
@@ -15,7 +16,7 @@ from typing import Any
 from pilot.model.errors import PilotException
 
 from .packed import Path, Variable
-from .picklers import VariablePickler
+from .picklers import VariablePickler, is_singledispatch
 from .snapshot import SnapshotLoader
 
 # A variable that its module computes with one of these describes the machine or the process, not the work.
@@ -36,7 +37,7 @@ class VariableFollower:
 
     def __init__(self, own_environment: Collection[str]) -> None:
         """`own_environment` names the environment variables that Pilot sets for this worker."""
-        self._machine_words = _MACHINE_WORDS.union(own_environment)
+        self._own_environment = frozenset(own_environment)
         self._followed: dict[Path, bytes] = {}
 
     def follow(self, variables: Iterable[Variable]) -> None:
@@ -70,15 +71,15 @@ class VariableFollower:
         for owner, path in zip(owners, paths, strict=True):
             if path is not paths[0] or value is not own:
                 setattr(owner, str(path[-1]), value)
+            if path[-4:-2] == ("register", "__closure__") and is_singledispatch(dispatcher := _owner(path[:-3])):
+                vars(dispatcher)["_clear_cache"]()  # it remembers what the earlier registry gave
 
     def _describes_machine(self, paths: list[Path], own: object) -> bool:
         if own is _UNSET or isinstance(own, dict | list | set | argparse.Namespace) or dataclasses.is_dataclass(own):
             return False  # such a value holds settings of the work too
         loaders = (getattr(getattr(each, "__spec__", None), "loader", None) for each in list(sys.modules.values()))
-        found: set[str] = set()
-        # A module moves to the end of `sys.modules` once it has run, so those that it imports come before it.
-        for loader in (each for each in loaders if isinstance(each, SnapshotLoader)):
-            _add_machine_variables(ast.parse(loader.text).body, self._machine_words, found)
+        texts = tuple(each.text for each in loaders if isinstance(each, SnapshotLoader))
+        found = machine_variables(texts, self._own_environment)
         return any(len(path) == 2 and path[1] in found for path in paths)
 
 
@@ -97,6 +98,19 @@ def _owner(path: Path) -> Any:
             "it was imported, reload the module or start the script again"
         ) from None
     return owner
+
+
+@lru_cache(maxsize=8)
+def machine_variables(sources: tuple[bytes, ...], environment: frozenset[str]) -> frozenset[str]:
+    """The names of the variables that describe the machine, in these modules, which are in the order of `sys.modules`.
+
+    A module moves to the end of that once it has run, so those that it imports come before it.
+    """
+    found: set[str] = set()
+    for text in sources:
+        with contextlib.suppress(SyntaxError):  # the file was edited after it was imported
+            _add_machine_variables(ast.parse(text).body, _MACHINE_WORDS | environment, found)
+    return frozenset(found)
 
 
 def _add_machine_variables(statements: list[ast.stmt], words: frozenset[str], found: set[str]) -> None:

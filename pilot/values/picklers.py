@@ -70,7 +70,7 @@ class ResultPickler(ReleasedPickler):
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         if kind is FunctionType:
-            if value.__code__ is _SINGLE_DISPATCH and not is_importable(value):  # Its cache holds weak references.
+            if is_singledispatch(value) and not is_importable(value):  # Its cache holds weak references.
                 return functools.singledispatch, (value.__wrapped__,), dict(value.registry), None, None, _register_all
             return self._function(value)
         if kind is NewType and not is_importable(value):
@@ -82,9 +82,9 @@ class ResultPickler(ReleasedPickler):
         if issubclass(kind, BaseException):
             return reduce_exception(value)
         if kind is _LruCache and not is_importable(value):
-            return _lru_cache, (value.__wrapped__, value.cache_parameters())
+            return _lru_cache, (value.__wrapped__, value.cache_parameters()), wrapper_attributes(value) or None
         # A copy of the process-wide generator would give every worker the same draws.
-        if (module := _SHARED_GENERATORS.get(kind.__name__)) in sys.modules and value is _shared_generator(module):
+        if (module := shared_generator_name(value)) is not None:
             return _shared_generator, (module,)
         return NotImplemented
 
@@ -181,8 +181,12 @@ def mentions(function: FunctionType) -> References:
     """The names in a function's code and the modules that it imports."""
     names, module = names_in(function.__code__), function.__globals__.get("__name__", "")
     found = {("", name) for name in names.attributes} | {(name, "") for name in imports_of(function)}
-    if not {"globals", "eval", "exec"}.isdisjoint(names.globals) and (module == SCRIPT or is_own(module)):
-        found.add((module, ""))
+    computes_names = not {"globals", "eval", "exec"}.isdisjoint(names.globals)
+    computes_names |= not {"__globals__", "f_globals"}.isdisjoint(names.attributes)
+    if computes_names and (module == SCRIPT or is_own(module)):
+        found |= {(module, ""), ("", "globals")}
+    if "sys" in names.globals and "modules" in names.attributes:  # it may take any module, as `import_module` does
+        found |= {("", "import_module"), *([(module, "")] if "__name__" in names.globals else [])}
     return found
 
 
@@ -205,6 +209,28 @@ def is_importable(thing: Any) -> bool:
     for name in getattr(thing, "__qualname__", "?").split("."):
         found = getattr(found, name, None)
     return found is thing
+
+
+def wrapper_attributes(wrapper: object) -> dict[str, Any]:
+    """What the user has set on a task or another wrapper of a function. Other libraries' wrappers give none."""
+    module, found = type(wrapper).__module__, dict(getattr(wrapper, "__dict__", {}))
+    if "__wrapped__" not in found:
+        return {}
+    if module.startswith("pilot."):
+        return {name: each for name, each in found.items() if name[0] != "_" and name not in ("function", "options")}
+    if module != "functools" and not is_own(module):
+        return {}
+    return {name: each for name, each in found.items() if not name.startswith("__") and name != "cache_parameters"}
+
+
+def shared_generator_name(value: object) -> str | None:
+    """The module whose process-wide random generator this is, if it is one."""
+    module = _SHARED_GENERATORS.get(type(value).__name__, "")
+    return module if module in sys.modules and value is _shared_generator(module) else None
+
+
+def is_singledispatch(value: object) -> bool:
+    return isinstance(value, FunctionType) and value.__code__ is _SINGLE_DISPATCH
 
 
 def _lru_cache(function: FunctionType, parameters: dict[str, Any]) -> object:

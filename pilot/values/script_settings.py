@@ -78,6 +78,13 @@ def capture(argv: list[str], private: bytes | None) -> ScriptSettings:
     )
 
 
+def affecting_results() -> dict[str, object]:
+    """The settings that can change a call's outcome whatever its code says, where they are not Python's defaults."""
+    raising = sorted(name for name, action in _float_errors().items() if action == "raise")
+    found = {"optimize": sys.flags.optimize, "decimal": _decimal(), "float_errors": raising}
+    return {name: value for name, value in found.items() if value}
+
+
 def own_path() -> tuple[list[bytes], list[bytes]]:
     """The user's folders in `sys.path`, before and after the standard library. The other side has its own libraries."""
     before: list[bytes] = []

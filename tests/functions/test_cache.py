@@ -72,7 +72,8 @@ def test_what_counts_as_the_same_work(url, manager, tmp_path, monkeypatch):
     plain = draw.with_options(cache=False)
     assert draw.distribute_and_wait(plain.distribute()) != draw.distribute_and_wait(plain.distribute())
     named = draw.with_options(cache=salt)
-    assert named.distribute_and_wait(1) == named.distribute_and_wait(2) != first.result()
+    with pytest.warns(UserWarning, match="different arguments have cache="):
+        assert named.distribute_and_wait(1) == named.distribute_and_wait(2) != first.result()
 
     failing = task(lambda: (salt, Path("needed").read_text()), cache=True)
     assert failing.distribute().wait() == "Failed"
@@ -207,7 +208,7 @@ KEYS = """
         "imported": importing,
         "imported in turn": importing_what_imports,
         "handed on": lambda: getattr(beside, "outer")(),
-        "untouched": (lambda x: x in {"a", "b", "c"}, Colour.RED, numpy.sum, beside.same, dict.fromkeys({"x", "y"})),
+        "untouched": (lambda x: x in {"a", "b", "c"}, Colour.RED, numpy.sum, beside.same, {"x", "y"}),
     }
     for name, case in cases.items():
         print(name, fingerprint(case, str).hex())

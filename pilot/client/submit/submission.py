@@ -14,7 +14,9 @@ from pilot.client.describe.descriptions import ComputeUnitDescription
 from pilot.model.errors import BadParameter
 from pilot.model.features import Feature
 from pilot.model.records import Need, Unit, Value, profile_of
+from pilot.model.states import FINAL
 from pilot.model.work import Work, decode_work, settings_of
+from pilot.values.packed import read_packed
 
 from .cache.keys import CacheKeys, unique
 from .cache.lookup import attach_outcomes
@@ -61,7 +63,7 @@ class Drafter:
         if self._function is not None:
             work, inputs = self._call(self._function, drafts, args, kwargs)
         if keys is not None:
-            key = keys.key((args, dict(kwargs)), inputs)
+            key = keys.key(args, kwargs, inputs, self._packed)
             uid = uid or keys.uid(key)
             drafts.before_sending = attach_outcomes
         if uid is not None:
@@ -70,7 +72,16 @@ class Drafter:
         if self._packed is not None and len(self._packed.blobs) > 1:
             unit.profile = _with_snapshot(unit.profile)
         unit.cache_key = key
+        if keys is not None and keys.may_run_other_code and not self._is_met(unit, drafts):
+            unit.cache_key = unique()
         drafts.units.append(unit)
+
+    def _is_met(self, unit: Unit, drafts: Drafts) -> bool:
+        """Whether an earlier outcome or an earlier run's unfinished unit stands in for a unit, so it will not run."""
+        attach_outcomes(self._connection.store, alone := Drafts([unit], drafts.blobs))
+        drafts.refresh += alone.refresh
+        earlier = self._connection.lookup(unit.uid)
+        return unit.cached or (earlier is not None and earlier.state not in FINAL and not alone.refresh)
 
     def _call(
         self, function: Callable[..., Any], drafts: Drafts, args: tuple[Any, ...], kwargs: Mapping[str, Any]
@@ -125,8 +136,9 @@ def draft_retries(connection: Connection, units: list[Unit], changes: Mapping[st
     units = [*units, *dropped_inputs(connection, units)]
     drafts = Drafts()
     # A unit's key matches nothing until the loop below has worked out the new one.
-    renewed = {unit.uid: unique() for unit in units if unit.cache_key}
+    renewed = {unit.uid: unique() for unit in units}
     mended: dict[Value, Value] = {}
+    from_disk: set[Value] = set()  # Functions in the first release's form import whatever the files hold then.
     for record in sorted(units, key=lambda each: each.order):
         work = decode_work(connection.read(record, record.work))
         replaced, changed = (changes, checked) if record.uid in asked_for else ({}, {})
@@ -137,6 +149,7 @@ def draft_retries(connection: Connection, units: list[Unit], changes: Mapping[st
         stored = work.function
         if stored is not None and stored not in mended:
             mended[stored] = with_present_code(stored, partial(connection.read, record), drafts.blobs)
+            from_disk.update([stored] if read_packed(connection.read(record, stored)).settings is None else [])
         work = Work(template.settings, stored and mended[stored], work.call)
         drafts.units.append(unit := template.unit(record.uid, record.manager, work, drafts.blobs, inputs))
         if Feature.CODE_SNAPSHOTS in record.needs.requires:
@@ -144,8 +157,9 @@ def draft_retries(connection: Connection, units: list[Unit], changes: Mapping[st
         if record.cache_key is not None:
             keys = CacheKeys(connection, record.manager, template, renewed=renewed)
             # The key of edited code cannot be worked out without loading it, and the old key must not name its outcome.
-            key = record.cache_key if work.function == stored else unique()
+            same = work.function == stored and stored not in from_disk
+            key = record.cache_key if same or isinstance(template.chosen["cache"], str) else unique()
             unit.cache_key = renewed[record.uid] = keys.renew(key, inputs)
-        elif replaced or work.function != stored:
-            renewed[record.uid] = unique()
+        elif not replaced and work.function == stored and stored not in from_disk:
+            del renewed[record.uid]
     return drafts

@@ -6,6 +6,7 @@ A key has two halves: the call's, and that of all the rest, which a retry can wo
 import hashlib
 import itertools
 import os
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -15,19 +16,36 @@ from msgspec.msgpack import encode
 
 from pilot.client.connection.connection import Connection
 from pilot.client.describe.directives import UnitFile
+from pilot.client.submit.code.packer import PackedFunction
 from pilot.client.submit.drafts import Template
 from pilot.client.submit.function_packing import body_of, name_of
-from pilot.model.states import Action
+from pilot.model.states import UNFINISHED, Action
 from pilot.staging.digests import path_digest
 from pilot.staging.local import SHARED_AREA, Item, locate
-from pilot.values.packed import python_version
 
+from .call_digest import CallDigest
 from .fingerprint import fingerprint
 
 _COUNTED = ("executable", "arguments", "command", "kernel", "environment", "expand", "pre_exec", "post_exec")
 _FILES = ("stdin", "stdout", "stderr", "cleanup")
 _HALF = 24
-_submitted: WeakKeyDictionary[Connection, defaultdict[str, Iterator[int]]] = WeakKeyDictionary()
+
+
+class _Run:
+    """What one process has submitted to a Session."""
+
+    def __init__(self, connection: Connection) -> None:
+        self.turns: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)  # by key
+        self.work_by_text: dict[str, bytes | None] = {}  # the first work under each text key; None after a warning
+        # The service keeps an unfinished unit and its parents as they are, even if a retry has made them other work.
+        connection.mirror.fold()
+        records = connection.store.records
+        kept = list(records.units(state=[str(state) for state in UNFINISHED]))
+        kept += records.units_named({uid for unit in kept for uid, _ in unit.parents})
+        self.kept_keys = {unit.uid: unit.cache_key for unit in kept if unit.cache_key}
+
+
+_runs: WeakKeyDictionary[Connection, _Run] = WeakKeyDictionary()
 
 
 def unique() -> str:
@@ -48,11 +66,13 @@ class CacheKeys:
     ) -> None:
         self._connection, self._manager, self._template, chosen = connection, manager, template, template.chosen
         self._renewed, self._given = renewed or {}, isinstance(chosen["cache"], str)
+        self._function = function
+        self._call: CallDigest | None = None
         if self._given:
             code: object = function and name_of(function)
             rest: object = chosen["cache"], chosen.get("executable") or chosen.get("kernel")
         else:
-            code = None if function is None else (python_version(), body_of(function)[0])
+            code = None
             rest = (
                 {name: chosen[name] for name in (*_COUNTED, *_FILES) if name in chosen},
                 self._path(chosen["cwd"]) if "cwd" in chosen else None,
@@ -63,9 +83,41 @@ class CacheKeys:
             )
         self._code, self._rest = fingerprint(code, self._key_of), fingerprint(rest, self._key_of)
 
-    def key(self, arguments: object, inputs: Iterable[str]) -> str:
-        """`inputs` are the units among the arguments."""
-        return self.renew(_half(self._code + (b"" if self._given else fingerprint(arguments, self._key_of))), inputs)
+    def key(
+        self, args: tuple[Any, ...], kwargs: Mapping[str, Any], inputs: Iterable[str], packed: PackedFunction | None
+    ) -> str:
+        """`inputs` are the units among the arguments, and `packed` is the function as the unit will have it."""
+        if self._given:
+            self._warn_if_shared(key := self.renew(_half(self._code), inputs), args, kwargs)
+            return key
+        if packed is None:
+            return self.renew(_half(self._code + fingerprint((args, dict(kwargs)), self._key_of)), inputs)
+        if self._call is None or self._call.packed is not packed:
+            environment = self._template.chosen.get("environment", ())
+            self._call = CallDigest(body_of(self._function)[0], packed, self._key_of, environment)
+        return self.renew(_half(self._call.of(args, kwargs)), inputs)
+
+    @property
+    def may_run_other_code(self) -> bool:
+        """Whether the latest call takes modules or settings from its pilot's host, which need not be its key's."""
+        return self._call is not None and self._call.packed.released and not self._call.self_contained
+
+    @property
+    def _run(self) -> _Run:
+        return _runs.get(self._connection) or _runs.setdefault(self._connection, _Run(self._connection))
+
+    def _warn_if_shared(self, key: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        chosen, seen = self._template.chosen, self._run.work_by_text
+        if seen.get(key, b"") is None:
+            return
+        given = args, sorted(kwargs.items()), chosen.get("command"), chosen.get("arguments")
+        if seen.setdefault(key, work := fingerprint(given, self._key_of)) != work:
+            seen[key] = None
+            warnings.warn(
+                f"Units with different arguments have cache={chosen['cache']!r}, so they all get the first one's "
+                "outcome: the text replaces the arguments in the key. Use cache=True, or put them into the text.",
+                stacklevel=1,
+            )
 
     def renew(self, key: str, inputs: Iterable[str]) -> str:
         """The key for the same call as `key` has, with this template, and with files and parents as they are now."""
@@ -74,8 +126,10 @@ class CacheKeys:
 
     def uid(self, key: str) -> str:
         """The same for the n-th such unit of every run of a script, so that a resumed run meets its earlier units."""
-        turn = next(_submitted.setdefault(self._connection, defaultdict(itertools.count))[key])
-        return f"unit.{hashlib.blake2b(f'{self._manager} {key} {turn}'.encode(), digest_size=10).hexdigest()}"
+        run = self._run
+        names = (f"{self._manager} {key} {turn}".encode() for turn in run.turns[key])
+        uids = (f"unit.{hashlib.blake2b(name, digest_size=10).hexdigest()}" for name in names)
+        return next(uid for uid in uids if run.kept_keys.get(uid, key) == key)
 
     def _key_of(self, uid: str) -> str:
         """A unit without `cache` may do something else each time, so it equals only itself, until a retry alters it."""

@@ -23,7 +23,16 @@ from pilot.values import pickling
 from pilot.values.code_names import names_in
 from pilot.values.own_modules import is_own, members
 from pilot.values.packed import Path, Variable
-from pilot.values.picklers import SCRIPT, References, VariablePickler, definition_name, is_importable, mentions
+from pilot.values.picklers import (
+    SCRIPT,
+    References,
+    VariablePickler,
+    definition_name,
+    is_importable,
+    is_singledispatch,
+    mentions,
+    wrapper_attributes,
+)
 
 MOST_VARIABLE_BYTES = 16 << 20
 # Code that mentions one of these may take any variable of a module that it holds.
@@ -53,14 +62,15 @@ class ModuleState:
     def __init__(self, references: References) -> None:
         self.references = set(references)
         self.classes: list[type] = []
+        self.left_behind: set[str] = set()  # modules with a variable that cannot be sent, other than a lock
         self._variables: dict[int, Variable] = {}  # by the id of the value
         self._mutable: list[tuple[object, bytes]] = []
         self._mappings: dict[int, tuple[Any, list[object]]] = {}  # By owner: a live view of its values, and a copy.
         self._attributes: list[tuple[object, str, object]] = []
         self._visited: dict[int, object] = {}
-        done: References = set()
-        while pending := sorted(self._wanted() - done):
-            done.update(pending)
+        self.reached: References = set()  # the variables that were looked for
+        while pending := sorted(self._wanted() - self.reached):
+            self.reached.update(pending)
             for module, name in pending:
                 self._watch(sys.modules[module], variables := members(module))
                 if name in variables:
@@ -112,6 +122,14 @@ class ModuleState:
         elif (wrapped := getattr(value, "__wrapped__", None)) is not None:
             self._visit((*path, "__wrapped__"), wrapped, name)
             self._refer_to_code_in(value)
+            self.references.update(filter(None, [definition_name(type(value))]))
+            self._watch(value, getattr(value, "__dict__", {}))
+            for key, attribute in wrapper_attributes(value).items():
+                self._visit((*path, key), attribute, name)
+            if is_singledispatch(value):
+                position = value.register.__code__.co_freevars.index("registry")
+                registry = value.register.__closure__[position].cell_contents
+                self._add((*path, "register", "__closure__", position, "cell_contents"), registry)
 
     def _visit_class(self, path: Path, kind: type, name: tuple[str, str]) -> None:
         self.classes.append(kind)
@@ -177,12 +195,14 @@ class ModuleState:
             return
         if _left_behind.get(path) == id(value):
             self._refer_to_code_in(value)
+            self.left_behind.add(str(path[0]))
             return
         try:
             pickled, references = _pickled(value)
         except Exception as error:
             _leave_behind(path, value, error)
             self._refer_to_code_in(value)
+            self.left_behind.update([] if type(value).__module__ in ("_thread", "threading") else [str(path[0])])
             return
         self._variables[key] = [path], pickled
         self.references |= references

@@ -38,6 +38,8 @@ class PackedFunction(NamedTuple):
     blob: Blob
     blobs: dict[Blob, bytes]  # its own, and its snapshot's if it has one
     covers: References  # what arguments may refer to
+    state: ModuleState
+    snapshot: bytes | None  # encoded
     released: bool = False  # it is in the first release's form, and so must the arguments be
 
 
@@ -103,13 +105,13 @@ class _Packer:
                 lineage = replace(lineage, script=f"{lineage.script}.{snapshot[0].key if snapshot else ''}")
             if settings is None:
                 blob = content_blob(data := pickling.pack(sent, lineage))
-                return PackedFunction(blob, {blob: data}, set(), released=True)
+                return PackedFunction(blob, {blob: data}, set(), reached.state, snapshot and snapshot[1], released=True)
             variables, name = reached.state.variables, snapshot and snapshot[0]
             data = encode(
                 packed.Packed(packed.python_version(), [], memoryview(pickled), lineage, settings, variables, name)
             )
             blobs = dict([(blob := content_blob(data), data), *([snapshot] if snapshot else [])])
-            result = PackedFunction(blob, blobs, reached.state.references)
+            result = PackedFunction(blob, blobs, reached.state.references, reached.state, snapshot and snapshot[1])
             self._note_classes(reached.state)
             script_names = [name for module, name in result.covers if module == SCRIPT]
             bindings = Bindings(plain if sent is plain else function, script_names)

@@ -28,14 +28,14 @@ def pickle_function(function: object, references: References, state_of: Callable
         pickler.dump(function)
         while True:
             state = state_of(pickler.references)
-            if not (names := _script_names(state.references, script) - written):
+            if not (names := script_names(state.references, script) - written):
                 pickler.dump(None)
                 return file.getvalue()
             written |= names
             pickler.dump({name: value for name, value in list(script.items()) if name in names})
 
 
-def _script_names(references: References, script: dict[str, Any]) -> set[str]:
+def script_names(references: References, script: dict[str, Any]) -> set[str]:
     names = {name.partition(".")[0] for module, name in references if module == SCRIPT}
     if "" in names:  # a function of the script may take any variable by a computed name
         names.update(name for name, value in list(script.items()) if not name.startswith("_") and _can_travel(value))
