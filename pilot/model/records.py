@@ -159,6 +159,7 @@ class Unit(Struct, array_like=True, omit_defaults=True, gc=False):
     sandbox: str | None = None  # of the unit that a cached outcome came from
     # These units have submitted it, and it is cancelled once the tries of all of them have ended badly.
     spawners: tuple[str, ...] = ()
+    arguments: str | None = None  # The client writes this: a function's arguments as short text, for tables.
 
     @property
     def needs(self) -> Profile:

@@ -39,7 +39,8 @@ def show(
     ]
     reason, *more = (row["reason"] or "").splitlines() or [""]
     fields = {"Name": row["name"], "Uid": row["uid"], "State": row["state"], "Reason": reason}
-    fields |= {"Command": row["command"] or "a Python function", "Values": _values(row["metadata"]), "Folder": folder}
+    fields |= {"Command": row["command"] or "a Python function", "Arguments": row["arguments"]}
+    fields |= {"Values": _values(row["metadata"]), "Folder": folder}
     fields |= {"Exit code": row["exit_code"], "Time": duration(row["duration"]), "Needs": ", ".join(needs)}
     print_fields(fields | {"Used": ", ".join(filter(None, used))})
     _print_block("Reason, in full", more)

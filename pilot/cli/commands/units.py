@@ -36,13 +36,14 @@ def units(
     cells = [
         (
             *(("", row["name"]) if by_name else (row["uid"], row["name"])),
+            row["arguments"],
             row["state"],
             duration(row["duration"]),
             row["reason"],
         )
         for row in rows
     ]
-    print_table(("UID", "NAME", "STATE", "TIME", "REASON"), cells)
+    print_table(("UID", "NAME", "ARGUMENTS", "STATE", "TIME", "REASON"), cells)
     if not rows:
         say(f"{name} has no {'such ' * bool(wanted or search)}units.")
     elif total > len(rows):

@@ -18,6 +18,7 @@ from pilot.model.states import FINAL
 from pilot.model.work import Work, decode_work, settings_of
 from pilot.values.packed import read_packed
 
+from .argument_text import argument_text
 from .cache.keys import CacheKeys, unique
 from .cache.lookup import attach_outcomes
 from .code.mending import with_present_code
@@ -71,7 +72,7 @@ class Drafter:
         unit = template.unit(uid or connection.new_unit_uid(), self._manager, work, drafts.blobs, inputs)
         if self._packed is not None and len(self._packed.blobs) > 1:
             unit.profile = _with_snapshot(unit.profile)
-        unit.cache_key = key
+        unit.cache_key, unit.arguments = key, argument_text(args, kwargs) if work.call else None
         if keys is not None and keys.may_run_other_code and not self._is_met(unit, drafts):
             unit.cache_key = unique()
         drafts.units.append(unit)
@@ -152,6 +153,7 @@ def draft_retries(connection: Connection, units: list[Unit], changes: Mapping[st
             from_disk.update([stored] if read_packed(connection.read(record, stored)).settings is None else [])
         work = Work(template.settings, stored and mended[stored], work.call)
         drafts.units.append(unit := template.unit(record.uid, record.manager, work, drafts.blobs, inputs))
+        unit.arguments = record.arguments
         if Feature.CODE_SNAPSHOTS in record.needs.requires:
             unit.profile = _with_snapshot(unit.profile)
         if record.cache_key is not None:

@@ -35,6 +35,7 @@ def pilot_html(pilot: Pilot) -> str:
 def unit_html(unit: Unit, reason: str | None) -> str:
     facts = {
         "Name": unit.name,
+        "Arguments": unit.arguments,
         "State": unit.state,
         "Reason": reason,
         "Exit code": unit.outcome and unit.outcome.exit_code,

@@ -53,13 +53,14 @@ class SessionRow(TypedDict):
 
 
 class UnitRow(UnitCosts):
-    """A unit. `command` is None for a function, and `duration` is that of the latest try."""
+    """A unit. A function has its `arguments` as short text, and no `command`. `duration` is that of the latest try."""
 
     uid: str
     name: str | None
     state: str
     reason: str | None
     command: str | None
+    arguments: str | None
     manager_id: str
     pilot_id: str | None
     exit_code: int | None
@@ -142,6 +143,7 @@ def unit_rows(store: SessionStore, units: list[Unit], wording: Wording) -> list[
             "state": str(unit.state),
             "reason": reason(unit),
             "command": _command(store, unit),
+            "arguments": unit.arguments,
             "manager_id": unit.manager,
             "pilot_id": unit.pilot,
             "exit_code": unit.outcome.exit_code if unit.outcome else None,

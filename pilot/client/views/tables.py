@@ -40,6 +40,8 @@ def flat_record(unit: Unit, reason: str | None, result: Callable[[], object] | N
     metadata = json.loads(unit.metadata) if unit.metadata else {}
     for name, value in _flattened(metadata if isinstance(metadata, dict) else {"metadata": metadata}).items():
         row[f"metadata.{name}" if name in row else name] = value
+    if unit.arguments is not None:  # A metadata key of this name keeps its column.
+        row["call.arguments" if "arguments" in row else "arguments"] = unit.arguments
     return row
 
 
