@@ -2,6 +2,7 @@
 
 from .client.api.handles import ComputePilot, ComputeUnit
 from .client.api.session import PilotManager, Session, UnitManager, list_sessions
+from .client.api.starting import start
 from .client.describe.descriptions import ComputePilotDescription, ComputeUnitDescription
 from .client.describe.hints import PilotFields, UnitFields, UnitOptions
 from .client.describe.quantities import timeout_seconds
@@ -129,6 +130,7 @@ __all__ = [
     "set_nesting_limit",
     "shell",
     "spawn",
+    "start",
     "task",
     "timeout_seconds",
 ]

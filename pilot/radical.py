@@ -5,14 +5,15 @@ import os
 import shlex
 import sys
 from types import ModuleType
-from typing import Any, Self
+from typing import Any, Self, Unpack
 from urllib.parse import unquote, urlsplit
 
 from pydantic import field_validator
 
 from pilot.client.api.session import reconnect_at
+from pilot.client.api.starting import start_with
 from pilot.client.connection.addresses import resolve_address
-from pilot.client.describe.hints import Uid
+from pilot.client.describe.hints import PilotOptions, Uid
 
 from . import __version__, api
 from .api import *  # noqa: F403
@@ -122,11 +123,12 @@ class Session(api.Session):  # type: ignore[no-redef]
         uid: Uid | None = None,
         name: str | None = None,
         resume: bool = False,
+        echo: bool = False,
     ) -> None:
         url = _url(database_url)
         if isinstance(name, str) and name and uid is None and not resume:
             _delete_if_closed(resolve_address(url, database_name), name)
-        super().__init__(url, database_name, uid, name or None, resume)
+        super().__init__(url, database_name, uid, name or None, resume, echo)
 
     def close(self, cleanup: bool | None = None, terminate: bool | None = None, delete: bool | None = None) -> None:
         """Like `pilot.Session.close`, but `cleanup` implies `terminate`, and `delete` is the older word for both."""
@@ -145,6 +147,20 @@ class Overview(api.Overview):  # type: ignore[no-redef]
 def list_sessions(database_url: str | None = None, database_name: str | None = None) -> list[str]:  # type: ignore[no-redef]
     """Return the uids of a store's Sessions, oldest first. The store defaults to `$RADICAL_PILOT_DBURL`."""
     return api.list_sessions(_url(database_url), database_name)
+
+
+def start(  # type: ignore[no-redef]
+    name: str | None = None,
+    *,
+    database_url: str | None = None,
+    scheduler: str | type[api.Scheduler] | None = None,
+    max_pilots: int | None = None,
+    echo: bool = False,
+    **pilot_fields: Unpack[PilotOptions],
+) -> api.UnitManager:
+    """Like `pilot.start`, but with this module's Session, managers and pilot description."""
+    description = ComputePilotDescription(**pilot_fields)
+    return start_with(Session, name, _url(database_url), scheduler, max_pilots, echo, description)
 
 
 def _url(given: str | None) -> str | None:

@@ -9,6 +9,7 @@ from concurrent.futures import CancelledError, Future
 from typing import Any, TypeVar, Unpack, overload
 
 from pilot.client.api.base_manager import open_connection
+from pilot.client.api.echo import echo_of
 from pilot.client.api.futures import listen
 from pilot.client.api.handles import ComputeUnit
 from pilot.client.api.session import PilotManager, Session, UnitManager, new_private_session, state_of
@@ -77,7 +78,7 @@ class Executor(concurrent.futures.Executor):
 
     `Executor(manager)` submits to that UnitManager. `Executor(cores=8)`, or any other ComputePilotDescription fields,
     starts a pilot and a Session of its own; `max_workers` means `cores`. `Executor()` submits where tasks do.
-    `options` are ComputeUnitDescription fields for every call.
+    `options` are ComputeUnitDescription fields for every call. With `echo`, what the calls print appears here.
     """
 
     def __init__(
@@ -86,6 +87,7 @@ class Executor(concurrent.futures.Executor):
         *,
         max_workers: int | None = None,
         options: UnitOptions | UntypedFields | None = None,
+        echo: bool = False,
         **pilot_fields: Unpack[PilotFields],
     ) -> None:
         if isinstance(manager, int):  # Other executors take max_workers in this position.
@@ -102,6 +104,9 @@ class Executor(concurrent.futures.Executor):
         self._connection, self._manager = (
             default_target() if manager is None else (open_connection(manager), manager.uid)
         )
+        self._echo = echo_of(self._connection) if echo else None
+        if self._echo is not None and self._session is not None:
+            self._echo.follow_all()
         self._pending: dict[UnitFuture[Any], None] = {}
         self._lock, self._shut_down = threading.RLock(), False
 
@@ -200,6 +205,8 @@ class Executor(concurrent.futures.Executor):
             if self._shut_down:
                 raise ShutDown("This Executor has been shut down, and takes no new calls.")
             for drafts in Drafter(self._connection, self._manager, template, fn).parts(calls, kwargs):
+                if self._echo is not None:
+                    self._echo.follow(drafts.units)
                 for unit in self._connection.submit_later(drafts):
                     futures.append(UnitFuture(self, unit))
                     self._pending[futures[-1]] = None

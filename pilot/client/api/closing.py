@@ -65,6 +65,18 @@ def interrupt(connection: Connection) -> None:
         )
 
 
+def print_unfinished(connection: Connection, in_python: bool) -> None:
+    """Print how many units go on, if any do, and how to cancel them."""
+    counts = connection.mirror.unit_counts()
+    if left := sum(count for state, count in counts.items() if state not in FINAL):
+        running, command = counts[State.EXECUTING], _command(connection, "cancel")
+        _say(
+            connection,
+            f"{left} {'unit goes' if left == 1 else 'units go'} on ({running} running, {left - running} waiting). "
+            f"To cancel: {'unit.cancel(), manager.cancel_units(), or in a terminal ' * in_python}{command}",
+        )
+
+
 def print_failures(connection: Connection) -> None:
     """Print how many units have failed, with the most common causes."""
     counts = connection.mirror.unit_counts()

@@ -38,8 +38,9 @@ from pilot.system.uids import new_uid
 from pilot.values import pickling, worker_state
 from pilot.values.scope import scope
 
-from . import closing, unit_waits
+from . import closing, prompts, unit_waits
 from .base_manager import BaseManager, create_manager
+from .echo import echo_of
 from .handles import ComputeUnit
 from .pilot_manager import BasePilotManager
 from .session_state import SessionState
@@ -107,6 +108,16 @@ class UnitManager(BaseUnitManager):
             raise DoesNotExist(f"{uid} is not a UnitManager.")
         return _existing_manager(cls, session, uid)
 
+    def __enter__(self) -> Self:
+        """A `with` block on a manager, as `start` returns it, is one on its Session."""
+        self.session.__enter__()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self.session.__exit__(kind, error, trace)
+
 
 class Session:
     """The managers, pilots and units that belong together. They are kept in a store, and outlive this process.
@@ -125,21 +136,26 @@ class Session:
         uid: Uid | None = None,
         name: str | None = None,
         resume: bool = False,
+        echo: bool = False,
     ) -> None:
         """Make a new Session, or open an existing one.
 
         `database_url` is "sqlite:///path", "mongodb://host/database" or "managed". It defaults to `$PILOT_DB_URL`,
         or else to a SQLite file in the state folder. `name` becomes the new Session's uid, and raises BadParameter if
         it is taken, unless `resume` is set to reopen that Session. `uid` reconnects, or raises DoesNotExist.
+        With `echo`, what units print appears in this process's terminal or cell.
         """
         uid = None if uid is None else uids_of([uid], "Session")[0]
         _check_identity(uid, name, bool(resume))
         self._open(SessionState(resolve_address(database_url, database_name), uid, name, bool(resume)), bool(resume))
+        if echo:
+            echo_of(self._connection).follow_all()
 
     def _open(self, state: SessionState, resume: bool = False, outermost: bool = False) -> None:
         self._state, self._connection, self._lock = state, state.connection, threading.RLock()
         if outermost:
             state.opener = None
+        prompts.after_each_interrupt(_print_unfinished)
         open_sessions.insert(0 if outermost else sys.maxsize, self)
         try:
             if resume and not state.is_new:
@@ -272,6 +288,7 @@ class Session:
                     again.close(cleanup=True)
 
     def __enter__(self) -> Self:
+        self._state.in_block = True
         return self
 
     def __exit__(
@@ -387,6 +404,11 @@ def _reduce_unit(unit: ComputeUnit) -> tuple[Any, ...]:
 
 # This is not `ComputeUnit.__reduce__`, because loading a unit needs the open Sessions, which handles do not know.
 copyreg.pickle(ComputeUnit, _reduce_unit)
+
+
+def _print_unfinished() -> None:
+    for session in list(open_sessions):
+        closing.print_unfinished(session._connection, in_python=True)
 
 
 def _existing_manager(kind: type[M], session: Session, uid: str) -> M:

@@ -51,6 +51,7 @@ class SessionState:
         self.reconnected = uid is not None and not resume
         self.takes_calls = not (self.reconnected and mirror.session.closed)  # Whether tasks may submit to it.
         self.opener: threading.Thread | None = threading.current_thread()  # This thread's tasks prefer it.
+        self.in_block = False  # Whether a `with` block will end it.
         self.resources = Resources()
         self.managers: dict[str, object] = {}  # This process's open handle of each manager, by uid.
         with mirror.changed:

@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Callable, Generator
 from datetime import datetime
-from typing import Any, Generic, cast
+from typing import Any, Generic, NoReturn, cast
 
 from msgspec.structs import astuple
 from typing_extensions import TypeVar
@@ -200,6 +200,8 @@ class ComputeUnit(Handle[Unit], Generic[T]):
         if self._record.state not in FINAL and self.wait(timeout=timeout) not in FINAL:
             raise TimeoutError(f"{label(self._record)} is still {self.state} after {timeout_seconds(timeout):g} s.")
         record, outcome = self._record, self._outcome
+        if (mirror := self._connection.mirror).observer is not None and not self._connection.closed:
+            mirror.flush_observer(record.entry)
         if record.state is not State.DONE:
             if outcome.error is not None and record.state is State.FAILED:
                 calls.raise_error(record, self._read(outcome.error), lambda: self.stderr)
@@ -213,6 +215,14 @@ class ComputeUnit(Handle[Unit], Generic[T]):
     def as_dict(self) -> dict[str, Any]:
         """Return its uid, name, state, reason, times, sandbox, pilot, exit code, tries and usage as a dict."""
         return self._summary("pilot_id", "exit_code", "cached", "attempts", "execution_locations", "usage")
+
+    @property
+    def _condition(self) -> NoReturn:
+        """`concurrent.futures.as_completed` and `wait` ask a future for this first."""
+        raise AttributeError(
+            "A unit is not a concurrent.futures.Future. Use manager.as_completed(units) or manager.wait_units(units), "
+            "with the manager that pilot.start() returns. Or submit through pilot.Executor, which gives futures."
+        )
 
     @property
     def _outcome(self) -> Outcome:

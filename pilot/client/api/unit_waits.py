@@ -78,6 +78,7 @@ def as_completed(connection: Connection, units: list[ComputeUnit]) -> Iterator[C
             connection.mirror.watch(unit, note)
         for _ in range(total):
             waits.wait_until(connection, lambda: bool(ended), None, stall)
+            connection.mirror.flush_observer(record_of(ended[0]).entry)
             yield ended.popleft()
     finally:
         for unit in list(pending.values()):

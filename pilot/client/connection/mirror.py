@@ -4,7 +4,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
@@ -21,6 +21,16 @@ from pilot.store.session_store import SessionStore
 from .callbacks import Callback, CallbackThread
 
 R = TypeVar("R", Unit, Pilot)
+
+
+class Observer(Protocol):
+    """Is told of every unit in the journal, whether or not it is tracked."""
+
+    def note(self, units: Iterable[Unit], position: int) -> None:
+        """These units have changed since the entry `position`. This runs under the mirror's lock."""
+
+    def flush(self) -> None:
+        """Act on all that has been noted. A wait calls this before it returns."""
 
 
 class Hooks:
@@ -79,6 +89,7 @@ class Mirror(Generic[U, P]):
         self._watched: dict[str, Tracked[Any]] = {}  # This keeps them alive for their callbacks and watchers.
         self.state_callbacks: dict[str | None, list[Callback]] = {}  # The key is a manager's uid.
         self.queue_callbacks: dict[str, list[tuple[Callback, Any]]] = {}  # Each is paired with its UnitManager.
+        self.observer: Observer | None = None
         self.catch_up()
 
     def require_same(self, session: Session | None) -> None:
@@ -126,6 +137,8 @@ class Mirror(Generic[U, P]):
             if pilot.uid not in self.pilots:
                 self.pilots[pilot.uid] = self._make_pilot(pilot)
             self._update(self.pilots[pilot.uid], pilot, entry.number)
+        if self.observer is not None:
+            self.observer.note(entry.units, self.position)
         find, callbacks = self.units.get, self.state_callbacks
         for unit in entry.units:
             if (tracked := find(unit.uid)) is None:
@@ -233,6 +246,15 @@ class Mirror(Generic[U, P]):
             called = self.hooks(subject).called
             if not called or called[-1][0] != value:
                 called.append((value, time.time()))
+
+    def flush_observer(self, entry: int = 0) -> None:
+        """Let the observer act on all changes up to now, and at least on those up to the journal entry `entry`."""
+        if self.observer is not None:
+            with self.changed:  # Without the lock, a unit may be seen as final while its entry is still being applied.
+                behind = self.position < entry
+            if behind:
+                self.catch_up()
+            self.observer.flush()
 
     def fold(self) -> None:
         """Make the records at least as new as the journal is now."""

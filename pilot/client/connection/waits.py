@@ -137,6 +137,7 @@ def wait_for_each(
 
 def await_callbacks(connection: Connection, timeout: float | None) -> None:
     """Wait until the callbacks posted so far have run. Inside a callback, do not wait."""
+    connection.mirror.flush_observer()
     callbacks = connection.mirror.callbacks
     with connection.mirror.changed:  # Without the lock, a change may be visible before its callbacks are posted.
         target = callbacks.posted

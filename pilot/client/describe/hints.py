@@ -42,8 +42,8 @@ UntypedFields: TypeAlias = Mapping[str, UnknownFieldOrBadValue]
 """Matches a `dict[str, Any]`, such as parsed JSON, but no dict literal, so that a literal's keys are still checked."""
 
 
-class PilotFields(TypedDict, total=False):
-    """The fields of a `ComputePilotDescription` as a dict. None selects a field's default."""
+class PilotOptions(TypedDict, total=False):
+    """The fields of a `ComputePilotDescription` that `start` takes. Its `name` is the Session's."""
 
     resource: str | None
     cores: int | None
@@ -57,13 +57,18 @@ class PilotFields(TypedDict, total=False):
     queue: Text | None
     project: Text | None
     batch_options: BatchOptions | None
-    name: Text | None
     tags: Texts | None
     sandbox: Path | None
     cleanup: bool | None
     python: Path | None
     pre_bootstrap: Texts | None
     access_schema: Literal["local", "ssh"] | None
+
+
+class PilotFields(PilotOptions, total=False):
+    """The fields of a `ComputePilotDescription` as a dict. None selects a field's default."""
+
+    name: Text | None
 
 
 class UnitOptions(TypedDict, total=False):

@@ -38,5 +38,9 @@ def tail(unit: Unit, stream: str, read: Callable[[Value], bytes], path_of: Calla
             size = file.seek(0, os.SEEK_END)
             file.seek(max(0, size - TAIL_BYTES))
             data = file.read(TAIL_BYTES)
-    mark = f"[... {size - len(data)} earlier bytes cut ...]\n" if size > len(data) else ""
-    return mark + data.decode(errors="replace")
+    return (cut_mark(size - len(data)) if size > len(data) else "") + data.decode(errors="replace")
+
+
+def cut_mark(size: int) -> str:
+    """The line that stands for this many bytes of output that cannot be shown."""
+    return f"[... {size} earlier bytes cut ...]\n"
