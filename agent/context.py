@@ -8,6 +8,7 @@ from functools import lru_cache
 from pilot.launchers.base import AgentTicket
 
 from .core.events import Event
+from .jobs import Jobs
 from .link.link import Link
 from .node.gpus import MASKS
 from .node.machine import Machine
@@ -27,7 +28,7 @@ _CODEC = sys.getfilesystemencoding(), sys.getfilesystemencodeerrors()  # Using t
 
 
 class AgentContext:
-    """Only the loop's thread may use it."""
+    """A job may read the settings here. All else is for the loop's thread."""
 
     def __init__(
         self,
@@ -41,7 +42,8 @@ class AgentContext:
         """`tell` gives an event to the core, which has handled it when the call returns."""
         self.ticket, self.ticket_path, self.machine = ticket, ticket_path, machine
         self.reactor, self.link, self.tell = reactor, link, tell
-        self.processes = Processes(reactor)
+        self.jobs, self.processes = Jobs(reactor), Processes(reactor)
+        self.on_shortage: Callable[[], None] = lambda: None  # Frees the processes and descriptors that are idle.
         self.sandboxes = SandboxPool(f"{ticket.root}/.spare.{link.uid}")
         self.hosts: tuple[str, ...] = ()  # The host names of all the pilot's nodes.
         # Another vendor's variable would renumber or hide the devices that a unit is given.

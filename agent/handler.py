@@ -1,17 +1,31 @@
 """The base of the handlers, which own the processes and files of an execution and tell the core what they do."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
 
 from pilot.model.work import sandbox_path
 
+from .capacity import is_shortage
 from .context import AgentContext
-from .core.events import Finished, MainProcessExited
+from .core.events import Blocked, Finished, MainProcessExited
 from .core.execution import Execution, Result
+from .jobs import Failure, Job
 from .processes import ProcessTree
+from .sandbox import Sandbox
+
+_FIRST_RETRY, _LONGEST_RETRY = 0.05, 1.0  # The pauses between tries of a job that has met a shortage.
 
 
 class Handler(ABC):
     """It calls `finish` exactly once, when none of the execution's processes runs any more."""
+
+    sandbox: Sandbox | None = None
+    in_use: str | None = None  # What the present job waits for, unless that is the sandbox or one of its streams.
+    spawning: ProcessTree | None = None  # The tree that the present job starts.
+    given_up = False
+    has_job = False  # This stays set while a job waits to be tried again.
+    _job: Job | None = None
 
     def __init__(self, context: AgentContext, execution: Execution) -> None:
         self.context, self.execution = context, execution
@@ -25,6 +39,66 @@ class Handler(ABC):
     @abstractmethod
     def start(self) -> None:
         """An OSError or ValueError from here fails the unit."""
+
+    def run_job(self, work: Callable[[], object], then: Callable[[Failure], None], pause: float = _FIRST_RETRY) -> None:
+        """Run a step that may block, one at a time. It is repeated for as long as it meets a shortage."""
+        self.has_job = True
+        if self.given_up:
+            self._discard()
+        else:
+            self._job = self.context.jobs.submit(work, partial(self._on_job_done, work, then, pause), self._on_stuck)
+
+    def _on_job_done(
+        self, work: Callable[[], object], then: Callable[[Failure], None], pause: float, error: Failure
+    ) -> None:
+        context, self._job = self.context, None
+        if self.given_up:
+            self._discard()
+        elif is_shortage(error):
+            context.on_shortage()
+            context.reactor.later(pause, partial(self.run_job, work, then, min(2 * pause, _LONGEST_RETRY)))
+            context.tell(
+                Blocked(self.execution, f"its node to have processes, descriptors and memory to spare ({error})")
+            )
+        else:
+            self.has_job = False
+            if self.execution.blocked_by is not None:
+                context.tell(Blocked(self.execution, None))
+            then(error)
+
+    def _on_stuck(self) -> None:
+        if not self.given_up:
+            path = self.in_use or (self.sandbox.in_use if self.sandbox is not None else self.sandbox_path)
+            self.context.tell(Blocked(self.execution, f"{path} (a named pipe's other end, or a slow file system)"))
+
+    def give_up(self) -> None:
+        """Stop waiting for the present job, and touch none of the unit's files again."""
+        if self.has_job and not self.given_up:
+            self.given_up = True
+            if self.sandbox is not None:
+                self.sandbox.abandoned = True
+            if self._job is not None:
+                self.context.jobs.interrupt(self._job)
+            if self.spawning is not None:
+                self.context.processes.abort_spawn(self.spawning)
+            self.on_given_up()
+
+    @abstractmethod
+    def on_given_up(self) -> None:
+        """Finish without the job, as soon as no process runs."""
+
+    def _discard(self) -> None:
+        """Release what a job that was given up has opened or started."""
+        if self.spawning is not None and self.spawning.pid:
+            self.discard_process(self.spawning)
+        if self.sandbox is not None:
+            self.sandbox.abandoned = True
+            self.context.jobs.submit(self.sandbox.close)
+
+    def discard_process(self, tree: ProcessTree) -> None:
+        tree.on_main_exit, tree.on_end = lambda: None, lambda tree: None
+        self.context.processes.follow(tree)
+        self.context.processes.end(tree, 0)
 
     def terminate(self, grace: float) -> None:
         if self.tree is not None:

@@ -5,20 +5,25 @@ The agent adopts orphans, so whatever outlives a unit's main process has an ance
 
 import contextlib
 import itertools
+import logging
 import os
 import resource
 import signal
+import threading
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 
-from pilot.system import linux
+from pilot.system import libc, linux
 
+from .capacity import DescriptorLimit
 from .core.execution import STOP_GRACE
 from .reactor import Reactor
 
+log = logging.getLogger(__name__)
 _TAG_VARIABLE = "PILOT_TREE"  # Its value tells the tree of a process that has left its session.
-_DEFAULT_SIGNALS = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGQUIT)  # Python or a shell may have ignored these.
 _FEW_PIDS = 200
+# A process that outlasts SIGKILL is stuck in the kernel, and will run none of its code again, so it is left behind.
+_KILL_TIMEOUT = 5.0
+_EXIT_TIMEOUT = 30.0  # One that has begun to exit gets longer, since it may still be giving back its memory or GPU.
 
 
 class ProcessTree:
@@ -27,13 +32,16 @@ class ProcessTree:
     __slots__ = (
         "code",
         "folder",
+        "grace",
         "kill_at",
+        "killed",
         "known",
         "on_end",
         "on_main_exit",
         "pid",
         "started",
         "tag",
+        "thread",
         "usage",
         "warned",
     )
@@ -42,12 +50,14 @@ class ProcessTree:
         self, tag: str, folder: str, on_main_exit: Callable[[], None], on_end: Callable[["ProcessTree"], None]
     ) -> None:
         self.tag, self.folder, self.on_main_exit, self.on_end = tag, folder, on_main_exit, on_end
-        self.pid = 0
+        self.pid = self.thread = 0  # The thread is the one that spawns it.
+        self.grace = STOP_GRACE
         self.started = linux.steady_time()
         self.code: int | None = None  # The exit code of the main process, once it has exited.
         self.usage: resource.struct_rusage | None = None
         self.kill_at: float | None = None
         self.known: set[tuple[int, float]] = set()  # The ids and start times of the members at the last look.
+        self.killed = self.known  # The members that were sent SIGKILL at the look before.
         self.warned: set[int] = set()  # The members that have been sent SIGTERM.
 
 
@@ -57,61 +67,75 @@ class Processes:
         self._pid, self._mask = os.getpid(), frozenset(linux.affinity())
         self._trees: dict[int, ProcessTree] = {}
         self._tags = map(str, itertools.count())
-        self._terminating, self._has_setsid = False, True
-        reactor.on_signal(signal.SIGCHLD, self._collect)
+        self._spawning: set[ProcessTree] = set()
+        self._early_exits: dict[
+            int, tuple[float, int, resource.struct_rusage]
+        ] = {}  # These were reaped during a spawn.
+        self._left_behind: set[tuple[int, float]] = set()
+        self._terminating = False
+        self.descriptor_limit = DescriptorLimit()
+        reactor.on_child_exit(self._collect)
 
     def __len__(self) -> int:
         return len(self._trees)
 
+    def new_tree(
+        self, folder: str, on_main_exit: Callable[[], None], on_end: Callable[[ProcessTree], None]
+    ) -> ProcessTree:
+        """`on_end` is called once no process of the tree is left.
+
+        `on_main_exit` is called before that, if other processes may have outlived the main one.
+        """
+        return ProcessTree(next(self._tags), folder, on_main_exit, on_end)
+
     def spawn(
         self,
+        tree: ProcessTree,
         argv: Sequence[str],
         environment: dict[bytes, bytes],
         descriptors: Mapping[int, int],
-        folder: str,
         cores: Sequence[int],
-        on_main_exit: Callable[[], None],
-        on_end: Callable[[ProcessTree], None],
-    ) -> ProcessTree:
-        """Start `argv`. `descriptors` maps its descriptor numbers to the agent's.
-
-        `on_end` is called once no process of the tree is left. `on_main_exit` is called before that, if other
-        processes may have outlived the main one.
-        """
-        tree = ProcessTree(next(self._tags), folder, on_main_exit, on_end)
+    ) -> None:
+        """Start `argv`. This blocks, so it is for a job. If it succeeds, the loop must then call `follow`."""
         environment[_TAG_VARIABLE.encode()] = tree.tag.encode()
-        actions: list[tuple[int, ...]] = [(os.POSIX_SPAWN_DUP2, ours, theirs) for theirs, ours in descriptors.items()]
-        # posix_spawn can set neither folder nor affinity, but the child inherits both from this thread.
-        os.chdir(folder)
+        tree.started, tree.thread = linux.steady_time(), threading.current_thread().native_id or 0
+        self._spawning.add(tree)
         narrowed = 0 < len(cores) < len(self._mask)
-        if narrowed:
+        if narrowed:  # posix_spawn cannot set the affinity, but the child inherits it from this thread.
             linux.pin(cores)
         try:
-            tree.pid = self._spawn_detached(argv, environment, actions)
+            tree.pid = libc.spawn(self.descriptor_limit.applied_to(argv), environment, descriptors, tree.folder)
+        except BaseException:
+            self._spawning.discard(tree)
+            raise
         finally:
             if narrowed:
                 linux.pin(self._mask.difference(cores))  # This moves the agent off the child's cores at once.
                 linux.pin(self._mask)
-            os.chdir("/")
+
+    def follow(self, tree: ProcessTree) -> None:
+        self._spawning.discard(tree)
         self._trees[tree.pid] = tree
-        return tree
+        if self._early_exits:
+            if (early := self._early_exits.pop(tree.pid, None)) is not None and early[0] >= tree.started:
+                tree.code, tree.usage = os.waitstatus_to_exitcode(early[1]), early[2]
+                self.end(tree)
+            if not self._spawning:
+                self._early_exits.clear()
 
-    def _spawn_detached(
-        self, argv: Sequence[str], environment: dict[bytes, bytes], actions: list[tuple[int, ...]]
-    ) -> int:
-        start = partial(
-            os.posix_spawnp, argv[0], list(argv), environment, file_actions=actions, setsigdef=_DEFAULT_SIGNALS
+    def abort_spawn(self, tree: ProcessTree) -> None:
+        """Kill the child that a blocked spawn has made, so that it cannot run its program when the file comes free."""
+        if tree in self._spawning:
+            linux.send_signal(linux.processes(self._unfollowed(tree)), signal.SIGKILL)
+
+    def _unfollowed(self, tree: ProcessTree) -> list[int]:
+        return (
+            [tree.pid] if tree.pid else [pid for pid in linux.children_of_thread(tree.thread) if pid not in self._trees]
         )
-        if self._has_setsid:
-            try:
-                return start(setsid=True)  # The kernel then shares the cores by session, which favours the agent.
-            except NotImplementedError:  # This Python was built for an old glibc, as conda's is.
-                self._has_setsid = False
-        return start(setpgroup=0)
 
-    def end(self, tree: ProcessTree, grace: float = STOP_GRACE) -> None:
-        """Send SIGTERM to all processes of the tree, and SIGKILL after `grace`."""
-        deadline = linux.steady_time() + grace
+    def end(self, tree: ProcessTree, grace: float | None = None) -> None:
+        """Send SIGTERM to all processes of the tree, and SIGKILL after `grace`, by default the tree's own."""
+        deadline = linux.steady_time() + (tree.grace if grace is None else grace)
         tree.kill_at = min(deadline, tree.kill_at or deadline)
         if not self._terminating:
             self._terminating = True
@@ -123,22 +147,24 @@ class Processes:
                 os.kill(-tree.pid if whole_group else tree.pid, number)
 
     def members(self, trees: Sequence[ProcessTree]) -> list[list[linux.Process]]:
-        """The living processes of each tree, from one look at the system."""
-        everyone = linux.processes()
+        """The living processes of each tree, from one look at the system. Raises OSError if no descriptor is free."""
+        everyone = [each for each in linux.processes() if (each.pid, each.started) not in self._left_behind]
+        spawning = list(self._spawning)
+        unfollowed = {pid for tree in spawning for pid in self._unfollowed(tree)}
         roots: dict[int, list[linux.Process]] = {}
         for child in everyone:
-            if child.parent == self._pid and (owner := self._owner(child)) is not None:
+            if child.parent == self._pid and child.pid not in unfollowed and (owner := self._owner(child, spawning)):
                 roots.setdefault(owner.pid, []).append(child)
         found = [linux.with_descendants(roots[tree.pid], everyone) if tree.pid in roots else [] for tree in trees]
         for tree, members in zip(trees, found, strict=True):
             tree.known = {(member.pid, member.started) for member in members}
         return found
 
-    def _owner(self, child: linux.Process) -> ProcessTree | None:
+    def _owner(self, child: linux.Process, spawning: list[ProcessTree]) -> ProcessTree | None:
         if (tree := self._trees.get(child.session) or self._trees.get(child.group)) is not None:
             return tree
         tag, folder = linux.environment_value(child.pid, _TAG_VARIABLE), linux.working_folder(child.pid)
-        candidates = [tree for tree in self._trees.values() if tree.started <= child.started + 0.02]
+        candidates = [tree for tree in (*self._trees.values(), *spawning) if tree.started <= child.started + 0.02]
         for tree in candidates:
             if tree.tag == tag or (child.pid, child.started) in tree.known:
                 return tree
@@ -179,6 +205,8 @@ class Processes:
                 exited.append(tree)
             else:
                 others = True
+                if self._spawning:
+                    self._early_exits[pid] = linux.steady_time(), status, usage
 
     def _may_have_left_something(self, tree: ProcessTree) -> bool:
         """For a brief unit, this checks only the few process ids given out since its start, not every process."""
@@ -192,13 +220,23 @@ class Processes:
         """Signal the trees that are to end, and repeat that until their processes are gone."""
         self._collect()
         trees = [tree for tree in self._trees.values() if tree.kill_at is not None]
-        found, now = self.members(trees), linux.steady_time()
+        try:
+            found, now = self.members(trees), linux.steady_time()
+        except OSError:
+            for tree in trees:  # Their ending frees descriptors for the next look.
+                self.send(tree, signal.SIGKILL if linux.steady_time() >= (tree.kill_at or 0) else signal.SIGTERM, True)
+            self._reactor.later(0.2, self._terminate_trees)
+            return
         exited, orphan_ended = self._reap()
         for tree in exited:
             self._end_leftovers(tree)
         for tree, members in zip(trees, found, strict=True):
-            if now >= (tree.kill_at or now):
+            if (overdue := now - (tree.kill_at or now)) >= 0:
                 linux.send_signal(members, signal.SIGKILL)
+                if members and tree.known <= tree.killed and _are_stuck(members, overdue):
+                    self._leave_behind(tree)
+                    continue
+                tree.killed = tree.known
             elif not tree.warned or tree.code is not None:
                 # New members are spared while the main process lives, since it may have started them to clean up.
                 fresh = [member for member in members if member.pid not in tree.warned]
@@ -209,8 +247,23 @@ class Processes:
                 self._finish(tree)
         self._terminating = any(tree.kill_at is not None for tree in self._trees.values())
         if self._terminating:
-            self._reactor.later(0.02 if any(found) else 0, self._terminate_trees)
+            self._reactor.later(_pause(trees, now) if any(found) else 0, self._terminate_trees)
+
+    def _leave_behind(self, tree: ProcessTree) -> None:
+        log.warning("These processes cannot be killed, and are left behind: %s", sorted(pid for pid, _ in tree.known))
+        self._left_behind |= tree.known
+        tree.code = -signal.SIGKILL.value if tree.code is None else tree.code
+        self._finish(tree)
 
     def _finish(self, tree: ProcessTree) -> None:
         del self._trees[tree.pid]
         tree.on_end(tree)
+
+
+def _pause(trees: list[ProcessTree], now: float) -> float:
+    """The time until the next look, which reads all of /proc. In a long grace, a few looks a second will do."""
+    return 0.2 if all((tree.kill_at or now) - now > STOP_GRACE for tree in trees) else 0.02
+
+
+def _are_stuck(members: list[linux.Process], killed_for: float) -> bool:
+    return killed_for > (_KILL_TIMEOUT if all(member.memory for member in members) else _EXIT_TIMEOUT)

@@ -1,4 +1,4 @@
-"""Waits for descriptors, timers, signals and other threads, and runs their callbacks on one thread."""
+"""Waits for descriptors, timers, signals and other threads, and runs their callbacks on the loop's thread."""
 
 import contextlib
 import heapq
@@ -10,6 +10,7 @@ import signal
 from collections import deque
 from collections.abc import Callable
 
+from pilot.system import libc
 from pilot.system.linux import steady_time
 
 Callback = Callable[[], None]
@@ -43,6 +44,18 @@ class Reactor:
         self._signals[number] = callback
         signal.signal(number, lambda *_: None)  # The signal's number arrives through the wake-up pipe.
 
+    def on_child_exit(self, callback: Callback) -> None:
+        """Every thread must have SIGCHLD blocked. Otherwise it could go to one that is stuck in a system call."""
+        descriptor = libc.signal_descriptor(signal.SIGCHLD)
+
+        def handle() -> None:
+            with contextlib.suppress(BlockingIOError):
+                os.read(descriptor, 4096)
+            callback()
+
+        # The wake-up pipe is polled first, so a SIGTERM for a whole batch job is seen before the exits that it caused.
+        self.watch(descriptor, handle)
+
     def post(self, callback: Callback) -> None:
         """Run `callback` on the loop's thread. This is the only method that other threads may call."""
         self._posted.append(callback)
@@ -63,8 +76,7 @@ class Reactor:
                 heapq.heappop(timers)[2]()
 
     def _on_wake(self) -> None:
-        # SIGCHLD comes last, so that a SIGTERM for a whole batch job is seen before the exits that it caused.
-        for number in sorted(set(os.read(self._woken, 65536)), key=lambda each: each == signal.SIGCHLD):
+        for number in set(os.read(self._woken, 65536)):
             if number in self._signals:
                 self._signals[number]()
         while self._posted:

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import os
 import signal
-import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -16,6 +15,8 @@ from pilot.model.records import Outcome
 from pilot.model.work import sandbox_path
 from pilot.store.session_store import SessionStore
 from pilot.system import linux
+from pilot.system.heartbeat import HEARTBEAT_INTERVAL
+from pilot.system.supervisor import ask_for_time
 
 from . import staging
 from .commands.handler import CommandHandler
@@ -23,7 +24,7 @@ from .context import AgentContext
 from .core import actions as a
 from .core import events as e
 from .core.agent import TICK_INTERVAL, AgentCore
-from .core.execution import Delivery, Execution, Result
+from .core.execution import STOP_GRACE, Execution, Result
 from .functions.handler import CallHandler
 from .functions.pool import WorkerPool
 from .handler import Handler
@@ -37,6 +38,7 @@ log = logging.getLogger(__name__)
 _FLUSH_AFTER = 0.03
 _MAX_FLUSH_DELAYS = 2
 _SESSION_CHECK_INTERVAL = 5.0
+_CLEANUP_TIMEOUT = 5.0  # A leaving agent waits this long for any one folder to be removed.
 _REPORT_TIMEOUT = 3600.0  # A leaving agent waits this long for an absent store to take its reports.
 
 
@@ -48,12 +50,15 @@ class Runner:
         node, now = machine.node, linux.steady_time()
         self._core = AgentCore(ticket.spec, node, machine.cores, ticket.root, now, allocation.ends)
         self._reactor = reactor = Reactor()
-        self._link = Link(store, ticket.pilot, node.memory, lambda new: reactor.post(partial(self._on_orders, new)))
+        self._link = Link(store, ticket.pilot, node.memory, lambda event: reactor.post(partial(self._on_link, event)))
         self._context = AgentContext(ticket, ticket_path, machine, reactor, self._link, self._tell)
         self._workers = WorkerPool(self._context)
         self._handlers: dict[Execution, Handler] = {}
         self._pending: deque[a.Action] = deque()
         self._performing = self._ticking = self._flush_planned = self._urgent = False
+        self._folder_removed = False
+        self._removals, self._last_removal = 0, 0.0  # How many are under way, and when one last began or ended.
+        self._done_at: float | None = None
         self._performers: dict[type[a.Action], Callable[[Any], object]] = {
             a.SendReport: self._send_report,
             a.SetTimer: lambda action: reactor.later(action.seconds, partial(self._tell, action.event)),
@@ -66,10 +71,11 @@ class Runner:
             a.EndBatch: self._by_handler(lambda handler, action: handler.end_batch()),
             a.ResumeCall: self._by_handler(lambda handler, action: handler.resume()),
             a.Terminate: self._by_handler(lambda handler, action: handler.terminate(action.grace)),
+            a.GiveUp: self._by_handler(lambda handler, action: handler.give_up()),
             a.Checkpoint: self._by_handler(lambda handler, action: handler.checkpoint(action.signal)),
             a.SampleMemory: self._sample_memory,
             a.FreeGpus: lambda action: self._workers.free_gpus(action.devices),
-            a.RemoveSandbox: lambda action: remove_sandbox(action.path, action.keep_stdout),
+            a.RemoveSandbox: self._remove_sandbox,
             a.RemoveEmptyFolders: self._remove_empty_folders,
             a.ShutDown: self._shut_down,
         }
@@ -87,21 +93,43 @@ class Runner:
         self._perform(core.open(self._ticket.pilot, self._nodes))
         link.reports.flush()
         link.start()
-        while not core.done or context.processes:
-            reactor.turn()
+        self._pace_heartbeat()
+        return context.jobs.run_loop(self._loop)
+
+    def _loop(self) -> None:
+        """Another thread may take over during `run_waiting`, and then starts from the top."""
+        core, context, reports = self._core, self._context, self._link.reports
+        jobs = context.jobs
+        while True:
+            jobs.run_waiting()
             while actions := core.start_next(linux.steady_time()):
                 self._perform(actions)
+                jobs.run_waiting()
             context.sandboxes.wanted = queued = bool(core.queue)
             if self._urgent and not queued:  # The agent may run out of work, so the service should know at once.
                 self._urgent = False
-                context.sandboxes.clear()
-                link.reports.flush()
+                if context.sandboxes:
+                    self._remove(context.sandboxes.clear)
+                    jobs.run_waiting()
+                reports.flush()
+            if core.done and not context.processes and self._wind_up():
+                return
+            if not jobs.waiting:
+                self._reactor.turn()
+
+    def _wind_up(self) -> bool:
+        """Tidy up after the last unit. Return whether the agent may exit."""
+        link, now = self._link, time.monotonic()
+        if self._done_at is None:
+            self._done_at = now
+            self._perform(self._core.close())
         link.reports.flush()
-        self._perform(core.close())
-        deadline = time.monotonic() + _REPORT_TIMEOUT
-        while not (link.reports.all_stored or link.dismissed or self._folder_removed()) and time.monotonic() < deadline:
-            time.sleep(0.002)
-        return 0
+        self._reactor.later(0.002 if now - self._done_at < 1 else 0.1, lambda: None)
+        if self._removals and now - self._last_removal < _CLEANUP_TIMEOUT:
+            return False
+        return (
+            link.reports.all_stored or link.dismissed or self._folder_removed or now - self._done_at > _REPORT_TIMEOUT
+        )
 
     def _tell(self, event: e.Event) -> None:
         if type(event) is e.Finished:
@@ -121,8 +149,8 @@ class Runner:
 
     # Sources of events
 
-    def _on_orders(self, deliveries: list[Delivery]) -> None:
-        self._tell(e.OrdersArrived(deliveries))
+    def _on_link(self, event: e.Event) -> None:
+        self._tell(event)
         if not self._ticking:
             self._ticking = True
             self._reactor.later(TICK_INTERVAL, self._tick)
@@ -133,12 +161,19 @@ class Runner:
         if self._ticking:
             self._reactor.later(TICK_INTERVAL, self._tick)
 
-    def _check_session(self) -> None:
-        self._tell(e.SessionChecked(self._folder_removed(), time.monotonic() - self._link.service_seen))
-        self._reactor.later(_SESSION_CHECK_INTERVAL, self._check_session)
+    def _pace_heartbeat(self) -> None:
+        self._link.heartbeat_due.set()
+        self._reactor.later(HEARTBEAT_INTERVAL, self._pace_heartbeat)
 
-    def _folder_removed(self) -> bool:
-        return self._ticket.spec.local and not os.path.exists(self._context.ticket_path)
+    def _check_session(self) -> None:
+        def look() -> None:
+            self._folder_removed = self._ticket.spec.local and not os.path.exists(self._context.ticket_path)
+
+        def tell(_: object) -> None:
+            self._tell(e.SessionChecked(self._folder_removed, time.monotonic() - self._link.service_seen))
+            self._reactor.later(_SESSION_CHECK_INTERVAL, self._check_session)
+
+        self._context.jobs.submit(look, tell)
 
     def _on_supervisor_gone(self, descriptor: int) -> None:
         self._reactor.unwatch(descriptor)
@@ -166,6 +201,8 @@ class Runner:
 
     def _start(self, handler: Handler) -> None:
         self._handlers[handler.execution] = handler
+        processes = self._context.processes
+        processes.descriptor_limit.allow(max(len(processes) + 1, len(self._handlers)))
         try:
             handler.start()
         except (OSError, ValueError) as error:
@@ -196,23 +233,61 @@ class Runner:
                 error = f"its staging failed: {failure!r}"
             self._reactor.post(partial(self._tell, e.Staged(execution, error)))
 
-        threading.Thread(target=work, daemon=True).start()
+        self._context.jobs.submit_slow(work)
 
     def _sample_memory(self, action: a.SampleMemory) -> None:
         handlers = filter(None, map(self._handlers.get, action.executions))
         trees = {handler.execution: handler.tree for handler in handlers if handler.tree is not None}
-        for execution, members in zip(trees, self._context.processes.members(list(trees.values())), strict=True):
+        try:
+            found = self._context.processes.members(list(trees.values()))
+        except OSError:
+            return
+        for execution, members in zip(trees, found, strict=True):
             used, limit = sum(member.memory for member in members), execution.settings.memory_limit
             if limit is not None and used > limit and len(members) > 1:  # Forked children share most of their pages.
                 used = sum(map(linux.proportional_memory, members))
             self._tell(e.MemorySampled(execution, used))
 
+    def _remove(self, work: Callable[[], None], then: Callable[[], None] = lambda: None) -> None:
+        """Run a job that removes files. `then` is called when it is done, and also earlier if it takes long."""
+
+        def done(_: object) -> None:
+            self._removals, self._last_removal = self._removals - 1, time.monotonic()
+            then()
+
+        self._removals, self._last_removal = self._removals + 1, time.monotonic()
+        self._context.jobs.submit(work, done, then)
+
+    def _remove_sandbox(self, action: a.RemoveSandbox) -> None:
+        held = [self._pending.popleft()] if self._pending and type(self._pending[0]) is a.SendReport else []
+
+        def report() -> None:
+            if held:
+                self._perform([held.pop()])
+
+        self._remove(partial(remove_sandbox, action.path, action.keep_stdout), report)
+
     def _remove_empty_folders(self, action: a.RemoveEmptyFolders) -> None:
-        self._context.sandboxes.clear()
-        for path in action.paths:
-            with contextlib.suppress(OSError):
-                os.rmdir(path)
+        def remove() -> None:
+            self._context.sandboxes.clear()
+            for path in action.paths:
+                with contextlib.suppress(OSError):
+                    os.rmdir(path)
+
+        if action.paths or self._context.sandboxes:
+            self._remove(remove, self._restore_descriptor_limit)
+
+    def _restore_descriptor_limit(self) -> None:
+        if not self._handlers:
+            self._context.processes.descriptor_limit.restore()
 
     def _shut_down(self, action: a.ShutDown) -> None:
         log.info("Stopping: %s", action.reason)
         self._workers.close()
+        self._ask_for_time(action.grace - STOP_GRACE)
+
+    def _ask_for_time(self, seconds: float) -> None:
+        """The supervisor allows for the default grace. It waits longer only for an agent whose loop keeps asking."""
+        if seconds > 0:
+            ask_for_time()
+            self._reactor.later(1, partial(self._ask_for_time, seconds - 1))

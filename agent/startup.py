@@ -25,10 +25,12 @@ log = logging.getLogger(__name__)
 
 
 def run(ticket_path: str, supervisor_gone: int) -> int:
-    began = linux.steady_time()
+    began, ticket_path = linux.steady_time(), os.path.abspath(ticket_path)
     for number in linux.STOP_SIGNALS:  # These signals end the process until the loop handles them.
         signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, linux.STOP_SIGNALS)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])  # All threads inherit this, as the reactor needs.
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
     logging.getLogger(__package__).setLevel(logging.INFO)
     gc.set_threshold(20_000, 20, 100)
@@ -44,6 +46,7 @@ def run(ticket_path: str, supervisor_gone: int) -> int:
     except PilotException as error:
         log.error("The pilot cannot start: %s", error)
         return 1
+    os.chdir("/")
     return Runner(ticket, ticket_path, allocation, machine, store).run(supervisor_gone)
 
 

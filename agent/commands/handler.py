@@ -4,6 +4,7 @@ import errno
 import os
 import resource
 import shutil
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -12,26 +13,27 @@ from pilot.model.records import Blob, Outcome
 from pilot.store.blobs import inline_or_blob
 from pilot.system import linux
 
+from ..capacity import is_shortage
 from ..context import encoded
 from ..core.events import Spawned
 from ..core.execution import Result
 from ..handler import Handler
+from ..jobs import Failure
 from ..node.allocation import NODES
 from ..processes import ProcessTree
 from ..sandbox import Sandbox, last_line
 from . import mpi
 from .command_line import command_line, keeps_shell, own_environment
-
-_ADVICE = {
-    errno.ENOENT: "Give an absolute path, or one on the pilot's PATH; a relative one starts from {folder}",
-    errno.EACCES: "Make it executable (chmod +x)",
-    errno.ENOEXEC: "A script needs a first line such as #!/bin/bash",
-}
+from .diagnosis import folder_fault, why_not_started, why_shell_failed
 
 
 class CommandHandler(Handler):
+    sandbox: Sandbox
+    _result: Result | None = None  # A job leaves it here.
+    _exit_code: int | None = None
+
     def start(self) -> None:
-        order, profile, self._settings = self.execution.order, self.execution.profile, self.execution.settings
+        profile, self._settings = self.execution.profile, self.execution.settings
         self._is_mpi = profile.mpi
         if profile.kernel is not None:
             kernel, own = self.context.ticket.spec.kernels[profile.kernel], self._settings
@@ -42,23 +44,48 @@ class CommandHandler(Handler):
                 environment=kernel.environment | own.environment,
                 pre_exec=kernel.pre_exec + own.pre_exec,
             )
-        self._sandbox = Sandbox(
+        self.sandbox = Sandbox(
             self.sandbox_path, None if self._settings.stdout or self._settings.stderr else self.context.sandboxes
         )
-        self._folder = self._settings.cwd or self._sandbox.path
-        try:
-            self._sandbox.make()
-            if self._settings.cwd is not None:
-                os.stat(self._folder)  # Otherwise a missing folder could be created for the output files.
-            self._sandbox.open_streams(self._settings, self._folder, order.number, order.resumed)
-        except OSError as error:
-            self._conclude(Outcome(), f"its folder or files cannot be opened: {error}")
-            return
-        self._spawn()
+        self._folder = self._settings.cwd or self.sandbox.path
+        self.spawning = self.context.processes.new_tree(self._folder, self.on_main_exit, self._ended)
+        self.run_job(self._open_and_spawn, self._on_spawned)
+
+    def on_given_up(self) -> None:
+        self.finish(Result(Outcome(self._exit_code), has_sandbox=True))
 
     @property
     def signals_group(self) -> bool:
         return keeps_shell(self._settings)
+
+    def _open_and_spawn(self) -> None:
+        order, settings = self.execution.order, self._settings
+        self.in_use = settings.cwd
+        # Without this check, a missing folder could be created for the output files.
+        if settings.cwd is not None and settings.cwd != self.sandbox.path and (fault := folder_fault(settings.cwd)):
+            self._close(Outcome(), f"it cannot be started: {fault}")
+            return
+        self.in_use = None
+        try:
+            self.sandbox.make()
+            self.sandbox.open_streams(settings, self._folder, order.number, order.resumed)
+        except OSError as error:
+            if is_shortage(error):
+                raise
+            self._close(Outcome(), f"its folder or files cannot be opened: {error}")
+        else:
+            self._spawn()
+
+    def _on_spawned(self, error: Failure) -> None:
+        tree, self.spawning, self.in_use = self.spawning, None, None
+        if tree is not None and tree.pid:
+            self.tree, tree.grace = tree, self.execution.grace
+            self.context.processes.follow(tree)
+            self.context.tell(Spawned(self.execution))
+        elif error is not None:
+            self.run_job(partial(self._close, Outcome(), f"it cannot be started: {error}"), self._on_closed)
+        else:
+            self._on_closed(None)
 
     def _spawn(self) -> None:
         context, settings, place = self.context, self._settings, self.execution.booking.place
@@ -75,22 +102,25 @@ class CommandHandler(Handler):
         )
         own = own_environment(settings, whole)
         argv = command_line(settings, whole | own, launcher, trapped=profile.checkpoint_signal)
+        self.in_use, self._search_path = argv[0], own.get("PATH", context.environment.get("PATH", os.defpath))
         try:
             if "PATH" in own and "/" not in argv[0]:  # posix_spawnp would search the agent's PATH.
                 argv[0] = shutil.which(argv[0], path=own["PATH"]) or argv[0]
             environment = context.slot_environment(threads, place.devices) | encoded(variables | own)
-            descriptors = self._sandbox.descriptors
-            self.tree = context.processes.spawn(
-                argv, environment, descriptors, self._folder, place.cores, self.on_main_exit, self._ended
-            )
+            if self.given_up or self.spawning is None:
+                return
+            context.processes.spawn(self.spawning, argv, environment, self.sandbox.descriptors, place.cores)
         except OSError as error:
-            advice = _ADVICE.get(error.errno or 0, "").format(folder=self._folder)
-            failure = f"{argv[0]!r} cannot be started: {error.strerror}. {advice}".rstrip(". ")
+            if is_shortage(error):
+                raise
+            failure = why_not_started(argv[0], error, self._folder, self._search_path)
             message = os.fsencode(failure + "\n")
             code = 127 if error.errno == errno.ENOENT else 126  # A shell gives these codes.
-            self._conclude(Outcome(code, stderr=message, stderr_size=len(message)), failure)
+            self._close(Outcome(code, stderr=message, stderr_size=len(message)), failure)
         else:
-            context.tell(Spawned(self.execution))
+            if settings.stdin or settings.stdout or settings.stderr:
+                self.sandbox.close_input()
+                self.sandbox.park_named_outputs(pipes_too=True)
 
     def _shares(self) -> list[mpi.Share]:
         context, order, place = self.context, self.execution.order, self.execution.booking.place
@@ -104,35 +134,48 @@ class CommandHandler(Handler):
         return [mpi.Share(name, ranks_of(self.execution.profile), place.cores, gpus)]
 
     def _ended(self, tree: ProcessTree) -> None:
-        assert tree.code is not None and tree.usage is not None
-        self._sandbox.recycle()
-        (stdout, stdout_size), (stderr, stderr_size) = self._sandbox.tail(1), self._sandbox.tail(2)
-        # The kernel's peak for a child starts at the agent's own, so below that a sample is more exact.
-        peak, sampled = tree.usage.ru_maxrss * 1024, self.execution.peak_memory
-        if sampled and tree.usage.ru_maxrss <= resource.getrusage(resource.RUSAGE_SELF).ru_maxrss:
-            peak = 0
+        self.tree, self._exit_code = None, tree.code
+        self.on_main_exit()
+        self.run_job(partial(self._collect, tree), self._on_closed)
+
+    def _collect(self, tree: ProcessTree) -> None:
+        self.sandbox.recycle()
+        (stdout, stdout_size), (stderr, stderr_size) = self.sandbox.tail(1), self.sandbox.tail(2)
+        cpu_time, peak = 0.0, self.execution.peak_memory
+        if (usage := tree.usage) is not None:
+            cpu_time = usage.ru_utime + usage.ru_stime
+            # The kernel's peak for a child starts at the agent's own, so below that a sample is more exact.
+            if not peak or usage.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss:
+                peak = max(peak, usage.ru_maxrss * 1024)
         blobs: dict[Blob, bytes] = {}
         outcome = Outcome(
             tree.code,
-            tree.usage.ru_utime + tree.usage.ru_stime,
-            max(peak, sampled),
+            cpu_time,
+            peak,
             None,
             inline_or_blob(stdout, blobs),
             inline_or_blob(stderr, blobs),
             stdout_size,
             stderr_size,
         )
-        failure = None
-        if tree.code:
-            said = last_line(stderr) or ("the disk is full" if self._disk_full() else "")
-            failure = f"it {linux.describe_exit(tree.code)}" + (f": {said}" if said else "")
-        self._conclude(outcome, failure, blobs)
+        self._close(outcome, self._failure(tree.code, stderr) if tree.code else None, blobs)
+
+    def _failure(self, code: int, stderr: bytes) -> str:
+        settings = self._settings
+        lines = (settings.executable or settings.command or "", *settings.pre_exec, *settings.post_exec)
+        said = why_shell_failed(code, stderr, lines, self._folder, self._search_path)
+        said = said or last_line(stderr) or ("the disk is full" if self._disk_full() else "")
+        return f"it {linux.describe_exit(code)}" + (f": {said}" if said else "")
 
     def _disk_full(self) -> bool:
         try:
-            return os.statvfs(self._sandbox.path).f_bavail == 0
+            return os.statvfs(self.sandbox.path).f_bavail == 0
         except OSError:
             return False
 
-    def _conclude(self, outcome: Outcome, failure: str | None, blobs: dict[Blob, bytes] | None = None) -> None:
-        self.finish(Result(outcome, failure, self._sandbox.close(), blobs))
+    def _close(self, outcome: Outcome, failure: str | None, blobs: dict[Blob, bytes] | None = None) -> None:
+        self.in_use = None
+        self._result = Result(outcome, failure, self.sandbox.close(), blobs)
+
+    def _on_closed(self, error: Failure) -> None:
+        self.finish(self._result or Result(Outcome(self._exit_code), f"its output cannot be read: {error}", True))

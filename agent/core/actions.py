@@ -77,6 +77,12 @@ class Terminate(Action, frozen=True):
     grace: float
 
 
+class GiveUp(Action, frozen=True):
+    """Stop waiting for what has blocked it. Finished follows once none of its processes runs."""
+
+    execution: Execution
+
+
 class Checkpoint(Action, frozen=True):
     execution: Execution
     signal: int
@@ -93,6 +99,8 @@ class FreeGpus(Action, frozen=True):
 
 
 class RemoveSandbox(Action, frozen=True):
+    """The next action is the unit's last report, which waits for the removal unless that takes long."""
+
     path: str
     keep_stdout: bool
 
@@ -107,3 +115,4 @@ class ShutDown(Action, frozen=True):
     """The agent is leaving: end the idle workers now, and the others as they become idle."""
 
     reason: str
+    grace: float = 0.0  # The longest that any of its units has been given.

@@ -26,6 +26,8 @@ HAND_BACK_AFTER = 1.0  # Another pilot may be idle, or the service may want the 
 _NO_SERVICE_TIMEOUT = 120.0  # An idle agent whose service is away stays this much longer than `idle_timeout`.
 _SIGTERM_EXIT_CODES = (-15, 128 + 15)
 _SIGTERM_WAIT = 1.0
+_CANCELLED = m.Cause.CANCELED, "it was cancelled"
+_LAST_REPORTS = 5.0  # A long grace ends this many seconds before the wall time does.
 
 
 class AgentCore:
@@ -44,6 +46,7 @@ class AgentCore:
         self.leaving: str | None = None  # The reason, once the agent is leaving.
         self._spec, self._node, self._root = spec, node, root
         self._slots = Slots(node, cores, spec.slots_per_gpu)
+        self._most_units = node.most_units or math.inf
         self._now = self._last_busy = now
         self._wall_time_end = wall_time_end
         self._work_ends = None if wall_time_end is None else now + working_time(wall_time_end - now)
@@ -51,15 +54,20 @@ class AgentCore:
         self._reclaiming: dict[Execution, None] = {}  # This and the next are ordered sets.
         self._batching: dict[Execution, None] = {}
         self._postponed: deque[Callable[[], None]] = deque()  # These steps wait until no batch is open.
+        self._fetching: set[Key] = set()
         self._used_folders: set[int] = set()
         self._final_cleanup: list[a.Action] = []
         self._actions: list[a.Action] = []
         self._on: dict[type[e.Event], Callable[[Any], None]] = {
             e.OrdersArrived: self._on_orders,
+            e.FetchBegan: lambda event: self._in_turn(partial(self._on_fetch_began, event.order)),
+            e.FetchEnded: lambda event: self._in_turn(partial(self._on_fetch_ended, event.order, event.payload)),
             e.Tick: self._on_tick,
             e.SessionChecked: self._on_session_checked,
             e.LeaveRequested: lambda event: self._leave(event.reason, event.failed),
             e.Staged: self._on_staged,
+            e.StagingOverdue: self._on_staging_overdue,
+            e.Blocked: self._on_blocked,
             e.Spawned: lambda event: self._set_running(event.execution),
             e.WorkerReady: self._on_worker_ready,
             e.MainProcessExited: self._on_main_process_exited,
@@ -105,7 +113,9 @@ class AgentCore:
         self._now, self._actions = now, []
         if self._reclaiming:  # A unit that is half done goes before all that have not begun.
             self._resume(next(iter(self._reclaiming)))
-        elif not self._postponed and (startable := self.queue.pop_startable(self._slots)) is not None:
+        elif self._postponed or len(self.executions) >= self._most_units:
+            pass
+        elif (startable := self.queue.pop_startable(self._slots)) is not None:
             self._admit(*startable)
         return self._actions
 
@@ -129,15 +139,33 @@ class AgentCore:
             elif isinstance(order, m.Cancel | m.Recall):
                 key = order.uid, order.attempt
                 if not self._hand_back(key) and isinstance(order, m.Cancel) and key in self.executions:
-                    self._stop(self.executions[key], m.Cause.CANCELED, "it was cancelled")
+                    self._stop(self.executions[key], *_CANCELLED)
             elif isinstance(order, m.Grant):
                 self._actions.append(a.SetHosts(order.hosts))
             else:
                 self._leave(order.reason)
 
+    def _in_turn(self, step: Callable[[], None]) -> None:
+        """Take `step` after the orders that came before it."""
+        if self._postponed:
+            self._postponed.append(step)
+        else:
+            step()
+
+    def _on_fetch_began(self, order: m.Run) -> None:
+        self._fetching.add(key := (order.uid, order.attempt))
+        if self.leaving is not None:
+            self._hand_back(key)
+
+    def _on_fetch_ended(self, order: m.Run, payload: Fetched) -> None:
+        if (key := (order.uid, order.attempt)) in self._fetching:
+            self._fetching.remove(key)
+            self._obey([(order, payload)])
+
     def _hand_back(self, key: Key) -> bool:
-        """Return an order to the service, if it is still queued."""
-        if queued := self.queue.remove(key):
+        """Return an order to the service, if it is still queued or being fetched."""
+        if queued := self.queue.remove(key) or key in self._fetching:
+            self._fetching.discard(key)
             self._report(m.Returned(*key))
         return queued
 
@@ -181,12 +209,27 @@ class AgentCore:
 
     def _on_staged(self, event: e.Staged) -> None:
         execution, error = event.execution, event.error
+        if execution.phase is Phase.ENDED:  # The staging was overdue.
+            return
         if execution.phase is Phase.STAGING_OUT:
             self._end(execution, m.Cause.FAILED if error else m.Cause.SUCCEEDED, error, execution.result)
         elif error is not None or execution.stopped_for is not None:
             self._conclude(execution, Result(Outcome(), error))
         else:
             self._start(execution)
+
+    def _on_staging_overdue(self, event: e.StagingOverdue) -> None:
+        if (execution := event.execution).phase is not Phase.ENDED:
+            self._end(execution, *execution.stopped_for or _CANCELLED, execution.result)
+
+    def _on_blocked(self, event: e.Blocked) -> None:
+        execution = event.execution
+        if event.by != execution.blocked_by:
+            execution.blocked_by = event.by
+            waits = event.by and _printable(f"waits for {event.by}")
+            self._report(m.Started(*execution.key, execution.started, execution.booking.place, waits))
+        if event.by is not None and execution.stopped_for is not None:
+            self._actions.append(a.GiveUp(execution))
 
     # Batches
 
@@ -212,7 +255,7 @@ class AgentCore:
         for result, time in event.returned:
             cause, reason = execution.stopped_for or (m.Cause.SUCCEEDED, None)
             self._report_end(execution, cause, reason, result, time)
-            if execution.stopped_for is not None:  # The output of the call before could not be written.
+            if execution.stopped_for is not None:
                 execution.stopped_for = m.Cause.INTERRUPTED, "its worker was stopped for another unit"
             execution.order = order = batch.popleft()
             execution.key, execution.started = (order.uid, order.attempt), time
@@ -265,7 +308,12 @@ class AgentCore:
         watched = [
             each for each in self.executions.values() if each.phase in (Phase.RUNNING, Phase.EXITED) and not each.batch
         ]
-        for execution in watched:
+        waiting = [
+            each
+            for each in self.executions.values()
+            if each.phase is Phase.STAGING_IN or (each.phase is Phase.STARTING and each.blocked_by)
+        ]
+        for execution in watched + waiting:
             signal = execution.profile.checkpoint_signal
             if (reason := over_timeout(execution, now)) is not None:
                 self._stop(execution, m.Cause.FAILED, reason)
@@ -289,20 +337,28 @@ class AgentCore:
         execution = event.execution
         execution.peak_memory = max(execution.peak_memory, event.used)
         if (reason := over_memory_limit(execution, event.used)) is not None:
-            self._stop(execution, m.Cause.FAILED, reason, grace=0)
+            self._stop(execution, m.Cause.FAILED, reason, most_grace=0)
 
     # Ending
 
-    def _stop(self, execution: Execution, cause: m.Cause, reason: str, grace: float = STOP_GRACE) -> None:
-        """The first cause counts. An execution that has ended by itself keeps its own."""
-        phase = execution.phase
-        if phase in (Phase.STAGING_OUT, Phase.ENDED) or (phase is Phase.EXITED and execution.stopped_for is None):
+    def _stop(self, execution: Execution, cause: m.Cause, reason: str, most_grace: float = math.inf) -> None:
+        """The first cause counts. An execution that has ended by itself keeps its own, unless its files are blocked."""
+        phase, blocked_by, first = execution.phase, execution.blocked_by, execution.stopped_for is None
+        if phase is Phase.STAGING_OUT and cause is m.Cause.CANCELED:
+            self._actions.append(a.SetTimer(STOP_GRACE, e.StagingOverdue(execution)))
+        if phase in (Phase.STAGING_OUT, Phase.ENDED) or (phase is Phase.EXITED and first and not blocked_by):
             return
-        execution.stopped_for, execution.grace = execution.stopped_for or (cause, reason), grace
+        if first:
+            execution.stopped_for = cause, f"{reason}, while it waited for {blocked_by}" if blocked_by else reason
+        execution.grace = min(execution.grace, most_grace)
         if phase is Phase.HOLDING:
             self._conclude(execution, NO_RESULT)
+        elif phase is Phase.STAGING_IN and first:
+            self._actions.append(a.SetTimer(min(STOP_GRACE, most_grace), e.StagingOverdue(execution)))
         elif phase in (Phase.RUNNING, Phase.EXITED):
-            self._actions.append(a.Terminate(execution, grace))
+            self._actions.append(a.Terminate(execution, execution.grace))
+        if blocked_by:
+            self._actions.append(a.GiveUp(execution))
 
     def _on_output_failed(self, event: e.OutputFailed) -> None:
         self._stop(event.execution, m.Cause.FAILED, f"its output cannot be written: {event.error}")
@@ -353,7 +409,7 @@ class AgentCore:
                 self._actions.append(removal)
             elif self._spec.cleanup:
                 self._final_cleanup.append(removal)
-        reason = reason and reason.encode(errors="backslashreplace").decode()
+        reason = reason and _printable(reason)
         place = execution.booking.place
         ended = m.Ended(order.uid, order.attempt, execution.started, time, place, cause, result.outcome, reason)
         self._actions.append(a.SendReport(ended, True, result.blobs))
@@ -378,16 +434,19 @@ class AgentCore:
             self._after_batches(partial(self._give_up_all, reason))
 
     def _give_up_all(self, reason: str) -> None:
-        self._hand_back_all(self.queue.older_than(math.inf))
-        grace = STOP_GRACE
-        if self._wall_time_end is not None:
-            grace = max(0.1, min(STOP_GRACE, (self._wall_time_end - self._now) / 2))
+        self._hand_back_all([*self.queue.older_than(math.inf), *sorted(self._fetching)])
+        left = math.inf if self._wall_time_end is None else self._wall_time_end - self._now
         for execution in list(self.executions.values()):
-            self._stop(execution, m.Cause.INTERRUPTED, self._interruption(), grace)
-        self._actions.append(a.ShutDown(reason))
+            self._stop(execution, m.Cause.INTERRUPTED, self._interruption(), max(0.1, left / 2, left - _LAST_REPORTS))
+        self._actions.append(a.ShutDown(reason, max((each.grace for each in self.executions.values()), default=0)))
 
     def _interruption(self) -> str:
         return f"it was stopped as its pilot ended ({self.leaving})"
+
+
+def _printable(text: str) -> str:
+    """A file name in the text may not be UTF-8, which a report must be."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def _got_outside_sigterm(execution: Execution, result: Result) -> bool:

@@ -2,7 +2,9 @@
 
 from msgspec import Struct
 
-from .execution import Delivery, Execution, Result
+from pilot.model.messages import Run
+
+from .execution import Delivery, Execution, Fetched, Result
 
 
 class Event(Struct, frozen=True, gc=False):
@@ -11,6 +13,17 @@ class Event(Struct, frozen=True, gc=False):
 
 class OrdersArrived(Event, frozen=True):
     deliveries: list[Delivery]
+
+
+class FetchBegan(Event, frozen=True):
+    """What an order names is large, and is being fetched while later orders go ahead."""
+
+    order: Run
+
+
+class FetchEnded(Event, frozen=True):
+    order: Run
+    payload: Fetched
 
 
 class Tick(Event, frozen=True):
@@ -51,6 +64,13 @@ class WorkerReady(Event, frozen=True):
     batch_limit: int = 0  # How many further calls the worker may be given.
 
 
+class Blocked(Event, frozen=True):
+    """A step has been waiting for a file or for room on the node. `by` says for what, and is None once it goes on."""
+
+    execution: Execution
+    by: str | None
+
+
 class MainProcessExited(Event, frozen=True):
     """Other processes of the execution may remain. If none does, Finished may come without this event."""
 
@@ -62,6 +82,12 @@ class Finished(Event, frozen=True):
 
     execution: Execution
     result: Result
+
+
+class StagingOverdue(Event, frozen=True):
+    """The execution was stopped a while ago, during its staging."""
+
+    execution: Execution
 
 
 class SigtermWaitOver(Event, frozen=True):

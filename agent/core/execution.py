@@ -11,7 +11,7 @@ from pilot.model.work import Settings, Work, settings_of
 
 from .slots import Booking
 
-STOP_GRACE = 3.0  # The seconds from SIGTERM to SIGKILL.
+STOP_GRACE = 3.0  # The seconds from SIGTERM to SIGKILL, unless a unit sets its own.
 _NO_SETTINGS = Settings()
 
 Key = tuple[str, int]  # An order's uid and attempt.
@@ -67,7 +67,8 @@ class Execution:
         self.booked = self.started = now  # In a batch, `started` is the start of the present call.
         # Once the agent has stopped it, this is the reported cause and reason, however its processes end.
         self.stopped_for: tuple[Cause, str] | None = None
-        self.grace = STOP_GRACE
+        self.grace = STOP_GRACE if self.profile.grace is None else self.profile.grace
+        self.blocked_by: str | None = None
         self.peak_memory = 0  # The most that any sample has shown.
         self.result = NO_RESULT  # The result waits here while the output is staged.
         self.batch: deque[Run] | tuple[()] = ()  # The queued orders that its worker may start next.

@@ -2,7 +2,9 @@
 
 import os
 import pickle
+import sys
 import time
+from collections import deque
 from functools import lru_cache
 
 from pilot.model.messages import Run
@@ -14,31 +16,47 @@ from pilot.values.packed import read_packed
 from pilot.values.worker_state import Lineage
 
 from ..commands.command_line import own_environment
+from ..commands.diagnosis import folder_fault
 from ..context import AgentContext
 from ..core import events as e
 from ..core.batching import next_batch_limit
 from ..core.execution import Execution, Result
 from ..handler import Handler
+from ..jobs import Failure
 from ..processes import ProcessTree
 from ..sandbox import Sandbox, last_line
 from .pool import WorkerKind, WorkerPool, WorkerProcess
 from .protocol import Answer, Call, Lend, Reply, Resume, Skipped
 
+_MAX_UNWRITTEN = 16  # With this many pieces of output waiting for their files, no more are read.
+_NO_OUTPUT = (b"", 0), (b"", 0), False
+
 
 class CallHandler(Handler):
+    """A call that prints nothing and runs in the submitter's folder needs no sandbox."""
+
     _worker: WorkerProcess
     _call: Call
-    _sandbox: Sandbox | None = None  # A call that prints nothing and runs in the submitter's folder needs none.
+    _has_worker = _streams_open = False
+    _ending: tuple[Reply, int | None] | None = None  # The reply and exit code wait here until the files are closed.
+    _write_error: Failure = None
+    _output: tuple[tuple[bytes, int], tuple[bytes, int], bool] = _NO_OUTPUT  # The tails, and whether the sandbox stays.
+    _quotes_stderr = False
     _held_reply: Reply | None = None  # A reply that the core may not be told of yet.
 
     def __init__(self, context: AgentContext, execution: Execution, pool: WorkerPool) -> None:
         super().__init__(context, execution)
         self._pool = pool
+        self._unwritten: deque[tuple[int, bytes]] = deque()
 
     def start(self) -> None:
+        self.run_job(self._prepare, self._on_prepared)
+
+    def _prepare(self) -> None:
         execution = self.execution
         settings, profile, order, payload = execution.settings, execution.profile, execution.order, execution.payload
         assert payload is not None and payload.function is not None and isinstance(payload.work.function, Blob)
+        self.in_use = settings.folder
         in_submitters_folder = not (profile.stages_in or profile.stages_out) and os.path.isdir(settings.folder)
         self._folder = settings.cwd or (settings.folder if in_submitters_folder else self.sandbox_path)
         # Its standard input, or a handler for its checkpoint signal, must not pass to another call.
@@ -48,15 +66,28 @@ class CallHandler(Handler):
         inputs = self._with_command_outputs(payload.inputs) if order.printed else payload.inputs
         folder, key = os.fsencode(self._folder), payload.work.function.key
         self._call = Call(order.uid, order.number, folder, key, payload.function, False, payload.work.call, inputs)
-        try:
-            if settings.cwd is not None:
-                os.stat(self._folder)
-            if not in_submitters_folder or order.number > 1 or settings.stdin or settings.stdout or settings.stderr:
-                self._open_sandbox()
-        except OSError as error:
-            self._fail_to_start(error)
-        else:
+        self.in_use = settings.cwd
+        if settings.cwd is not None and (fault := folder_fault(settings.cwd)):
+            raise ValueError(fault)
+        self.in_use = None
+        if not in_submitters_folder or order.number > 1 or settings.stdin or settings.stdout or settings.stderr:
+            self._open_sandbox()
+
+    def _on_prepared(self, error: Failure) -> None:
+        if error is None:
             self._find_worker()
+        else:
+            self._fail_to_start(error)
+
+    def on_given_up(self) -> None:
+        if self._has_worker:
+            self._worker.resume_output()
+        else:
+            self._finish(*self._ending or (Reply(None), None))
+
+    def discard_process(self, tree: ProcessTree) -> None:
+        self._worker.follow()
+        self.context.processes.end(tree, 0)
 
     def send_call(self, batch: list[tuple[str, bytes]], start_by: float) -> None:
         call, worker = self._call, self._worker
@@ -65,7 +96,7 @@ class CallHandler(Handler):
         if not worker.call(call):
             self._close_batch()
             if self._reused:  # A worker that died while it was idle is not this unit's failure.
-                worker.listener = None
+                worker.listener, self._has_worker, self.tree = None, False, None
                 self._find_worker()
         elif worker.tree.code is not None:
             self.on_main_exit()
@@ -92,6 +123,7 @@ class CallHandler(Handler):
             pairs = zip(replies[:count], (execution.order, *execution.batch), strict=False)
             returned = [(self._result(order, reply, 0), reply.ended) for reply, order in pairs]
             self.context.tell(e.BatchAdvanced(execution, returned))
+            self._worker.resume_output()
 
     def on_answer(self, answer: Answer) -> None:
         self._close_batch()
@@ -108,13 +140,39 @@ class CallHandler(Handler):
         else:
             self.context.tell(e.CoresReclaimed(self.execution))
 
+    def takes_output(self) -> bool:
+        """Output that is left unread ends a batch, so only the batch's last call can have files to close."""
+        self.read_progress()
+        return self.given_up or not (self.execution.batch or len(self._unwritten) >= _MAX_UNWRITTEN)
+
     def on_output(self, stream: int, data: bytes) -> None:
-        try:
-            descriptor = self._open_sandbox().descriptors[stream]
-            while data:
-                data = data[os.write(descriptor, data) :]
-        except (OSError, KeyError) as error:
+        if not self.given_up and self._write_error is None:
+            self._unwritten.append((stream, data))
+            self._use_files()
+
+    def _use_files(self) -> None:
+        """Start the next job: write the output, and then, if the call is over, close the files."""
+        if self.has_job:
+            return
+        if self._unwritten:
+            self.run_job(self._write_output, self._on_written)
+        elif self._ending is not None:
+            self.run_job(self._close_sandbox, self._on_closed)
+
+    def _write_output(self) -> None:
+        sandbox = self._open_sandbox()
+        for _ in range(len(self._unwritten)):
+            sandbox.write(*self._unwritten[0])
+            self._unwritten.popleft()
+
+    def _on_written(self, error: Failure) -> None:
+        if error is not None:
+            self._write_error = error
+            self._unwritten.clear()
             self.context.tell(e.OutputFailed(self.execution, str(error)))
+        if self._has_worker:
+            self._worker.resume_output()
+        self._use_files()
 
     def on_exit(self, tree: ProcessTree) -> None:
         assert tree.code is not None
@@ -122,30 +180,49 @@ class CallHandler(Handler):
         if self._held_reply is not None:
             self._conclude(self._held_reply, int(self._held_reply.failure is not None))
             return
-        said = last_line(self._sandbox.tail(2)[0]) if self._sandbox is not None else ""
+        self._quotes_stderr = True
         failure = f"its worker {linux.describe_exit(tree.code)} before the function returned"
-        self._conclude(Reply(None, failure + (f": {said}" if said else "")), tree.code)
+        self._conclude(Reply(None, failure), tree.code)
 
     def _find_worker(self) -> None:
         cores = self.execution.booking.place.cores
-        try:
-            idle = None if self._own_worker else self._pool.take(self._kind, cores)
-            stdin = self._open_sandbox().descriptors[0] if self.execution.settings.stdin else None
-            worker = idle or self._pool.start(self._kind, cores, stdin)
-        except (OSError, ValueError) as error:
+        if not self._own_worker and (idle := self._pool.take(self._kind, cores)) is not None:
+            self._worker, self._reused = idle, True
+            self._use_worker()
+        else:
+            self._worker, self._reused = self._pool.add(self._kind, cores), False
+            self.spawning, self.in_use = self._worker.tree, sys.executable
+            self.run_job(self._spawn_worker, self._on_worker_spawned)
+
+    def _spawn_worker(self) -> None:
+        sandbox = self.sandbox if self.execution.settings.stdin else None
+        self._worker.spawn(None if sandbox is None else sandbox.descriptors[0])
+        if sandbox is not None:
+            sandbox.close_input()
+
+    def _on_worker_spawned(self, error: Failure) -> None:
+        self.spawning = self.in_use = None
+        if error is None:
+            self._worker.follow()
+            self._use_worker()
+        else:
             self._fail_to_start(error)
-            return
-        self._worker, self._reused, self.tree, worker.listener = worker, idle is not None, worker.tree, self
+
+    def _use_worker(self) -> None:
+        worker = self._worker
+        self._has_worker, self.tree, worker.listener, worker.tree.grace = True, worker.tree, self, self.execution.grace
         # The further calls of a batch could not share this call's sandbox. A new worker's limit is 0.
-        self.context.tell(e.WorkerReady(self.execution, worker.batch_limit if self._sandbox is None else 0))
+        self.context.tell(e.WorkerReady(self.execution, worker.batch_limit if self.sandbox is None else 0))
 
     def _fail_to_start(self, error: Exception) -> None:
+        self.in_use = None
         self._conclude(Reply(None, f"it cannot be started: {error}"), None)
 
     def _close_batch(self) -> None:
         self.read_progress()
         if self.execution.batch:
             self.context.tell(e.BatchEnded(self.execution))
+            self._worker.resume_output()
 
     def _send_skipped_call(self) -> None:
         """The window ended just before the present call. The core counts it as started, so it is sent on its own."""
@@ -185,25 +262,47 @@ class CallHandler(Handler):
         return tuple(found)
 
     def _open_sandbox(self) -> Sandbox:
-        if self._sandbox is None:
-            order = self.execution.order
-            self._sandbox = Sandbox(self.sandbox_path)
-            self._sandbox.make()
-            self._sandbox.open_streams(self.execution.settings, self._folder, order.number, order.resumed)
-        return self._sandbox
+        order = self.execution.order
+        self.sandbox = sandbox = self.sandbox or Sandbox(self.sandbox_path)
+        if not self._streams_open:
+            sandbox.abandoned |= self.given_up
+            sandbox.make()
+            sandbox.open_streams(self.execution.settings, self._folder, order.number, order.resumed)
+            sandbox.park_named_outputs(pipes_too=False)
+            self._streams_open = True
+        return sandbox
+
+    def _close_sandbox(self) -> None:
+        if (sandbox := self.sandbox) is not None:
+            self._output = sandbox.tail(1), sandbox.tail(2), sandbox.close()
 
     def _conclude(self, reply: Reply, code: int | None) -> None:
+        """The call is over, and its worker has ended or may be running another."""
+        self._has_worker, self.tree = False, None
+        if self.given_up or not (self.sandbox or self.has_job):
+            self._finish(reply, code)
+        else:
+            self._ending = reply, code
+            self.on_main_exit()
+            self._use_files()
+
+    def _on_closed(self, error: Failure) -> None:
+        assert self._ending is not None
+        self._finish(*self._ending)
+
+    def _finish(self, reply: Reply, code: int | None) -> None:
+        if self._quotes_stderr and (said := last_line(self._output[1][0])):
+            reply.failure = f"{reply.failure}: {said}"
+        if self._write_error is not None and reply.failure is None:
+            reply.value, reply.failure = None, f"its output cannot be written: {self._write_error}"
         self.finish(self._result(self.execution.order, reply, code))
 
     def _result(self, order: Run, reply: Reply, code: int | None) -> Result:
-        """Turn the reply to `order` into its result, and close its sandbox."""
+        """Turn the reply to `order` into its result."""
         stopped, peak = self.execution.stopped_for is not None, max(reply.peak_memory, self.execution.peak_memory)
-        if self._sandbox is None and not stopped and code == 0 and len(reply.value or b"") <= INLINE_BYTES:
+        if self.sandbox is None and not stopped and code == 0 and len(reply.value or b"") <= INLINE_BYTES:
             return Result(Outcome(code, reply.cpu_time, peak, reply.value), reply.failure)
-        stdout, stdout_size, stderr, stderr_size, has_sandbox = b"", 0, b"", 0, False
-        if (sandbox := self._sandbox) is not None:
-            (stdout, stdout_size), (stderr, stderr_size) = sandbox.tail(1), sandbox.tail(2)
-            has_sandbox, self._sandbox = sandbox.close(), None
+        (stdout, stdout_size), (stderr, stderr_size), has_sandbox = self._output
         blobs: dict[Blob, bytes] = {}
         value, failed, link = None, reply.failure is not None, self.context.link
         if reply.value is not None and not stopped:

@@ -35,6 +35,7 @@ class WorkerListener(Protocol):
 
     def on_answer(self, answer: Answer) -> None: ...
     def read_progress(self) -> None: ...
+    def takes_output(self) -> bool: ...
     def on_output(self, stream: int, data: bytes) -> None: ...
     def on_main_exit(self) -> None: ...
     def on_exit(self, tree: ProcessTree) -> None: ...
@@ -44,14 +45,10 @@ class WorkerProcess:
     """The agent's end of a worker. Output comes through pipes, so that a call which prints nothing touches no file."""
 
     def __init__(
-        self,
-        context: AgentContext,
-        kind: WorkerKind,
-        cores: tuple[int, ...],
-        stdin: int | None,
-        on_end: Callable[["WorkerProcess"], None],
+        self, context: AgentContext, kind: WorkerKind, cores: tuple[int, ...], on_end: Callable[["WorkerProcess"], None]
     ) -> None:
         self._context, self.kind, self.cores, self._on_end = context, kind, cores, on_end
+        self.tree = context.processes.new_tree("/", self._main_exited, self._ended)
         self.listener: WorkerListener | None = None
         self.idle_since = 0.0
         self.batch_limit = 0  # How many further calls may come with its next call.
@@ -60,6 +57,12 @@ class WorkerProcess:
         self._received, self._unsent = bytearray(), memoryview(b"")
         self._pipes: dict[int, int] = {}  # Maps the agent's end of each pipe to the worker's stream, 1 or 2.
         self._output = select.poll()
+        self._open_pipes: set[int] = set()
+        self._paused = False
+
+    def spawn(self, stdin: int | None) -> None:
+        """This blocks, so it is for a job. If it succeeds, the loop must then call `follow`."""
+        context, kind = self._context, self.kind
         self._socket, theirs = socket.socketpair()
         self._socket.setblocking(False)
         given = {SOCKET_DESCRIPTOR: theirs.detach()}
@@ -71,22 +74,24 @@ class WorkerProcess:
                 ours, given[stream] = os.pipe()
                 self._pipes[ours] = stream
             variables = context.slot_variables(kind.threads, kind.devices) | dict(kind.environment)
-            start = f"from {__package__}.worker import main; main()"
+            start = "from pilot.agent.worker import main; main()"  # Users find workers by this name, as with `ps`.
             argv = [sys.executable, "-P", *["-O"] * kind.optimize, "-c", start, context.ticket_path, *variables]
             environment = context.encoded_environment | encoded(variables)
-            self.tree = context.processes.spawn(
-                argv, environment, dict(sorted(given.items())), "/", cores, self._main_exited, self._ended
-            )
+            context.processes.spawn(self.tree, argv, environment, dict(sorted(given.items())), self.cores)
         except BaseException:
             self._close()
             raise
         finally:
             for descriptor in given.values():
                 os.close(descriptor)
+
+    def follow(self) -> None:
+        context, self._open_pipes = self._context, set(self._pipes)
+        context.processes.follow(self.tree)
         context.reactor.watch(self._socket.fileno(), self._receive)
         for pipe in self._pipes:
             self._output.register(pipe, select.POLLIN)
-            context.reactor.watch(pipe, self.forward_output)
+            context.reactor.watch(pipe, self._on_output)
 
     def call(self, call: Call) -> bool:
         """Send a call, without its function if the worker has that. Return False if the worker is gone."""
@@ -125,7 +130,21 @@ class WorkerProcess:
             self.cores = cores
             linux.pin_process(cores or linux.affinity(), self.tree.pid)
 
-    def forward_output(self, rounds: int = 1) -> None:
+    def resume_output(self) -> None:
+        if self._paused:
+            self._paused = False
+            for pipe in self._open_pipes:
+                self._context.reactor.watch(pipe, self._on_output)
+
+    def _on_output(self) -> None:
+        if self.listener is None or self.listener.takes_output():
+            self.forward_output(1)
+        else:  # The worker waits once the pipe is full.
+            self._paused = True
+            for pipe in self._open_pipes:
+                self._context.reactor.unwatch(pipe)
+
+    def forward_output(self, rounds: int) -> None:
         for _ in range(rounds):
             if not (ready := self._output.poll(0)):
                 return
@@ -135,6 +154,7 @@ class WorkerProcess:
             for pipe, _ in ready:
                 if not (data := os.read(pipe, _CHUNK)):
                     self._output.unregister(pipe)
+                    self._open_pipes.remove(pipe)
                     self._context.reactor.unwatch(pipe)
                 elif self.listener is not None:
                     self.listener.on_output(self._pipes[pipe], data)
@@ -194,6 +214,7 @@ class WorkerProcess:
         self._close_socket()
         if self._progress >= 0:
             os.close(self._progress)
+        self._open_pipes.clear()
         while self._pipes:
             self._context.reactor.unwatch(pipe := self._pipes.popitem()[0])
             os.close(pipe)
@@ -201,7 +222,7 @@ class WorkerProcess:
 
 class WorkerPool:
     def __init__(self, context: AgentContext) -> None:
-        self._context = context
+        self._context, context.on_shortage = context, self.end_idle
         self._idle: list[WorkerProcess] = []  # The one that has been idle longest comes first.
         self._closed = self._expiring = False
 
@@ -218,14 +239,16 @@ class WorkerPool:
             chosen.pin(cores)
         return chosen
 
-    def start(self, kind: WorkerKind, cores: tuple[int, ...], stdin: int | None) -> WorkerProcess:
+    def add(self, kind: WorkerKind, cores: tuple[int, ...]) -> WorkerProcess:
+        """Make room for a new worker, and return it. It has yet to be spawned."""
         self.free_gpus(kind.devices)
         if len(self._idle) > self._context.machine.node.cores + 2:
             self._idle.pop(0).retire()
-        return WorkerProcess(self._context, kind, cores, stdin, self._forget)
+        return WorkerProcess(self._context, kind, cores, self._forget)
 
     def give_back(self, worker: WorkerProcess) -> None:
         worker.listener, worker.idle_since = None, linux.steady_time()
+        worker.resume_output()
         if self._closed:
             worker.retire()
             return
@@ -240,6 +263,9 @@ class WorkerPool:
     def close(self) -> None:
         """End the idle workers, and the others as they become idle."""
         self._closed = True
+        self.end_idle()
+
+    def end_idle(self) -> None:
         self._retire(lambda worker: True)
 
     def _expire_idle(self) -> None:

@@ -7,6 +7,7 @@ import os
 import pickle
 import resource
 import select
+import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -37,6 +38,10 @@ _MOST_REASON = 500
 _MOST_TRACEBACK = 32 << 10
 
 
+class Terminated(SystemExit):
+    """SIGTERM raises this in a call, so that its `finally` blocks run. `except Exception` does not catch it."""
+
+
 class Channel:
     """The worker's connection to its agent."""
 
@@ -50,6 +55,7 @@ class Channel:
         self._lock, self._pid = threading.Lock(), os.getpid()
         self._waiters = 0
         self._calling = self._has_lent = False
+        self.terminated = False  # A call that is being stopped must not wait for its cores.
 
     @property
     def forked(self) -> bool:
@@ -84,7 +90,7 @@ class Channel:
     @contextlib.contextmanager
     def lending(self) -> Iterator[None]:
         """Lend the unit's cores for as long as any of its threads is inside this context."""
-        if self.forked or not self._calling:
+        if self.forked or self.terminated or not self._calling:
             yield
             return
         with self._lock:
@@ -96,7 +102,7 @@ class Channel:
             yield
         finally:
             with self._lock:
-                if self._waiters == 1 and self._calling:
+                if self._waiters == 1 and self._calling and not self.terminated:
                     self._send(Reclaim())
                     self._receive()
                 self._waiters -= 1
@@ -124,6 +130,21 @@ class Worker:
         self._place = 0, b""
         self._cpu_time, self._peak, self._calls = _usage()[0], 0, 0
         worker_state.lender = self._channel.lending
+        self._in_call = False
+        signal.signal(signal.SIGTERM, self._on_sigterm)
+        os.register_at_fork(after_in_child=self._restore_sigterm)
+
+    def _on_sigterm(self, *_: object) -> None:
+        if not self._in_call:
+            _die_of_sigterm()
+        if not self._channel.terminated:  # A second signal must not cut the cleaning up short.
+            self._channel.terminated = True
+            raise Terminated(128 + signal.SIGTERM)
+
+    def _restore_sigterm(self) -> None:
+        """A forked child, as of a multiprocessing pool, is expected to die of SIGTERM at once."""
+        if signal.getsignal(signal.SIGTERM) == self._on_sigterm:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
     def serve(self) -> None:
         while (call := self._channel.next_call()) is not None:
@@ -164,11 +185,18 @@ class Worker:
             function = self._function(call)
             args, kwargs = _arguments(call)
             context = ""
-            value = function(*args, **kwargs)
-            if isinstance(value, CoroutineType):
-                import asyncio
+            try:
+                self._in_call = True
+                value = function(*args, **kwargs)
+                if isinstance(value, CoroutineType):
+                    import asyncio
 
-                value = asyncio.run(value)
+                    value = asyncio.run(value)
+            finally:
+                self._in_call = False
+                if self._channel.terminated:  # Whatever the call has returned or raised since may be half its work.
+                    self._flush()
+                    _die_of_sigterm()
             context = "its result cannot be sent back: "
             if isinstance(value, GeneratorType | AsyncGeneratorType):
                 raise TypeError("a generator cannot leave its process. Return a list")
@@ -227,7 +255,7 @@ class Worker:
         self._flush_c_streams(None)
 
     def _must_exit(self) -> bool:
-        if self._channel.lent or self._streams[0].closed or self._streams[1].closed:
+        if self._channel.lent or self._channel.terminated or self._streams[0].closed or self._streams[1].closed:
             return True
         if not self._fixed.items() <= self._variables.items():
             return True
@@ -236,6 +264,12 @@ class Worker:
         except ChildProcessError:
             return False
         return True  # The call has left processes behind, which must end before its slots are free.
+
+
+def _die_of_sigterm() -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+    signal.raise_signal(signal.SIGTERM)
 
 
 def _arguments(call: Call) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -1,8 +1,10 @@
 """Fetches what a Run order names."""
 
+import math
 import threading
 from collections import OrderedDict
 from functools import lru_cache
+from weakref import WeakValueDictionary
 
 from pilot.model.errors import DoesNotExist
 from pilot.model.messages import Run
@@ -37,29 +39,45 @@ class BlobCache:
                     self._size -= self._values.popitem(last=False)[0].size
 
 
+class TooLarge(Exception):
+    """A fetch would read more from the store than it may."""
+
+
 class Fetcher:
     def __init__(self, store: SessionStore, cache: BlobCache) -> None:
         self._store, self._cache = store, cache
+        self._reading: WeakValueDictionary[Blob, threading.Lock] = WeakValueDictionary()
 
-    def fetch(self, order: Run) -> Fetched:
-        """Raises DatabaseError if the store is away."""
+    def fetch(self, order: Run, most_bytes: float = math.inf) -> Fetched:
+        """Raises DatabaseError if the store is away, and TooLarge rather than read more than `most_bytes` from it."""
         if order.work is None:
             return None
+
+        def read(value: Value) -> bytes:
+            nonlocal most_bytes
+            if isinstance(value, bytes):
+                return value
+            if (data := self._cache.get(value)) is not None:
+                return data
+            if (most_bytes := most_bytes - value.size) < 0:
+                raise TooLarge
+            return self._read(value)
+
         try:
-            work = decode_work(self._read(order.work))
-            function = None if work.function is None else self._read(work.function)
-            inputs = tuple(None if each is None else self._read(each) for each in order.inputs)
+            work = decode_work(read(order.work))
+            function = None if work.function is None else read(work.function)
+            inputs = tuple(None if each is None else read(each) for each in order.inputs)
             snapshot = function and _snapshot_of(function)
-            return Payload(work, function, inputs, self._read(snapshot) if snapshot else None)
+            return Payload(work, function, inputs, read(snapshot) if snapshot else None)
         except (DoesNotExist, ValueError) as error:
             return f"what it needs cannot be read from the store: {error}"
 
-    def _read(self, value: Value) -> bytes:
-        if isinstance(value, bytes):
-            return value
-        if (data := self._cache.get(value)) is None:
-            self._cache.put(value, data := self._store.blobs.read(value))
-        return data
+    def _read(self, blob: Blob) -> bytes:
+        """Units that share a blob have it read once."""
+        with self._reading.setdefault(blob, threading.Lock()):
+            if (data := self._cache.get(blob)) is None:
+                self._cache.put(blob, data := self._store.blobs.read(blob))
+            return data
 
 
 @lru_cache(maxsize=4)

@@ -1,79 +1,128 @@
-"""Sends the agent's heartbeat and reads its orders, on a thread, so that a slow store never holds up the units."""
+"""Sends the agent's heartbeat and reads its orders, on threads, so that a slow store never holds up the units."""
 
 import logging
 import os
+import queue
 import socket
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
 
-from pilot.model.errors import DatabaseError, DoesNotExist
-from pilot.model.messages import Heartbeat, Role, Run, Stop
+from msgspec.structs import replace
+
+from pilot.model.errors import DatabaseError, DoesNotExist, StoreLost
+from pilot.model.messages import Heartbeat, Order, Role, Run, Stop
 from pilot.model.states import FINAL
 from pilot.store.session_store import SessionStore
 from pilot.system.heartbeat import HEARTBEAT_INTERVAL
 from pilot.system.uids import new_uid
 from pilot.system.wakeups import Backoff, Wakeup, is_listening, service_wakeup
 
+from ..core import events as e
 from ..core.execution import Delivery
-from .fetching import BlobCache, Fetcher
+from .fetching import BlobCache, Fetcher, TooLarge
 from .reports import ReportSender
 
+T = TypeVar("T")
 log = logging.getLogger(__name__)
 # This is shorter than the lease, so a check is due right after any silence that could have counted as death.
 _CHECK_INTERVAL = 8 * HEARTBEAT_INTERVAL
+_SMALL_FETCH = 1 << 20  # An order that needs more bytes from the store is fetched apart from the others.
+_FETCH_THREADS = 3
 
 
 class Link:
     """The agent's connection to the store."""
 
-    def __init__(self, store: SessionStore, pilot: str, memory: int, deliver: Callable[[list[Delivery]], None]) -> None:
-        """`deliver` is called on the link's thread."""
+    def __init__(self, store: SessionStore, pilot: str, memory: int, post: Callable[[e.Event], None]) -> None:
+        """`post` is called on the link's threads, and passes an event to the loop."""
         self.uid = new_uid()
         self.blob_cache = BlobCache(min(512 << 20, memory // 32))
-        self.reports = ReportSender(store, self.uid)
+        self.reports = ReportSender(store, self.uid, self._on_store_lost)
         self.dismissed = False  # Once the Session has given this agent up, its reports no longer matter.
         self.service_seen = time.monotonic()
-        self._store, self._pilot, self._deliver = store, pilot, deliver
+        self.heartbeat_due = threading.Event()  # The loop sets it, so a loop that is stuck sends no heartbeat.
+        self._store, self._pilot, self._post = store, pilot, post
         self._wakeup, self._service = Wakeup(self.uid), ""
         self._fetch = Fetcher(store, self.blob_cache).fetch
+        self._large_orders: queue.SimpleQueue[Run] = queue.SimpleQueue()
+        self._position: int | None = None  # The journal has been read up to here.
         self._service_heartbeats: set[tuple[str, int]] = set()
 
     def start(self) -> None:
-        threading.Thread(target=self._receive, daemon=True).start()
+        threading.Thread(target=self._receive, name="orders", daemon=True).start()
+        for _ in range(_FETCH_THREADS):
+            threading.Thread(target=self._fetch_large, name="fetching", daemon=True).start()
 
-    def _receive(self) -> None:
-        position, counter, last_heartbeat, backoff, same_host = None, 0, -HEARTBEAT_INTERVAL, Backoff(0.1), False
-        checked = time.monotonic()
+    def _persist(self, step: Callable[[], T]) -> T | None:
+        """Repeat `step` for as long as the store is away. Return None if the agent is dismissed first."""
         while not self.dismissed:
             try:
-                if position is None:
-                    position = self._join()
-                mark = 0
-                if time.monotonic() - last_heartbeat >= HEARTBEAT_INTERVAL:
-                    counter, last_heartbeat, same_host = counter + 1, time.monotonic(), is_listening(self._service)
-                    self._store.records.heartbeat(
-                        Heartbeat(self.uid, Role.AGENT, counter, socket.gethostname(), os.getpid(), position)
-                    )
-                    if last_heartbeat - checked >= _CHECK_INTERVAL:
-                        mark, checked = self._check_records(), last_heartbeat
-                last, orders = self._store.journal.orders(self.uid, position)
-                if orders:
-                    self._deliver([(order, self._fetch(order) if isinstance(order, Run) else None) for order in orders])
-                position = max(last, mark)  # The mark was read before the orders, so no order up to it is missed.
-                # A service on this host sends a wake-up. One on another host has to be polled.
-                self._wakeup.wait(
-                    last_heartbeat + HEARTBEAT_INTERVAL - time.monotonic() if same_host else backoff.after(bool(orders))
-                )
+                return step()
+            except StoreLost as error:
+                self._on_store_lost(error)
             except DatabaseError as error:
                 log.warning("%s", error)
                 self.service_seen = time.monotonic()
                 time.sleep(0.5)
             except DoesNotExist:
                 self._dismiss()
-            except Exception:
-                log.exception("The agent cannot read its orders")
-                self._dismiss()
+        return None
+
+    def _send_heartbeats(self) -> None:
+        heartbeat = Heartbeat(self.uid, Role.AGENT, 0, socket.gethostname(), os.getpid())
+        while self.heartbeat_due.wait() and not self.dismissed:
+            self.heartbeat_due.clear()
+            heartbeat = replace(heartbeat, counter=heartbeat.counter + 1, position=self._position or 0)
+            self._persist(partial(self._store.records.heartbeat, heartbeat))
+
+    def _receive(self) -> None:
+        self._position = self._persist(self._join)
+        threading.Thread(target=self._send_heartbeats, name="heartbeat", daemon=True).start()
+        backoff, same_host, looked, checked = Backoff(0.1), False, -HEARTBEAT_INTERVAL, time.monotonic()
+        while not self.dismissed:
+            mark, now = 0, time.monotonic()
+            if now - looked >= HEARTBEAT_INTERVAL:
+                looked, same_host = now, is_listening(self._service)
+                if now - checked >= _CHECK_INTERVAL:
+                    mark, checked = self._persist(self._check_records) or 0, now
+            found = self._persist(partial(self._read_orders, mark))
+            # A service on this host sends a wake-up. One on another host has to be polled.
+            self._wakeup.wait(
+                looked + HEARTBEAT_INTERVAL - time.monotonic() if same_host else backoff.after(bool(found))
+            )
+
+    def _read_orders(self, mark: int) -> bool:
+        last, orders = self._store.journal.orders(self.uid, self._position or 0)
+        if orders:
+            self._deliver(orders)
+        self._position = max(last, mark)  # The mark was read before the orders, so no order up to it is missed.
+        return bool(orders)
+
+    def _deliver(self, orders: list[Order]) -> None:
+        """This delivers all the orders, or none if the store goes away."""
+        deliveries: list[Delivery] = []
+        large = []
+        for order in orders:
+            try:
+                deliveries.append((order, self._fetch(order, _SMALL_FETCH) if isinstance(order, Run) else None))
+            except TooLarge:
+                assert isinstance(order, Run)
+                large.append(order)
+        for order in large:
+            self._post(e.FetchBegan(order))  # This goes first, since a Cancel for the order may be among the others.
+        self._post(e.OrdersArrived(deliveries))
+        for order in large:
+            self._large_orders.put(order)
+
+    def _fetch_large(self) -> None:
+        while True:
+            order = self._large_orders.get()
+            if (payload := self._persist(partial(self._fetch, order))) is not None:
+                self._post(e.FetchEnded(order, payload))
+            del payload
 
     def _join(self) -> int:
         """Start sending reports, and return the journal position after which this agent's orders come."""
@@ -96,6 +145,10 @@ class Link:
         self._service_heartbeats = heartbeats
         return self._store.journal.folded_through()
 
-    def _dismiss(self) -> None:
+    def _on_store_lost(self, error: StoreLost) -> None:
+        log.error("%s", error)
+        self._dismiss("its store is gone or damaged")
+
+    def _dismiss(self, reason: str = "its Session has written this pilot off") -> None:
         self.dismissed = True
-        self._deliver([(Stop("its Session has written this pilot off"), None)])
+        self._post(e.OrdersArrived([(Stop(reason), None)]))

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Hashable
 
-from pilot.model.errors import DatabaseError
+from pilot.model.errors import DatabaseError, StoreLost
 from pilot.model.messages import Ended, Report, Started
 from pilot.model.records import Blob
 from pilot.store.session_store import SessionStore
@@ -19,16 +19,16 @@ def report_key(report: Report) -> Hashable:
 
 
 class ReportSender:
-    def __init__(self, store: SessionStore, agent: str) -> None:
+    def __init__(self, store: SessionStore, agent: str, on_store_lost: Callable[[StoreLost], None]) -> None:
         self.store_reachable = True  # This is False while the latest write has failed.
-        self._store, self._agent = store, agent
+        self._store, self._agent, self._on_store_lost = store, agent, on_store_lost
         self._lock, self._due = threading.Lock(), threading.Event()
         self._reports: dict[Hashable, Report] = {}
         self._blobs: dict[Blob, bytes] = {}
         self._sending = False
 
     def start(self, wake_service: Callable[[], object]) -> None:
-        threading.Thread(target=self._send, args=(wake_service,), daemon=True).start()
+        threading.Thread(target=self._send, args=(wake_service,), name="reports", daemon=True).start()
 
     def add(self, report: Report, blobs: dict[Blob, bytes] | None = None) -> None:
         """Add a report, and the blobs that it names, to the next batch."""
@@ -64,6 +64,9 @@ class ReportSender:
                     self._store.inbox.send(self._agent, number, reports)
                     wake_service()
                     self._sending, self.store_reachable = False, True
+                except StoreLost as error:
+                    self._on_store_lost(error)
+                    return
                 except DatabaseError as error:
                     self.store_reachable = False
                     log.warning("%s", error)

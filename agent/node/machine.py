@@ -11,6 +11,7 @@ from pilot.model.records import Node, PilotSpec
 from pilot.system import linux
 from pilot.values.packed import python_version
 
+from ..capacity import most_units
 from .allocation import Allocation
 from .gpus import Gpus, find_gpus
 
@@ -41,6 +42,7 @@ def survey(spec: PilotSpec, allocation: Allocation) -> Machine:
         python_version(),
         epoch=time.time() - linux.steady_time(),
         features=SUPPORTED,
+        most_units=most_units(cores),
     )
     return Machine(node, _choose_cores(cores) if cores <= usable_cores else [], gpus)
 

@@ -17,6 +17,9 @@ class Feature(StrEnum):
     CODE_SNAPSHOTS = "snapshots"
     """A function comes with the source of the user's modules and the script's settings."""
 
+    GRACE = "grace"
+    """A unit sets its own time between SIGTERM and SIGKILL."""
+
 
 SUPPORTED: tuple[str, ...] = tuple(feature.value for feature in Feature)
 """The features that this version's agents and services list."""

@@ -125,6 +125,7 @@ class Started(Message):
     attempt: int
     time: float
     place: Place
+    waits: str | None = None  # What holds it up. The report is sent again whenever that changes.
 
 
 class Lending(Message):

@@ -154,7 +154,7 @@ def why_waiting(
         if unit.state in (State.PENDING_INPUT_STAGING, State.PENDING_OUTPUT_STAGING):
             return "waits for a transfer worker"
         if unit.state is not State.PENDING_EXECUTION:
-            return None
+            return unit.reason if unit.state is State.EXECUTING else None
         if pilot.state is not State.ACTIVE:
             return f"waits for {pilot.uid} to become Active" + (f" ({pilot.reason})" if pilot.reason else "")
         return f"waits for free slots on {pilot.uid}"

@@ -48,6 +48,7 @@ class Profile(Struct, frozen=True, omit_defaults=True):
     stages_out: bool = False
     held_by: str | None = None  # for a reservation, which runs nothing: the client that it lasts as long as
     requires: tuple[str, ...] = ()  # values of `Feature` that the service and the unit's agents must have
+    grace: float | None = None  # seconds from SIGTERM to SIGKILL; None for the default
 
 
 @lru_cache(maxsize=1 << 16)
@@ -236,6 +237,7 @@ class Node(Struct, omit_defaults=True):
     agent: str = ""  # the writer that was granted this node
     epoch: float = 0.0  # the time, on the service's clock, at which the agent's steady clock read zero
     features: tuple[str, ...] = ()  # values of `Feature` that its agent has
+    most_units: int = 0  # how many units it has processes and descriptors for; 0 if its agent does not say
 
 
 class Ending(Struct, frozen=True):

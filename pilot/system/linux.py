@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import resource
 import signal
 import termios
 import time
@@ -129,6 +130,11 @@ def environment_value(pid: int, name: str) -> str | None:
     return next((os.fsdecode(entry[len(prefix) :]) for entry in entries if entry.startswith(prefix)), None)
 
 
+def children_of_thread(thread: int) -> list[int]:
+    """The children that a thread of this process has started. Not every kernel tells."""
+    return list(map(int, _read(f"/proc/self/task/{thread}/children", 1 << 20).split()))
+
+
 def working_folder(pid: int) -> str | None:
     try:
         return os.readlink(f"/proc/{pid}/cwd")
@@ -177,6 +183,22 @@ def cgroup_limits(root: Path = Path("/")) -> tuple[float | None, int | None]:
             if (limit := _read(folder / name).strip()).isdigit():
                 memory.append(int(limit))
     return min(cores, default=None), min(memory, default=None)
+
+
+def free_processes(root: Path = Path("/")) -> int | None:
+    """How many more processes and threads this one may start, by its cgroups and its user's limit. None is no limit."""
+    free = [
+        int(limit) - int(_read(folder / "pids.current") or 0)
+        for folder in _cgroup_folders(root)
+        if (limit := _read(folder / "pids.max").strip()).isdigit()
+    ]
+    if (most := resource.getrlimit(resource.RLIMIT_NPROC)[0]) != resource.RLIM_INFINITY:
+        for pid in filter(str.isdigit, os.listdir("/proc")):
+            with contextlib.suppress(OSError):
+                if (found := os.stat(f"/proc/{pid}/task")).st_uid == os.getuid():
+                    most -= found.st_nlink - 2  # The folder has one for each thread.
+        free.append(most)
+    return min(free, default=None)
 
 
 def _cgroup_folders(root: Path) -> Iterator[Path]:

@@ -16,6 +16,7 @@ from functools import partial
 
 _LONGEST_BACKOFF = 10.0
 _LARGEST_LOG = 20_000_000
+_MORE_TIME = signal.SIGURG  # Any other parent ignores this signal.
 
 
 def run_child(
@@ -58,6 +59,12 @@ def run_child(
     return os.waitstatus_to_exitcode(ended[1])
 
 
+def ask_for_time() -> None:
+    """In a child that was told to stop, have the supervisor count its `grace` afresh."""
+    with contextlib.suppress(OSError):
+        os.kill(os.getppid(), _MORE_TIME)
+
+
 def _run_and_exit(main: Callable[[int], int], supervisor_gone: int) -> None:
     """Exit with the result of `main`, or with 1 if it raises. A child must never return into its parent's code."""
     code = 1
@@ -85,6 +92,7 @@ def _forward_signals(child: int, numbers: Collection[int], grace: int) -> None:
 
     for number in (*numbers, signal.SIGALRM):
         signal.signal(number, forward)
+    signal.signal(_MORE_TIME, lambda *_: signal.alarm(grace) if stopping else None)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
 
 

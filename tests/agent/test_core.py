@@ -95,7 +95,7 @@ def test_a_cancel_does_not_change_the_cause_of_a_command_that_has_exited():
 def test_a_cancel_during_input_staging_keeps_the_command_from_starting():
     core = new_core()
     execution = start(core, run("a", profile=Profile(stages_in=True), input_staging=COPY))
-    assert core.handle(cancel("a"), 1) == []
+    assert core.handle(cancel("a"), 1) == [a.SetTimer(3, e.StagingOverdue(execution))]
     assert core.handle(e.Staged(execution), 2) == [
         ended("a", 0, 2, m.Cause.CANCELED, Result(Outcome()), "it was cancelled")
     ]
@@ -123,7 +123,10 @@ def test_a_sigterm_that_reaches_the_unit_before_the_agent_is_an_interruption():
     execution = start_command(core, run("a"))
     wait_over = e.SigtermWaitOver(execution, TERMINATED)
     assert core.handle(e.Finished(execution, TERMINATED), 1) == [a.SetTimer(1, wait_over)]
-    assert core.handle(e.LeaveRequested("SIGTERM"), 1.5) == [a.SendReport(m.Leaving("SIGTERM")), a.ShutDown("SIGTERM")]
+    assert core.handle(e.LeaveRequested("SIGTERM"), 1.5) == [
+        a.SendReport(m.Leaving("SIGTERM")),
+        a.ShutDown("SIGTERM", 3),
+    ]
     assert core.handle(wait_over, 2) == [
         ended("a", 0, 2, m.Cause.INTERRUPTED, TERMINATED, "it was stopped as its pilot ended (SIGTERM)")
     ]
@@ -137,7 +140,7 @@ def test_a_leaving_agent_hands_back_its_queue_and_stops_its_units_within_the_wal
         a.SendReport(m.Leaving("why")),
         returned("b"),
         a.Terminate(execution, 1),
-        a.ShutDown("why"),
+        a.ShutDown("why", 1),
     ]
     assert core.handle(e.OrdersArrived([run("c")]), 99) == [returned("c")]
     assert not core.done

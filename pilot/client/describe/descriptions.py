@@ -181,6 +181,11 @@ class ComputeUnitDescription(Description):
     """Whether to reuse the outcome of equal work instead of running. Text gives your own key. Default: False."""
     keep_result: Attribute[bool, bool] = True
     """If False, its result is deleted once the units that need it have ended. Default: True."""
+    grace: Attribute[f.Duration | None, h.Duration] = None
+    """The time from SIGTERM to SIGKILL when it is stopped, in seconds or as text such as "1m". Default: 3 s.
+
+    In a function, SIGTERM raises SystemExit, so that `finally` blocks run.
+    """
 
     if TYPE_CHECKING:
 

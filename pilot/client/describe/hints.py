@@ -112,6 +112,7 @@ class UnitOptions(TypedDict, total=False):
     metadata: Any
     cache: bool | str | None
     keep_result: bool | None
+    grace: Duration | None
 
 
 class UnitFields(UnitOptions, total=False):

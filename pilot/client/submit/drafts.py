@@ -9,6 +9,7 @@ from msgspec.msgpack import decode, encode
 
 from pilot.client.describe.directives import UnitFile
 from pilot.model.errors import BadParameter
+from pilot.model.features import Feature
 from pilot.model.records import Blob, Edge, Need, Profile, Unit
 from pilot.model.states import Action
 from pilot.model.work import Settings, Work, encode_settings
@@ -51,6 +52,8 @@ class Template:
             needs["tags"] = tuple(sorted(set(needs["tags"])))
         if "checkpoint_signal" in needs:
             needs["checkpoint_signal"] = int(needs["checkpoint_signal"])
+        if "grace" in needs:
+            needs["requires"] = (*needs.get("requires", ()), Feature.GRACE.value)
         if chosen.get("estimate"):
             needs["estimated"] = True
         for name, flag in zip(_STAGING, ("stages_in", "stages_out"), strict=True):

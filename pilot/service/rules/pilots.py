@@ -22,6 +22,10 @@ START_GRACE = 900.0  # for agents to report once their job runs
 _CLOCK_TOLERANCE = 5.0
 
 
+def _longest_grace(pilot_load: PilotLoad) -> float:
+    return max((unit.needs.grace or 0.0 for unit in pilot_load.bound.values()), default=0.0)
+
+
 class Pilots:
     def __init__(
         self,
@@ -155,7 +159,7 @@ class Pilots:
         for pilot_load in list(self._pilot_loads.values()):
             pilot = pilot_load.pilot
             if pilot.ending is not None:
-                if not pilot.kill and now - pilot_load.ending_since > STOP_GRACE:
+                if not pilot.kill and now - pilot_load.ending_since > STOP_GRACE + _longest_grace(pilot_load):
                     self.end(pilot, pilot.ending, kill=True)
                 elif pilot.kill and now - pilot_load.ending_since > KILL_GRACE:
                     reason = f"{pilot.ending.reason}; its launcher could not confirm that it has stopped"

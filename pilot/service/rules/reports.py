@@ -39,6 +39,9 @@ class Reports:
             self._ended(unit, unit.assignment, pilot_load, report)
         elif isinstance(report, Started):
             self._started(unit, unit.assignment, pilot_load, report)
+            if report.waits != unit.reason and unit.state is State.EXECUTING:
+                unit.reason = report.waits
+                self._working_set.touch_unit(unit)
         elif isinstance(report, Lending):
             self._lending(unit, unit.assignment, pilot_load, report.lending)
         elif unit.assignment.started is None:

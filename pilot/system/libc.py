@@ -1,0 +1,97 @@
+"""Calls into Linux's C library that Python lacks, or makes in a way that an agent cannot use."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
+
+_blocking = ctypes.CDLL(None, use_errno=True)  # Its calls let other threads run.
+_quick = ctypes.PyDLL(None, use_errno=True)  # Its calls keep the GIL, which is cheaper.
+_Opaque = ctypes.c_uint64 * 64  # This is large enough for a signal set, spawn attributes or file actions.
+
+_SETPGROUP, _SETSIGDEF, _SETSIGMASK, _SETSID = 0x02, 0x04, 0x08, 0x80
+_CLONE_FS = 0x200
+_DEFAULT_SIGNALS = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGQUIT)  # Python or a shell may have ignored these.
+_add_chdir = getattr(_quick, "posix_spawn_file_actions_addchdir_np", None)  # glibc has it from 2.29.
+_shared_folder = threading.Lock()
+
+
+def spawn(argv: Sequence[str], environment: Mapping[bytes, bytes], descriptors: Mapping[int, int], folder: str) -> int:
+    """Start a program in a session of its own, and return its id. `descriptors` maps its numbers to the caller's.
+
+    `os.posix_spawn` holds the GIL until the program is loaded, so a stalled file system would stop every thread.
+    """
+    words, variables = _strings(list(map(os.fsencode, argv))), _strings(list(map(b"=".join, environment.items())))
+    actions, pid = _Opaque(), ctypes.c_int()
+    arguments = ctypes.byref(pid), words[0], actions, _attributes(), words, variables
+    _check(_quick.posix_spawn_file_actions_init(actions))
+    try:
+        for theirs, ours in descriptors.items():
+            _check(_quick.posix_spawn_file_actions_adddup2(actions, ours, theirs))
+        if _add_chdir is not None:
+            _check(_add_chdir(actions, os.fsencode(folder)))
+            _check(_blocking.posix_spawnp(*arguments))
+        else:
+            # A container may refuse a thread its own working folder. Spawns then have to take turns.
+            with _shared_folder if _quick.unshare(_CLONE_FS) else contextlib.nullcontext():
+                os.chdir(folder)
+                try:
+                    _check(_blocking.posix_spawnp(*arguments))
+                finally:
+                    os.chdir("/")
+    finally:
+        _quick.posix_spawn_file_actions_destroy(actions)
+    return pid.value
+
+
+def open_once(path: str, flags: int) -> int:
+    """Like `os.open`, but a signal ends the wait with InterruptedError."""
+    if "\0" in path:
+        raise ValueError("embedded null byte")
+    descriptor: int = _blocking.open(os.fsencode(path), flags | os.O_CLOEXEC, 0o666)
+    if descriptor < 0:
+        raise OSError(number := ctypes.get_errno(), os.strerror(number), path)
+    return descriptor
+
+
+def signal_descriptor(number: int) -> int:
+    """A descriptor that can be read while the signal is pending. Every thread must have the signal blocked."""
+    descriptor: int = _quick.signalfd(-1, _signal_set([number]), os.O_CLOEXEC | os.O_NONBLOCK)
+    if descriptor < 0:
+        _check(ctypes.get_errno())
+    return descriptor
+
+
+@cache
+def _attributes() -> "ctypes.Array[ctypes.c_uint64]":
+    attributes = _Opaque()
+    _check(_quick.posix_spawnattr_init(attributes))
+    _check(_quick.posix_spawnattr_setsigdefault(attributes, _signal_set(_DEFAULT_SIGNALS)))
+    _check(_quick.posix_spawnattr_setsigmask(attributes, _signal_set(())))
+    # The kernel shares the cores by session, which favours the caller. Before glibc 2.26, a group has to do.
+    if _quick.posix_spawnattr_setflags(attributes, _SETSIGDEF | _SETSIGMASK | _SETSID):
+        _check(_quick.posix_spawnattr_setflags(attributes, _SETSIGDEF | _SETSIGMASK | _SETPGROUP))
+    return attributes
+
+
+def _signal_set(numbers: Iterable[int]) -> "ctypes.Array[ctypes.c_uint64]":
+    found = _Opaque()
+    for number in numbers:
+        _quick.sigaddset(found, int(number))
+    return found
+
+
+def _strings(items: list[bytes]) -> "ctypes.Array[ctypes.c_char_p]":
+    if b"\0" in b"".join(items):
+        raise ValueError("embedded null byte")
+    array = (ctypes.c_char_p * (len(items) + 1))()
+    array[:-1] = items  # type: ignore[assignment]
+    return array
+
+
+def _check(number: int) -> None:
+    if number:
+        raise OSError(number, os.strerror(number))
