@@ -7,18 +7,18 @@ import signal
 import time
 from collections import deque
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from pilot.launchers.base import AgentTicket
-from pilot.model.records import Outcome
-from pilot.model.work import sandbox_path
+from pilot.model.errors import StagingError
+from pilot.model.records import Candidate, Outcome, Trace
 from pilot.store.session_store import SessionStore
 from pilot.system import linux
 from pilot.system.heartbeat import HEARTBEAT_INTERVAL
 from pilot.system.supervisor import ask_for_time
 
-from . import staging
 from .commands.handler import CommandHandler
 from .context import AgentContext
 from .core import actions as a
@@ -33,6 +33,7 @@ from .node.allocation import Allocation
 from .node.machine import Machine
 from .reactor import Reactor
 from .sandbox import remove_sandbox
+from .staging import UnitFiles
 
 log = logging.getLogger(__name__)
 _FLUSH_AFTER = 0.03
@@ -54,6 +55,7 @@ class Runner:
         self._context = AgentContext(ticket, ticket_path, machine, reactor, self._link, self._tell)
         self._workers = WorkerPool(self._context)
         self._handlers: dict[Execution, Handler] = {}
+        self._files: WeakKeyDictionary[Execution, UnitFiles] = WeakKeyDictionary()
         self._pending: deque[a.Action] = deque()
         self._performing = self._ticking = self._flush_planned = self._urgent = False
         self._folder_removed = False
@@ -218,20 +220,24 @@ class Runner:
         return performer
 
     def _stage_in(self, action: a.StageIn) -> None:
-        self._stage(action.execution, partial(staging.stage_in, sources=action.execution.order.sources))
+        self._stage(action.execution, UnitFiles.prepare)
 
     def _stage_out(self, action: a.StageOut) -> None:
-        self._stage(action.execution, staging.stage_out)
+        # Other units may have its cores while it waits for an output that is late.
+        lend = cache(partial(self._reactor.post, partial(self._tell, e.CoresLent(action.execution))))
+        self._stage(action.execution, lambda files: files.collect(lend))
 
-    def _stage(self, execution: Execution, copy: Callable[..., str | None]) -> None:
-        root, order = self._ticket.root, execution.order
+    def _stage(self, execution: Execution, step: Callable[[UnitFiles], Candidate | Trace | None]) -> None:
+        files = self._files.setdefault(execution, UnitFiles(execution.order, execution.settings, self._ticket.root))
 
         def work() -> None:
             try:
-                error = copy(execution.settings, sandbox_path(root, order.uid, order.order), root)
+                staged = e.Staged(execution, None, step(files))
+            except StagingError as error:
+                staged = e.Staged(execution, str(error))
             except Exception as failure:
-                error = f"its staging failed: {failure!r}"
-            self._reactor.post(partial(self._tell, e.Staged(execution, error)))
+                staged = e.Staged(execution, f"its staging failed: {failure!r}")
+            self._reactor.post(partial(self._tell, staged))
 
         self._context.jobs.submit_slow(work)
 

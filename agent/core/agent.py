@@ -6,11 +6,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from msgspec.structs import replace
+
 from pilot.model import messages as m
 from pilot.model import states
 from pilot.model.booking import demand_of
 from pilot.model.fit import working_time
-from pilot.model.records import Node, Outcome, PilotSpec
+from pilot.model.records import Candidate, Node, Outcome, PilotSpec, Trace
 from pilot.model.work import TAIL_BYTES, Directive, sandbox_path
 
 from . import actions as a
@@ -187,7 +189,9 @@ class AgentCore:
             return
         if isinstance(payload, str):
             self._stop(execution, m.Cause.FAILED, payload)
-        elif execution.profile.stages_in and not order.resumed and _staged_by_agent(execution.settings.input_staging):
+        elif order.files is not None or (
+            execution.profile.stages_in and not order.resumed and _staged_by_agent(execution.settings.input_staging)
+        ):
             execution.phase = Phase.STAGING_IN
             self._actions.append(a.StageIn(execution))
         else:
@@ -208,13 +212,17 @@ class AgentCore:
             self._actions.append(a.Terminate(execution, execution.grace))
 
     def _on_staged(self, event: e.Staged) -> None:
-        execution, error = event.execution, event.error
+        execution, error, found = event.execution, event.error, event.found
         if execution.phase is Phase.ENDED:  # The staging was overdue.
             return
         if execution.phase is Phase.STAGING_OUT:
+            if isinstance(found, Trace):
+                execution.result = replace(execution.result, outcome=replace(execution.result.outcome, trace=found))
             self._end(execution, m.Cause.FAILED if error else m.Cause.SUCCEEDED, error, execution.result)
         elif error is not None or execution.stopped_for is not None:
             self._conclude(execution, Result(Outcome(), error))
+        elif isinstance(found, Candidate):
+            self._end(execution, m.Cause.SUCCEEDED, None, Result(found.outcome, reused=found.sandbox))
         else:
             self._start(execution)
 
@@ -384,7 +392,7 @@ class AgentCore:
             self._end(execution, m.Cause.INTERRUPTED, self._interruption(), result)
         elif result.failure is not None:
             self._end(execution, m.Cause.FAILED, result.failure, result)
-        elif execution.profile.stages_out and _staged_by_agent(execution.settings.output_staging):
+        elif execution.profile.stages_out or execution.order.files is not None:
             execution.phase, execution.result = Phase.STAGING_OUT, result
             self._actions.append(a.StageOut(execution))
         else:
@@ -412,6 +420,7 @@ class AgentCore:
         reason = reason and _printable(reason)
         place = execution.booking.place
         ended = m.Ended(order.uid, order.attempt, execution.started, time, place, cause, result.outcome, reason)
+        ended.reused = result.reused
         self._actions.append(a.SendReport(ended, True, result.blobs))
 
     def _folder_removal(self) -> a.RemoveEmptyFolders:

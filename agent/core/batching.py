@@ -20,11 +20,13 @@ def take_batch(first: Execution, queue: OrderQueue, limit: int) -> list[tuple[Ru
     # Memory is not sampled during a batch, and ending a batch may count a call as started that was not.
     if first.order.inputs or first.settings.memory_limit is not None or not first.profile.restartable:
         return []
+    if first.order.files is not None:  # Its files are checked before and after it runs.
+        return []
     assert first.payload is not None
     settings, function = first.payload.work.settings, first.payload.work.function
 
     def fits(order: Run, payload: Payload) -> bool:
-        small = isinstance(order.work, bytes) and not order.inputs
+        small = isinstance(order.work, bytes) and not order.inputs and order.files is None
         return small and order.number == 1 and payload.work.settings == settings and payload.work.function == function
 
     return list(queue.take_like(first.order, limit, fits))

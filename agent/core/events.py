@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from pilot.model.messages import Run
+from pilot.model.records import Candidate, Trace
 
 from .execution import Delivery, Execution, Fetched, Result
 
@@ -49,6 +50,7 @@ class Staged(Event, frozen=True):
 
     execution: Execution
     error: str | None = None
+    found: Candidate | Trace | None = None  # StageIn may find an outcome to reuse, and StageOut gives the trace.
 
 
 class Spawned(Event, frozen=True):

@@ -37,6 +37,7 @@ class Result(Struct, frozen=True, gc=False):
     failure: str | None = None
     has_sandbox: bool = False  # Whether its sandbox still exists.
     blobs: dict[Blob, bytes] | None = None  # The contents of the blobs that `outcome` names.
+    reused: str | None = None  # If the outcome is an earlier unit's, this is that unit's sandbox.
 
 
 NO_RESULT = Result(Outcome())

@@ -20,6 +20,9 @@ class Feature(StrEnum):
     GRACE = "grace"
     """A unit sets its own time between SIGTERM and SIGKILL."""
 
+    FILES = "files"
+    """A unit's `inputs` and `outputs` order it, are checked, and count for the cache."""
+
 
 SUPPORTED: tuple[str, ...] = tuple(feature.value for feature in Feature)
 """The features that this version's agents and services list."""

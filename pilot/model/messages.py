@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 from msgspec import Struct, field
 
-from .records import Blob, Manager, Node, Outcome, Pilot, Place, ScalingRule, Session, Unit, Value, Writer
+from .records import Blob, Files, Manager, Node, Outcome, Pilot, Place, ScalingRule, Session, Unit, Value, Writer
 
 
 class Message(Struct, tag=True, array_like=True, gc=False):
@@ -157,6 +157,7 @@ class Ended(Message):
     cause: Cause
     outcome: Outcome
     reason: str | None = None
+    reused: str | None = None  # It did not run. `outcome` is that of a Candidate, and this is its sandbox.
 
 
 class Returned(Message):
@@ -235,6 +236,7 @@ class Run(Message):
     sources: dict[str, str] = {}  # the sandboxes of its FILE parents
     resumed: bool = False  # It resumes from a checkpoint, so its input files are in place.
     printed: dict[int, Printed] = {}  # the positions in `inputs` that hold a command's stdout, not a pickle
+    files: Files | None = None
 
 
 class Cancel(Message):
@@ -271,6 +273,7 @@ class Entry(Struct, omit_defaults=True):
     units: list[Unit] = field(default_factory=list)
     writers: list[Writer] = field(default_factory=list)
     garbage: list[Blob] = field(default_factory=list)  # blobs that no record refers to any more
+    outputs: list[tuple[str, str]] = field(default_factory=list)  # paths, each with the unit that now writes it last
 
 
 class Role(IntEnum):

@@ -107,6 +107,19 @@ class Attempt(Struct, frozen=True, array_like=True, gc=False):
     reason: str | None = None
 
 
+Listing: TypeAlias = dict[bytes, bytes]  # the digests of the files of one staged output, by relative name
+
+
+class Trace(Struct, frozen=True, array_like=True, gc=False):
+    """Digests of what a unit with `cache` read and left. Its outcome is reused only while they still hold."""
+
+    inputs: bytes  # of its `inputs`, executable and stdin
+    outputs: bytes  # of its `outputs`, and of the files that its stdout and stderr went to
+    staged: tuple[Listing, ...] = ()  # for each directive of its `output_staging`
+    parents: bytes = b""  # of its parents' traces; the service adds this
+    valid: bool = True  # False if an input changed after the key was made, or while the unit ran
+
+
 class Outcome(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     """What a try produced. Large values are blobs."""
 
@@ -120,6 +133,31 @@ class Outcome(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False
     stderr_size: int = 0
     error: Value | None = None  # a function's pickled exception
     dropped: bool = False  # The result was deleted because of `keep_result=False`.
+    trace: Trace | None = None
+
+
+class Candidate(Struct, frozen=True, array_like=True, gc=False):
+    """The outcome of a Done unit with the same cache key, which can be reused if its trace holds."""
+
+    outcome: Outcome
+    sandbox: str
+    checked: bool = False  # The client has found all of the unit's files as the trace has them.
+
+
+class Files(Struct, frozen=True, omit_defaults=True, gc=False):
+    """What ordering and caching a unit need to know of its files. Paths are as `work.index_name` gives them."""
+
+    reads: tuple[str, ...] = ()  # its `inputs`
+    writes: tuple[str, ...] = ()  # its `outputs`
+    delivers: tuple[str, ...] = ()  # with `cache`: the targets of its staged outputs, stdout and stderr
+    sources: dict[int, bytes] = {}  # the digests in its key, by position in `input_staging`
+    programs: dict[int, bytes] = {}  # likewise, for its executable and stdin
+    traced: bool = False  # Its key leaves out contents that are known only when it starts, so a hit needs a Trace.
+    candidates: tuple[Candidate, ...] = ()
+    checked_at: int = 0  # The client looked at the files after this journal entry.
+    # The service writes these:
+    added: tuple[Edge, ...] = ()  # those of its `parents` that follow from its paths
+    reused_at_once: bool = False  # It took an outcome when it was submitted, so it has changed no file.
 
 
 class Unit(Struct, array_like=True, omit_defaults=True, gc=False):
@@ -161,6 +199,7 @@ class Unit(Struct, array_like=True, omit_defaults=True, gc=False):
     # These units have submitted it, and it is cancelled once the tries of all of them have ended badly.
     spawners: tuple[str, ...] = ()
     arguments: str | None = None  # The client writes this: a function's arguments as short text, for tables.
+    files: Files | None = None  # from the client, for a unit with `inputs`, `outputs`, or files in its cache key
 
     @property
     def needs(self) -> Profile:

@@ -1,6 +1,7 @@
 """The part of a unit that says what to run. The service stores it unread."""
 
 import json
+import os
 import re
 from functools import lru_cache
 from typing import Any
@@ -13,6 +14,7 @@ from .records import Value
 from .states import Action
 
 TAIL_BYTES = 64 * 1024
+LastWriters = dict[str, tuple[int, str]]  # by `index_name`: the `write_serial`, and the unit's uid
 
 
 class Directive(Struct, frozen=True):
@@ -22,6 +24,11 @@ class Directive(Struct, frozen=True):
     target: str
     action: Action = Action.TRANSFER
     unit: str | None = None
+
+    @property
+    def leaves_pilot(self) -> bool:
+        """Whether, as an output, it goes to the submitter's host."""
+        return self.action is Action.TRANSFER and not self.target.startswith("staging:")
 
 
 class Settings(Struct, frozen=True):
@@ -46,6 +53,8 @@ class Settings(Struct, frozen=True):
     input_staging: tuple[Directive, ...] = ()
     output_staging: tuple[Directive, ...] = ()
     cache: bool | str = False
+    inputs: tuple[str, ...] = ()  # These and `outputs` are absolute paths.
+    outputs: tuple[str, ...] = ()
 
 
 class Work(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
@@ -78,6 +87,21 @@ def file_name(text: str) -> str:
         return text
     name = quote(text, safe="[],")
     return "%2E" + name[1:] if name.startswith(".") else name
+
+
+def index_name(path: str) -> str:
+    """A path as ASCII text, which every store can hold and compare."""
+    return quote(os.fsencode(path))
+
+
+def folders_of(name: str) -> list[str]:
+    """The folders around an absolute path, without the root."""
+    return [name[:end] for end in range(1, len(name)) if name[end] == "/"] if name.startswith("/") else []
+
+
+def write_serial(entry: int, position: int) -> int:
+    """A number for an item of `Entry.outputs` that is higher for each later one."""
+    return entry << 28 | position
 
 
 def sandbox_path(root: str, uid: str, order: int) -> str:

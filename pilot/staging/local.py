@@ -9,14 +9,17 @@ import errno
 import os
 import shutil
 import stat
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from pilot.model.errors import StagingError
 from pilot.model.states import Action
+from pilot.model.work import Directive
 
 SHARED_AREA = "staging:///"
 STREAMS = ("STDOUT", "STDERR")
+LATE_FILE_TIMEOUT = 5.0
 
 
 class Item(NamedTuple):
@@ -51,6 +54,36 @@ def unit_item(name: str, target: str, sandbox: str, root: str, cwd: str | None =
     if name in STREAMS:
         return Item(f"{sandbox}/{name}", target, optional=True)
     return Item(locate(name, cwd or sandbox, root), target)
+
+
+def output_item(directive: Directive, folder: str, sandbox: str, root: str, cwd: str | None) -> Item:
+    """An output directive's two paths. A relative target starts from `folder`."""
+    return unit_item(directive.source, locate(directive.target, folder, root), sandbox, root, cwd)
+
+
+def files_in(folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
+    """The relative names of the files that a copy of the folder would have."""
+    if (real := os.path.realpath(folder)) not in above and os.access(folder, os.R_OK):
+        for name in sorted(os.listdir(folder)):
+            if os.path.isdir(path := f"{folder}/{name}"):
+                yield from (f"{name}/{inner}" for inner in files_in(path, (*above, real)))
+            elif os.path.isfile(path):
+                yield name
+
+
+def appears(is_there: Callable[[], bool], path: str, on_waiting: Callable[[], None] = lambda: None) -> bool:
+    """Wait a few seconds for `is_there`, since a network file system may be late to show what another host wrote."""
+    if is_there():
+        return True
+    on_waiting()
+    deadline = time.monotonic() + LATE_FILE_TIMEOUT
+    while time.monotonic() < deadline:
+        time.sleep(0.1)
+        with contextlib.suppress(OSError):  # Opening its folder makes an NFS client forget that a name was missing.
+            os.close(os.open(os.path.dirname(path), os.O_RDONLY | os.O_DIRECTORY))
+        if is_there():
+            return True
+    return False
 
 
 class LocalStager:

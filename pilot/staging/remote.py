@@ -15,7 +15,7 @@ from typing import IO
 from pilot.model.errors import StagingError
 from pilot.model.states import Action
 
-from .local import Item, LocalStager, remove
+from .local import Item, LocalStager, files_in, remove
 
 # Scripts arrive on stdin, so that the user's login shell, whatever it is, never sees a file name.
 _READ_SCRIPT = ["bash", "-c", 'IFS= read -r -d "" script && eval "$script"']
@@ -93,7 +93,23 @@ class FileSystem:
         if not self.shell:
             with open(path, "rb") as file:
                 return file.read()
-        return self.run(f"echo {_MARKER}; cat -- {_quoted(path)}").partition(f"{_MARKER}\n".encode())[2]
+        return self._output_of(f"cat -- {_quoted(path)}")
+
+    def is_folder(self, path: str) -> bool:
+        if not self.shell:
+            return os.path.isdir(os.path.expanduser(path))
+        return bool(self._output_of(f"[[ ! -d {_quoted(path)} ]] || echo yes"))
+
+    def files_at(self, path: str) -> list[str] | None:
+        """The relative names of a folder's files. A file has the one name "", and a missing path gives None."""
+        if self.shell:
+            found = self._output_of(f"find -L {_quoted(path)} -type f -printf '%P\\0' 2>/dev/null || :")
+            return [os.fsdecode(name) for name in found.split(b"\0")[:-1]] or None
+        path = os.path.expanduser(path)
+        return list(files_in(path)) if os.path.isdir(path) else [""] if os.path.exists(path) else None
+
+    def _output_of(self, script: str) -> bytes:
+        return self.run(f"echo {_MARKER}; {script}").partition(f"{_MARKER}\n".encode())[2]
 
     def remove(self, paths: Sequence[str]) -> None:
         if self.shell:

@@ -11,6 +11,7 @@ from pilot.model.records import Manager, Pilot, Place, Session, Unit, Writer
 from pilot.model.states import State
 
 from .backends.base import PAGE, Above, Backend, Row, Where, pages
+from .outputs import put_outputs
 
 _unit = Decoder(Unit).decode
 _session = Decoder(Session).decode
@@ -68,13 +69,18 @@ class Records:
         units: dict[str, Unit] = {}
         pilots: dict[str, Pilot] = {}
         plain: dict[str, dict[str, Manager | Writer | Session]] = {"managers": {}, "writers": {}, "sessions": {}}
+        with_outputs = []
         for entry in entries:
+            if entry.outputs:
+                with_outputs.append(entry)
             units.update((unit.uid, unit) for unit in entry.units)
             pilots.update((pilot.uid, pilot) for pilot in entry.pilots)
             plain["managers"].update((manager.uid, manager) for manager in entry.managers)
             plain["writers"].update((writer.uid, writer) for writer in entry.writers)
             if entry.session is not None:
                 plain["sessions"][self._uid] = entry.session
+        if with_outputs:
+            put_outputs(self._backend, self._uid, with_outputs)
         for page in pages(list(units.values())):
             self._backend.put("units", self._uid, [_unit_row(unit) for unit in page])
         self._backend.put("pilots", self._uid, [_pilot_row(pilot) for pilot in pilots.values()])

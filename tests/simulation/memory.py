@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from pilot.model.records import FORMAT_VERSION
-from pilot.store.backends.base import LOGS, TABLES, Above, Contains
+from pilot.store.backends.base import LOGS, TABLES, Above, Contains, Prefix
 
 
 def _matches(value, condition):
@@ -11,6 +11,8 @@ def _matches(value, condition):
         return value in condition
     if isinstance(condition, Above):
         return value is not None and value > condition.value
+    if isinstance(condition, Prefix):
+        return value.startswith(condition.text)
     if isinstance(condition, Contains):
         return value is not None and condition.text.lower() in value.lower()
     return value == condition

@@ -13,6 +13,7 @@ from pilot.model.states import FINAL, State
 from .events import Transfer
 from .pilot_load import PilotLoad
 from .queue import UnitQueue
+from .reuse import usable_candidates
 from .working_set import WorkingSet
 
 STAGING_IN = (State.PENDING_INPUT_STAGING, State.STAGING_INPUT)
@@ -161,6 +162,9 @@ class Dispatch:
         if unit.parents:
             self._add_inputs(order, self._parents(unit, Need.RESULT))
             order.sources = {parent.uid: self._working_set.sandbox(parent) for parent in self._parents(unit, Need.FILE)}
+        if unit.files is not None:
+            candidates = usable_candidates(unit, unit.files, self._working_set.units)
+            order.files = replace(unit.files, reads=(), writes=(), delivers=(), candidates=candidates)
         if places:
             order.places, order.ranks = places, places[0].ranks
             nodes = pilot_load.pilot.nodes

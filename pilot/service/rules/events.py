@@ -41,6 +41,7 @@ class Transferred(NamedTuple):
     uid: str
     attempt: int
     error: str | None = None
+    as_keyed: bool = True  # whether the inputs were those that the unit's cache key was made from
 
 
 Event: TypeAlias = Launched | LaunchFailed | JobSeen | JobGone | Transferred

@@ -2,13 +2,16 @@
 
 from typing import Any
 
+from msgspec.structs import replace
+
 from pilot.model.errors import BadParameter, DoesNotExist, IncorrectState
 from pilot.model.messages import SubmitUnits
 from pilot.model.phrases import ASK_FOR_LESS
 from pilot.model.reasons import label, listed, misfits
-from pilot.model.records import ORPHANED, Need, Unit
+from pilot.model.records import ORPHANED, Files, Need, Unit
 from pilot.model.states import FINAL, State
 
+from . import reuse
 from .lifecycle import CLOSE_REASON, Lifecycle, reusable
 from .nesting import comes_too_late
 from .working_set import WorkingSet
@@ -39,9 +42,16 @@ class Intake:
             if earlier is not None and late is not None:
                 working_set.touch_unit(earlier)
                 continue
-            if earlier is not None and self._keeps_existing(earlier, unit.uid in refresh, spawner):
-                continue
             original = None if unit.cache_key is None else lifecycle.by_cache_key.get(unit.cache_key)
+            if unit.files is not None:
+                original, outdated = self._weigh_files(
+                    unit, unit.files, earlier, original, spawner, unit.uid in refresh
+                )
+                (refresh.add if outdated else refresh.discard)(unit.uid)
+            if earlier is not None and self._keeps_existing(earlier, unit.uid in refresh, spawner):
+                if earlier.files is not None and earlier.state is State.DONE:
+                    earlier.files = replace(earlier.files, reused_at_once=True)
+                continue
             if original is not None and original.state not in FINAL:
                 unit.parents = (*unit.parents, (original.uid, Need.SAME_WORK))
             if unit.uid in singletons:
@@ -57,6 +67,8 @@ class Intake:
             if spawner is not None:
                 unit.spawners = (spawner.uid,)
             self._open(unit, earlier, spawner)
+            if unit.files is not None and unit.files.traced:
+                unit.resumes = None  # A checkpoint of the earlier run may come from other inputs.
             if working_set.session.closed:
                 lifecycle.finish(unit, State.CANCELED, CLOSE_REASON)
             elif found is not None:
@@ -83,14 +95,61 @@ class Intake:
                 )
             unit.parents = tuple(edge for edge in unit.parents if edge[1] is not Need.SAME_WORK)
         self._check(units, self._unfit(units))
+        retried = {unit.uid for unit in units}
         # All are reopened before any looks at its parents, which may be among them.
         for unit in units:
             earlier = working_set.units[unit.uid]
             spawners = filter(None, map(working_set.units.get, earlier.spawners))
             unit.spawners = tuple(each.uid for each in spawners if each.assignment is not None)
+            if unit.files is not None:
+                self._order_retry(unit, unit.files, earlier, retried)
             self._open(unit, earlier)
         for unit in units:
             self._lifecycle.queue(unit)
+
+    def _weigh_files(
+        self, unit: Unit, files: Files, earlier: Unit | None, original: Unit | None, spawner: Unit | None, refresh: bool
+    ) -> tuple[Unit | None, bool]:
+        """Order a new unit by its paths, and see which outcomes its files allow it to take.
+
+        `original` is the latest unit with its key. Return that if it may still stand in for the unit, and whether the
+        outcome of `earlier`, the record with its uid, is out of date.
+        """
+        units, file_order = self._working_set.units, self._lifecycle.file_order
+        added, deliverers = file_order.edges(unit, files, earlier, spawner), file_order.deliverers(files)
+        unit.parents, files = (*unit.parents, *added), replace(files, added=added)
+        if not all(each is None or each is earlier or reuse.is_settled(each, files) for each in deliverers):
+            # Another unit replaces the staged outputs that the client has seen.
+            unit.outcome, unit.cached, unit.sandbox, files = None, False, None, replace(files, candidates=())
+        if any(each is not original for each in deliverers):
+            original = None
+        unit.files = files
+        if files.traced:
+            reuse.take_at_once(unit, files, file_order.writers((*files.reads, *files.writes)), units)
+            if original is not None and original.state in FINAL:
+                if not refresh and reusable(original):
+                    reuse.add_candidate(unit, original, self._working_set.sandbox(original))
+                original = None
+            refresh = earlier is not None and (not unit.cached or earlier.outcome != unit.outcome)
+        elif not unit.cached and any(each is not earlier for each in deliverers):
+            refresh = refresh or earlier is not None
+        if unit.cached:
+            unit.files = replace(files, reused_at_once=True)
+        file_order.record_writes(unit, files)
+        return original, refresh
+
+    def _order_retry(self, unit: Unit, files: Files, earlier: Unit, retried: set[str]) -> None:
+        """A retried unit keeps its place: it depends on the earlier writers of its inputs, and not on later ones."""
+        file_order, before = self._lifecycle.file_order, earlier.files or Files()
+        uids = [uid for uid, need in before.added if need is Need.DONE and uid in retried]
+        for writer in file_order.writers(files.reads):
+            came_first = writer.order < earlier.order or (writer.uid, Need.DONE) in before.added
+            unfinished = writer.state is not State.DONE or writer.uid in retried
+            if came_first and unfinished and not (writer.files and (unit.uid, Need.DONE) in writer.files.added):
+                uids.append(writer.uid)
+        added = tuple(edge for uid in dict.fromkeys(uids) if (edge := (uid, Need.DONE)) not in unit.parents)
+        unit.parents, unit.files = (*unit.parents, *added), replace(files, added=added)
+        file_order.record_writes(unit, Files(writes=tuple({*files.writes} - {*before.writes}), delivers=files.delivers))
 
     def _is_relied_on(self, unit: Unit) -> bool:
         """Whether unfinished children have been released by this unit's outcome, which reopening it would remove."""

@@ -7,7 +7,9 @@ from pilot.model.reasons import DependencyStatus, label
 from pilot.model.records import CLOSED, ORPHANED, Need, Unit
 from pilot.model.states import FINAL, State
 
+from . import reuse
 from .dispatch import Dispatch
+from .file_order import FileOrder
 from .graph import Graph
 from .nesting import Nesting
 from .working_set import WorkingSet
@@ -24,6 +26,7 @@ class Lifecycle:
         self._working_set, self._dispatch = working_set, dispatch
         self.graph = Graph(working_set.units)
         self.nesting = Nesting(working_set, self.graph)
+        self.file_order = FileOrder(working_set)
         self.by_cache_key: dict[str, Unit] = {}  # among the units in the working set
         self.reservations: dict[str, Unit] = {}
 
@@ -35,6 +38,8 @@ class Lifecycle:
             self.nesting.add(unit)
         if unit.cache_key is not None:
             self.by_cache_key[unit.cache_key] = unit
+        if unit.files is not None:
+            self.file_order.register(unit, unit.files)
         if unit.needs.held_by is not None:
             self.reservations[unit.uid] = unit
 
@@ -67,8 +72,19 @@ class Lifecycle:
             self.cancel(unit, reason)
 
     def finish(self, unit: Unit, state: State, reason: str | None = None, time: float | None = None) -> None:
+        has_run = unit.cache_key is not None and state is State.DONE and not unit.cached
+        if has_run and not reuse.seal(unit, self._working_set.units):
+            self.withdraw_key(unit)
         self._close(unit, state, reason, time)
         self.wake_children(unit)
+
+    def withdraw_key(self, unit: Unit) -> None:
+        """Keep a unit's outcome out of the cache, because it ran on other inputs than its key was made from."""
+        if (key := unit.cache_key) is not None:
+            if self.by_cache_key.get(key) is unit:
+                del self.by_cache_key[key]
+            unit.cache_key = reuse.withdrawn_key(unit, key)
+            self._working_set.touch_unit(unit)
 
     def cancel(self, unit: Unit, reason: str) -> None:
         """Cancel a unit at once, unless an agent may have started it. In that case the agent's report ends it."""
@@ -96,9 +112,14 @@ class Lifecycle:
                 if found is DependencyStatus.NEVER:
                     self._cancel_for_parent(child, parent)
                     changed.append(child)
-                elif need is Need.SAME_WORK and reusable(parent):
-                    self.reuse_outcome(child, parent)
-                    changed.append(child)
+                elif need is Need.SAME_WORK and reusable(parent) and parent.cache_key == child.cache_key:
+                    if child.files is not None and child.files.traced:
+                        reuse.add_candidate(child, parent, self._working_set.sandbox(parent))
+                        self._working_set.touch_unit(child)
+                        self._offer(child)
+                    else:
+                        self.reuse_outcome(child, parent)
+                        changed.append(child)
                 elif need is Need.SAME_NAME and self.graph.inherit_predecessors(child, parent):
                     self._working_set.touch_unit(child)
                 else:
@@ -106,6 +127,7 @@ class Lifecycle:
 
     def forget(self, mark: int) -> None:
         """Drop from memory the final units that are folded, up to the entry `mark`, and that no child needs."""
+        self.file_order.forget(mark)
         units, finished = self._working_set.units, self._working_set.finished
         while finished and finished[0][0] <= mark:
             unit = units.get(uid := finished.popleft()[1])
@@ -170,6 +192,9 @@ class Lifecycle:
         if unit.spawners or unit.uid in self.nesting.spawned:
             self._leave_nesting(unit, orphaned)
         self.reservations.pop(unit.uid, None)
+        if unit.files is not None:
+            self.file_order.unregister(unit, unit.files)
+            unit.files = replace(unit.files, candidates=())
         for parent in self.graph.release(unit) if unit.parents else ():
             self._working_set.finished.append((self._working_set.number, parent.uid))
             if not parent.needs.keep_result and parent.cache_key is None:

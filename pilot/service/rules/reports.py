@@ -95,6 +95,11 @@ class Reports:
         node_load = pilot_load.node_loads[report.place.node]
         if report.place.node != assignment.places[0].node:
             return  # This node only held slots. The node that runs the command will report the end.
+        if report.reused is not None:
+            unit.tries -= assignment.started is not None  # Looking at its files was no try.
+            unit.outcome, unit.cached, unit.sandbox = report.outcome, True, report.reused or None
+            self._lifecycle.finish(unit, State.DONE)
+            return
         started, stopped = node_load.node.epoch + report.started, node_load.node.epoch + report.stopped
         if assignment.started is None:
             self._start_try(unit, pilot_load, started)
@@ -231,6 +236,8 @@ class Reports:
         unit = self._working_set.units.get(event.uid)
         if pool is None or unit is None or unit.attempt != event.attempt:
             return
+        if event.error is None and not event.as_keyed:
+            self._lifecycle.withdraw_key(unit)
         if event.error is not None:
             unit.failures += 1
             if unit.failures > unit.needs.retries:

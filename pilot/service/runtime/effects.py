@@ -10,6 +10,7 @@ from pilot.model.states import FINAL
 from pilot.service.rules.events import Event, Transfer, Transferred
 from pilot.service.rules.pilot_load import PilotLoad
 from pilot.service.rules.working_set import Step
+from pilot.staging.traces import Watch
 from pilot.store.address import Address
 from pilot.store.session_store import SessionStore
 
@@ -44,5 +45,5 @@ class Effects:
         thread.start()
 
     def _transfer(self, transfer: Transfer) -> None:
-        error = carry_out(transfer, self._store, self._address, self._folder)
-        self._emit(Transferred(transfer.unit.uid, transfer.unit.attempt, error))
+        error = carry_out(transfer, self._store, self._address, self._folder, watch := Watch())
+        self._emit(Transferred(transfer.unit.uid, transfer.unit.attempt, error, watch.release()))

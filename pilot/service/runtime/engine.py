@@ -14,6 +14,7 @@ from pilot.service.rules.events import Event
 from pilot.service.rules.scheduling import Guard, SchedulerMaker
 from pilot.service.rules.working_set import Step, WorkingSet
 from pilot.store.journal import Superseded
+from pilot.store.outputs import last_writers
 from pilot.store.session_store import SessionStore
 
 from .liveness import Liveness
@@ -109,7 +110,9 @@ class Engine:
             heartbeats = self._store.records.heartbeats()
         batches = self._store.inbox.read(self._answered.copy())
         rules.lifecycle.forget(self.mark)
-        rules.add_loaded(self._store.records.units_named(rules.units_to_load(batches)))
+        file_order = rules.lifecycle.file_order
+        stored = last_writers(self._store.backend, self._store.uid, *file_order.paths_to_load(batches))
+        rules.add_loaded(self._store.records.units_named(rules.units_to_load(batches) | file_order.set_loaded(stored)))
         rules.working_set.now = now
         for batch in batches:
             if not self._apply(rules, batch):

@@ -5,6 +5,8 @@ import logging
 import os
 import time
 from collections import defaultdict
+from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +15,12 @@ from pilot.launchers.file_systems import file_system_of
 from pilot.model.errors import DatabaseError, PilotException, StagingError
 from pilot.model.records import Pilot
 from pilot.model.states import Action
-from pilot.model.work import Settings, decode_work, file_name, settings_of
+from pilot.model.work import Directive, Settings, decode_work, file_name, settings_of
 from pilot.service.rules.events import Transfer
-from pilot.staging.local import Item, LocalStager, locate, unit_item
+from pilot.staging.collisions import Copy, refuse_collisions
+from pilot.staging.local import Item, LocalStager, appears, locate, output_item, unit_item
 from pilot.staging.remote import LOCAL, copy_files
+from pilot.staging.traces import Watch
 from pilot.store.address import Address
 from pilot.store.session_store import SessionStore
 from pilot.system.state_folder import open_private_log, private_folder
@@ -25,12 +29,17 @@ log = logging.getLogger(__name__)
 _RECEIPTS = "delivered"
 
 
-def carry_out(transfer: Transfer, store: SessionStore, address: Address, folder: Path) -> str | None:
-    """Run a transfer to its end. Return the reason if it failed; this never raises."""
+def carry_out(
+    transfer: Transfer, store: SessionStore, address: Address, folder: Path, watch: Watch | None = None
+) -> str | None:
+    """Run a transfer to its end. Return the reason if it failed; this never raises.
+
+    `watch` is given the inputs that are part of the unit's cache key.
+    """
     try:
         staging = _UnitTransfer(transfer, _settings(transfer, store), store.uid, address, folder)
         if transfer.inbound:
-            staging.stage_in()
+            staging.stage_in(watch or Watch())
         else:
             staging.stage_out()
     except Exception as error:
@@ -54,23 +63,38 @@ class _UnitTransfer:
         self._root, self._own = transfer.pilot.root or "", self._launch(transfer.pilot)
         self._stager = LocalStager(file_name(transfer.unit.uid), transfer.unit.attempt, durable=not transfer.inbound)
 
-    def stage_in(self) -> None:
+    def stage_in(self, watch: Watch) -> None:
+        directives, files = self._settings.input_staging, self._transfer.unit.files
+        copies = [self._input(directive) for directive in directives]
+        refuse_collisions(copies)
+        transfers = {
+            position: copy for position, copy in enumerate(copies) if directives[position].action is Action.TRANSFER
+        }
+        for position, expected in files.sources.items() if files is not None else ():
+            if position in transfers and transfers[position].origin == LOCAL:
+                watch.add(transfers[position].item.expanded().source, expected)
+            elif position in transfers:
+                watch.spoil()  # The key was made from a file on this host.
+        self._copy(transfers.values())
+
+    def _input(self, directive: Directive) -> Copy:
         transfer, settings, side = self._transfer, self._settings, file_system_of(self._own)
-        items = defaultdict(list)
-        for directive in settings.input_staging:
-            if directive.action is not Action.TRANSFER:
-                continue
-            target = locate(directive.target, settings.cwd or transfer.sandbox, self._root)
-            if directive.unit is None:
-                origin = side if directive.source.startswith("staging:") else LOCAL
-                items[origin].append(Item(locate(directive.source, settings.folder, self._root), target))
-                continue
-            pilot, sandbox = transfer.sources[directive.unit]
-            likely = LOCAL if os.path.isdir(sandbox) else side  # A cached parent may be from another Session.
-            origin = likely if pilot is None else file_system_of(self._launch(pilot))
-            items[origin].append(unit_item(directive.source, target, sandbox, self._root))
-        for origin, group in items.items():
-            copy_files(group, origin, side, self._stager)
+        target = locate(directive.target, settings.cwd or transfer.sandbox, self._root)
+        sent = directive.action is Action.TRANSFER
+        if directive.unit is None:
+            origin = LOCAL if sent and not directive.source.startswith("staging:") else side
+            return Copy(Item(locate(directive.source, settings.folder, self._root), target), origin, side)
+        pilot, sandbox = transfer.sources[directive.unit]
+        likely = LOCAL if os.path.isdir(sandbox) else side  # A cached parent may be from another Session.
+        origin = likely if pilot is None else file_system_of(self._launch(pilot))
+        return Copy(unit_item(directive.source, target, sandbox, self._root), origin if sent else side, side)
+
+    def _copy(self, copies: Iterable[Copy]) -> None:
+        groups = defaultdict(list)
+        for item, origin, destination in copies:
+            groups[origin, destination].append(item)
+        for (origin, destination), items in groups.items():
+            copy_files(items, origin, destination, self._stager)
 
     def stage_out(self) -> None:
         transfer, settings = self._transfer, self._settings
@@ -88,19 +112,30 @@ class _UnitTransfer:
                 _clear(self._own, [transfer.sandbox])
 
     def _deliver(self) -> None:
-        settings, root, side = self._settings, self._root, file_system_of(self._own)
-        items = defaultdict(list)
+        settings, side = self._settings, file_system_of(self._own)
+        copies, staged = [], []
         moved: dict[str, str] = {}
         for directive in sorted(settings.output_staging, key=lambda each: each.action is Action.TRANSFER):
-            target = locate(directive.target, settings.folder, root)
-            item = unit_item(directive.source, target, self._transfer.sandbox, root, settings.cwd)
-            if directive.action is Action.MOVE:  # The agent has moved the file already.
-                moved[item.source] = item.destination
-            elif directive.action is Action.TRANSFER:
+            item = output_item(directive, settings.folder, self._transfer.sandbox, self._root, settings.cwd)
+            if directive.action is Action.TRANSFER:
                 found = Item(moved[item.source], item.destination) if item.source in moved else item
-                items[side if directive.target.startswith("staging:") else LOCAL].append(found)
-        for destination, group in items.items():
-            copy_files(group, side, destination, self._stager)
+                copies.append(Copy(found, side, LOCAL if directive.leaves_pilot else side))
+            elif directive.action is Action.MOVE:  # The agent has moved the file already.
+                moved[item.source] = item.destination
+                arrived = item.destination
+                if side == LOCAL and os.path.isfile(inside := os.path.join(arrived, item.name)):
+                    arrived = inside
+                if side != LOCAL or os.path.isfile(arrived):
+                    staged.append(Copy(Item(arrived, arrived), side, side))
+            else:
+                staged.append(Copy(item, side, side))
+        # The agent has seen each source, but a network file system may be late to show it on this host.
+        for item in [copy.item.expanded() for copy in copies if side == LOCAL and not copy.item.optional]:
+            if not self._transfer.pilot.spec.local and not appears(partial(os.path.exists, item.source), item.source):
+                break
+        if copies:
+            refuse_collisions([*staged, *copies])
+            self._copy(copies)
 
     def _launch(self, pilot: Pilot) -> Launch:
         return Launch(self._session, pilot.uid, pilot.spec, self._address, self._folder / "pilots" / pilot.uid)

@@ -36,6 +36,12 @@ class Contains(NamedTuple):
     also: tuple[str, ...] = ()  # other fields that may have it instead
 
 
+class Prefix(NamedTuple):
+    """Matches the uids of one Session that start with this ASCII text, through the table's key."""
+
+    text: str
+
+
 class Bins(NamedTuple):
     """Equal spans of time, numbered from 0. What is earlier falls into bin -1, and what is later into bin `size`."""
 
@@ -44,7 +50,7 @@ class Bins(NamedTuple):
     size: int
 
 
-# A condition is a value, a list of values, Above or Contains.
+# A condition is a value, a list of values, Above, Contains or Prefix.
 Where: TypeAlias = Mapping[str, Any]
 
 

@@ -15,7 +15,7 @@ from pilot.model.errors import DatabaseError, StoreLost
 from pilot.model.records import FORMAT_VERSION
 from pilot.store.address import Address
 
-from .base import LOGS, PAGE, TABLES, Above, Bins, Contains, Row, Where, pages
+from .base import LOGS, PAGE, TABLES, Above, Bins, Contains, Prefix, Row, Where, pages
 from .mongo_connection import ClientMaker, Document, MongoConnection
 
 P = ParamSpec("P")
@@ -256,6 +256,10 @@ def _filter(where: Where) -> Document:
     if "session" in where and isinstance(where.get("uid"), str | list):
         uids = where["uid"] if isinstance(where["uid"], list) else [where["uid"]]
         wanted["_id"] = {"$in": [_key(where["session"], uid) for uid in uids]}
+        where = {name: value for name, value in where.items() if name not in ("session", "uid")}
+    elif isinstance(prefix := where.get("uid"), Prefix):
+        first = _key(where["session"], prefix.text)
+        wanted["_id"] = {"$gte": first, "$lt": first + "\x7f"}
         where = {name: value for name, value in where.items() if name not in ("session", "uid")}
     for name, value in where.items():
         if isinstance(value, Above):

@@ -14,7 +14,7 @@ from pilot.model.errors import DatabaseError, StoreLost
 from pilot.model.records import FORMAT_VERSION
 from pilot.system.state_folder import private_folder
 
-from .base import TABLES, Above, Bins, Contains, Row, Where, pages
+from .base import TABLES, Above, Bins, Contains, Prefix, Row, Where, pages
 from .host_lock import HostLock
 from .sqlite_files import StoreFiles, shows_damage
 
@@ -283,6 +283,9 @@ def _condition(where: Where) -> tuple[str, list[Any]]:
         if isinstance(wanted, Above):
             parts.append(f"{name} > ?")
             values.append(wanted.value)
+        elif isinstance(wanted, Prefix):
+            parts.append(f"{name} >= ? AND {name} < ?")
+            values += [wanted.text, wanted.text + "\x7f"]
         elif isinstance(wanted, Contains):
             names = (name, *wanted.also)
             parts.append("(" + " OR ".join(f"instr(lower({each}), lower(?))" for each in names) + ")")
