@@ -360,6 +360,7 @@ class Manager(Struct, omit_defaults=True):
     holds: dict[str, str] = field(default_factory=dict)  # blocked unit -> the pilot that keeps a place for it
     problem: str | None = None  # why its scheduler places nothing
     rules: tuple[ScalingRule, ...] = ()
+    max_pilots: int | None = None  # its scheduler's, which the service needs before it has loaded a plug-in
 
     @property
     def unfinished(self) -> int:

@@ -169,8 +169,8 @@ class Hold(NamedTuple):
 class Scheduler(ABC):
     """The base class of schedulers, which choose a pilot for each unit.
 
-    Subclass it, implement `schedule`, and pass the class as a UnitManager's `scheduler`. It runs in the Session's
-    service, which may make a new instance at any time. So it must do no I/O, and keep nothing that has to last.
+    Subclass it, implement `schedule`, and pass the class as a UnitManager's `scheduler`. It runs in a process of the
+    Session's service, which may make a new instance at any time. So it must keep nothing that has to last.
     """
 
     late_binding: ClassVar[bool] = False

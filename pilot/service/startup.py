@@ -3,11 +3,14 @@
 import errno
 import gc
 import logging
+import os
+import threading
 import time
 from pathlib import Path
 
 import msgspec
 
+from pilot.model.errors import StoreLost
 from pilot.system.wakeups import Wakeup
 
 from .control import TICKET_FILE, Ticket
@@ -20,11 +23,25 @@ def serve(folder: str) -> None:
     ticket = msgspec.msgpack.decode(Path(folder, TICKET_FILE).read_bytes(), type=Ticket)
     if (wakeup := _bind(ticket.wakeup)) is None:
         return
+    threading.excepthook = _exit_for_thread
     from .runtime.loop import Service  # heavy; clients would start more services until the socket is bound
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
     gc.set_threshold(50_000, 20, 100)  # a large batch would otherwise set off one collection after another
-    Service(ticket.address, ticket.session, Path(folder), wakeup).run()
+    try:
+        service = Service(ticket.address, ticket.session, Path(folder), wakeup, ticket.wakeup)
+    except StoreLost as error:
+        logging.error("Leaving: %s", error)
+    else:
+        service.run()
+
+
+def _exit_for_thread(failure: threading.ExceptHookArgs) -> None:
+    """Without one of its threads the service would leave units waiting for ever, so its supervisor must replace it."""
+    try:
+        logging.critical("A thread has died", exc_info=failure.exc_value)
+    finally:
+        os._exit(1)
 
 
 def _bind(uid: str) -> Wakeup | None:

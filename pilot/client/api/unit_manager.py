@@ -314,9 +314,9 @@ def unit_manager_record(
     """Check the arguments of `UnitManager`, and return a new manager's record with the blobs that it names."""
     inputs = _count("input_transfer_workers", 2 if input_workers is None else input_workers, 1)
     outputs = _count("output_transfer_workers", 2 if output_workers is None else output_workers, 1)
-    name, code, blobs = choose_scheduler(scheduler)
+    name, most, code, blobs = choose_scheduler(scheduler)
     refuses = raise_insufficient is None or bool(raise_insufficient)
-    return Manager(f"umgr.{new_uid()}", name, code, inputs, outputs, refuses), blobs
+    return Manager(f"umgr.{new_uid()}", name, code, inputs, outputs, refuses, max_pilots=most), blobs
 
 
 def _count(name: str, value: object, least: int) -> int:

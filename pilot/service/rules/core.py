@@ -15,7 +15,7 @@ from .intake import Intake
 from .lifecycle import CLOSE_REASON, Lifecycle
 from .pilots import Pilots
 from .reports import Reports
-from .scheduling import Guard, SchedulerMaker, Scheduling
+from .scheduling import SchedulerMaker, Scheduling
 from .working_set import Step, WorkingSet
 
 _REFUSALS_KEPT = 16
@@ -23,14 +23,12 @@ _NEED_OPEN_SESSION = (m.PutManager, m.SubmitPilots, m.AddPilots, m.RetryUnits, m
 
 
 class Rules:
-    def __init__(
-        self, working_set: WorkingSet, units: Iterable[Unit], make_scheduler: SchedulerMaker, guard: Guard = iter
-    ) -> None:
+    def __init__(self, working_set: WorkingSet, units: Iterable[Unit], make_scheduler: SchedulerMaker) -> None:
         """Resume from the stored records. `units` are the unfinished units and their parents."""
         self.working_set = working_set
         self.dispatch = Dispatch(working_set)
         self.lifecycle = Lifecycle(working_set, self.dispatch)
-        self._scheduling = Scheduling(working_set, self.dispatch, make_scheduler, guard)
+        self._scheduling = Scheduling(working_set, self.dispatch, make_scheduler)
         self._reports = Reports(working_set, self.dispatch, self.lifecycle, self._scheduling)
         self._intake = Intake(working_set, self.lifecycle)
         self.pilots = Pilots(working_set, self.dispatch, self.lifecycle, self._scheduling, self._reports)
@@ -188,7 +186,7 @@ class Rules:
             manager = self.working_set.managers[new.uid] = Manager(new.uid, order=self.working_set.serials(1)[0])
         for name in ("scheduler", "code", "input_transfer_workers", "output_transfer_workers", "raise_insufficient"):
             setattr(manager, name, getattr(new, name))
-        manager.hidden = new.hidden
+        manager.hidden, manager.max_pilots = new.hidden, new.max_pilots
         self._scheduling.reset(manager)
         self.working_set.touch(manager)
 

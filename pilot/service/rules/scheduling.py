@@ -1,7 +1,8 @@
 """Asks each manager's scheduler and checks what it proposes."""
 
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from pilot.model.records import Manager
@@ -13,10 +14,25 @@ from .views import PilotView, UnitView, WaitingUnits, load_behind, unit_behind
 from .working_set import WorkingSet
 
 SchedulerMaker = Callable[[Manager], Scheduler]
-# A guard wraps a scheduler's generator. The running service passes one that interrupts a scheduler that hangs.
-Guard = Callable[[Iterator[Any]], Iterable[Any]]
 _RETRY_AFTER = 1.0
 _DECLINE_TIMEOUT = 10.0
+
+
+class SteppedScheduler(Scheduler):
+    """A scheduler whose `schedule` may raise Undecided, and then goes on where it was when it is next called."""
+
+    @property
+    @abstractmethod
+    def busy(self) -> bool:
+        """Whether `schedule` must be called even if no unit waits."""
+
+
+class Undecided(Exception):
+    """The scheduler has no more to propose in this step, and has not finished."""
+
+
+class SchedulerFailed(Exception):
+    """The scheduler has failed in another process. The text says how."""
 
 
 class _PluginState:
@@ -24,9 +40,11 @@ class _PluginState:
 
     def __init__(self, now: float) -> None:
         self.scheduler: Scheduler | None = None
+        self.stepped: SteppedScheduler | None = None  # the same object, if it is of that class
         self.views: dict[str, PilotView] = {}
         self.end_times: list[tuple[str, float | None]] = []  # of the pilots that the shelved units are too long for
         self.failed_at: float | None = None
+        self.undecided = False  # Its latest call bound nothing and goes on, so an earlier problem still stands.
         self.excused_at = now  # when the scheduler last had a reason to place nothing
 
     def backing_off(self, now: float) -> bool:
@@ -34,8 +52,8 @@ class _PluginState:
 
 
 class Scheduling:
-    def __init__(self, working_set: WorkingSet, dispatch: Dispatch, make: SchedulerMaker, guard: Guard = iter) -> None:
-        self._working_set, self._dispatch, self._make, self._guard = working_set, dispatch, make, guard
+    def __init__(self, working_set: WorkingSet, dispatch: Dispatch, make: SchedulerMaker) -> None:
+        self._working_set, self._dispatch, self._make = working_set, dispatch, make
         self._plugins: dict[str, _PluginState] = {}
 
     def reset(self, manager: Manager) -> None:
@@ -59,7 +77,8 @@ class Scheduling:
                 continue
             holds = self._carry_out(manager, plugin, self._proposals(manager, plugin))
             if holds is not None:
-                self._publish(manager, holds, self._idle_problem(manager, plugin))
+                problem = self._idle_problem(manager, plugin)
+                self._publish(manager, holds, manager.problem if plugin.undecided else problem)
 
     def _plugin(self, manager: Manager) -> _PluginState:
         return self._plugins.get(manager.uid) or self._plugins.setdefault(
@@ -69,6 +88,7 @@ class Scheduling:
     def _sync_pilots(self, manager: Manager, plugin: _PluginState) -> Iterator[Any]:
         if plugin.scheduler is None:
             plugin.scheduler, plugin.views = self._make(manager), {}
+            plugin.stepped = plugin.scheduler if isinstance(plugin.scheduler, SteppedScheduler) else None
         pilot_loads = {
             uid: pilot_load
             for uid, pilot_load in self._dispatch.pilot_loads.items()
@@ -82,31 +102,35 @@ class Scheduling:
                 if uid not in plugin.views:
                     plugin.views[uid] = PilotView(pilot_load, self._working_set)
                     plugin.scheduler.pilot_added(plugin.views[uid])
-        yield from ()  # As a generator, this runs inside the guard.
+        yield from ()  # As a generator, this runs where `_carry_out` catches the plug-in's errors.
 
     def _proposals(self, manager: Manager, plugin: _PluginState) -> Iterator[Any]:
         yield from self._sync_pilots(manager, plugin)
-        if plugin.scheduler is not None and plugin.views and (queue := self._dispatch.ready[manager.uid]):
+        scheduler, queue = plugin.scheduler, self._dispatch.ready[manager.uid]
+        if scheduler is not None and ((plugin.views and queue) or (plugin.stepped is not None and plugin.stepped.busy)):
             views = list(plugin.views.values())
             if (end_times := [(view.uid, load_behind(view).pilot.ends_at) for view in views]) != plugin.end_times:
                 plugin.end_times = end_times
                 queue.unshelve()
-            yield from plugin.scheduler.schedule(WaitingUnits(queue, self._working_set, views), views.copy()) or ()
+            yield from scheduler.schedule(WaitingUnits(queue, self._working_set, views), views.copy()) or ()
 
     def _carry_out(self, manager: Manager, plugin: _PluginState, proposals: Iterator[Any]) -> dict[str, str] | None:
         """Carry out the proposals and return the holds; None if the plug-in failed."""
         holds: dict[str, str] = {}
-        guarded = iter(self._guard(proposals))
+        bound = False
         while True:
             try:  # This covers only the plug-in's code, so that a bug in the service is not blamed on it.
-                proposal = next(guarded, _END)
+                proposal = next(proposals, _END)
                 if proposal is _END:
-                    plugin.failed_at = None
+                    plugin.failed_at, plugin.undecided = None, False
                     return holds
                 unit, pilot_load = self._check(manager, plugin, proposal)
+            except Undecided:
+                plugin.undecided = not bound
+                return holds
             except (Exception, SystemExit) as error:
                 plugin.scheduler, plugin.failed_at = None, self._working_set.now
-                self._publish(manager, {}, f"the scheduler {manager.scheduler} failed: {_describe(error)}")
+                self._publish(manager, {}, f"the scheduler {manager.scheduler} failed: {describe_failure(error)}")
                 return None
             if isinstance(proposal, Hold):
                 if self._dispatch.hold(unit, pilot_load):
@@ -114,11 +138,12 @@ class Scheduling:
             else:
                 self._dispatch.ready[manager.uid].remove(unit)
                 self._dispatch.bind(unit, pilot_load)
+                bound = True
 
     def _check(self, manager: Manager, plugin: _PluginState, proposal: Any) -> tuple[Any, Any]:
         unit, pilot = proposal if isinstance(proposal, (tuple, list)) and len(proposal) == 2 else (None, None)
         if not isinstance(unit, UnitView) or not isinstance(pilot, PilotView):
-            raise TypeError(f"schedule() must yield (unit, pilot) pairs of the objects that it was given: {proposal!r}")
+            raise wrong_proposal(proposal)
         record, pilot_load = unit_behind(unit), load_behind(pilot)
         if plugin.views.get(pilot_load.pilot.uid) is not pilot:
             raise ValueError(f"it chose {pilot.uid}, which is not among its pilots")
@@ -156,7 +181,13 @@ class Scheduling:
 _END = object()
 
 
-def _describe(error: BaseException) -> str:
+def wrong_proposal(proposal: object) -> TypeError:
+    return TypeError(f"schedule() must yield (unit, pilot) pairs of the objects that it was given: {proposal!r}")
+
+
+def describe_failure(error: BaseException) -> str:
+    if isinstance(error, SchedulerFailed):
+        return str(error)
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if "/pilot/service/" not in frame.filename]
     where = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
     return f"{type(error).__name__}: {str(error)[:1000]}{where}".encode(errors="backslashreplace").decode()

@@ -173,5 +173,8 @@ class WaitingUnits:
     def __len__(self) -> int:
         return len(self._queue)
 
+    def __contains__(self, unit: Any) -> bool:
+        return unit._unit in self._queue
+
     def skip_like(self, unit: Any, after: int = 0) -> None:
         self._queue.skip_like(unit._unit, after)

@@ -1,12 +1,14 @@
 """Starts the launches and transfers that the journal has recorded, each on a thread of its own."""
 
 import threading
+import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from pilot.model.history import steps
 from pilot.model.records import Pilot
 from pilot.model.states import FINAL
+from pilot.service import installation
 from pilot.service.rules.events import Event, Transfer, Transferred
 from pilot.service.rules.pilot_load import PilotLoad
 from pilot.service.rules.working_set import Step
@@ -16,6 +18,8 @@ from pilot.store.session_store import SessionStore
 
 from .launching import LauncherThread
 from .transfers import carry_out
+
+_CANCEL_TIMEOUT = 30.0
 
 
 class Effects:
@@ -37,7 +41,16 @@ class Effects:
         for transfer in step.transfers if step is not None else ():
             threading.Thread(target=self._transfer, args=(transfer,), daemon=True).start()
 
+    def cancel_pilots(self) -> None:
+        """Cancel every pilot's job without a word in the journal, and wait a while for the launchers to confirm."""
+        deadline = time.monotonic() + _CANCEL_TIMEOUT
+        for thread in self._launchers.values():
+            thread.cancel()
+        for thread in self._launchers.values():
+            thread.join(max(0.0, deadline - time.monotonic()))
+
     def _start_launcher(self, pilot: Pilot, step: Step | None) -> None:
+        installation.exit_if_changed()  # Neither the launcher nor the agent could be loaded from half of the files.
         _, _, first_entry = next(steps(pilot.history))
         fresh = step is not None and first_entry == step.entry.number
         thread = LauncherThread(pilot, self._address, self._store.uid, self._folder, self._emit, fresh)

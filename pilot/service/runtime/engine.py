@@ -11,7 +11,7 @@ from pilot.model.records import Unit
 from pilot.model.states import UNFINISHED
 from pilot.service.rules.core import Rules
 from pilot.service.rules.events import Event
-from pilot.service.rules.scheduling import Guard, SchedulerMaker
+from pilot.service.rules.scheduling import SchedulerMaker
 from pilot.service.rules.working_set import Step, WorkingSet
 from pilot.store.journal import Superseded
 from pilot.store.outputs import last_writers
@@ -32,12 +32,11 @@ class Engine:
         store: SessionStore,
         uid: str,
         make_scheduler: SchedulerMaker,
-        guard: Guard = iter,
         liveness: Liveness | None = None,
         is_present: Callable[[Heartbeat, bool], bool] = lambda heartbeat, within_lease: within_lease,
     ) -> None:
         """`is_present` is told whether a client is within its lease, and decides whether it is still attached."""
-        self._store, self._uid, self._make_scheduler, self._guard = store, uid, make_scheduler, guard
+        self._store, self._uid, self._make_scheduler = store, uid, make_scheduler
         self._liveness, self._is_present = liveness or Liveness(), is_present
         self.rules: Rules | None = None
         self.events: list[Event] = []  # The caller appends events for the next step.
@@ -87,7 +86,7 @@ class Engine:
         )
         units = list(self._unfinished_and_parents())
         self._ensure_alone()  # If another service wrote meanwhile, the records that were read are inconsistent.
-        self.rules = Rules(working_set, units, self._make_scheduler, self._guard)
+        self.rules = Rules(working_set, units, self._make_scheduler)
         return self.rules
 
     def _ensure_alone(self) -> None:

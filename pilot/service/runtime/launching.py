@@ -37,6 +37,10 @@ class LauncherThread(threading.Thread):
             self._ending, self._kill, self._final = flags
             self._changed.set()
 
+    def cancel(self) -> None:
+        self._ending = self._kill = True
+        self._changed.set()
+
     def run(self) -> None:
         uid = self._launch.pilot
         try:

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import shutil
 import socket
 import time
 from collections import deque
@@ -10,10 +11,11 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from pilot.model.errors import DatabaseError, DoesNotExist
+from pilot.model.errors import DatabaseError, DoesNotExist, StoreLost
 from pilot.model.messages import Heartbeat
 from pilot.model.states import State
-from pilot.service.rules.events import Event
+from pilot.service import installation
+from pilot.service.rules.events import Event, LaunchFailed, Transferred
 from pilot.service.rules.working_set import Step
 from pilot.store import connect
 from pilot.store.address import Address
@@ -28,7 +30,7 @@ from .effects import Effects
 from .engine import Engine
 from .housekeeping import MANY_UNFOLDED, Housekeeping
 from .liveness import Liveness
-from .scheduler_plugins import load_scheduler, with_timeout
+from .scheduler_plugins import SchedulerPlugins
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -38,14 +40,15 @@ _IDLE_OUTAGE_TIMEOUT = 3 * LEASE  # An idle service gives up sooner, since the n
 
 
 class Service:
-    def __init__(self, address: Address, session: str, folder: Path, wakeup: Wakeup) -> None:
+    def __init__(self, address: Address, session: str, folder: Path, wakeup: Wakeup, wakeup_uid: str) -> None:
         self._folder, self._wakeup, self._idle = folder, wakeup, False
         self._uid, self._host = new_uid(), socket.gethostname()
         # This socket lets other processes on the host tell this service's heartbeat from a killed predecessor's.
         self._presence = Wakeup(self._uid)
-        self._store = store = SessionStore(self._retry(lambda: connect(address)), session)
-        make_scheduler, liveness = partial(load_scheduler, store), Liveness(own_uid=self._uid, host=self._host)
-        self._engine = Engine(store, self._uid, make_scheduler, with_timeout, liveness, self._is_present)
+        self._store = store = SessionStore(self._retry(lambda: connect(address, create=False)), session)
+        schedulers = SchedulerPlugins(store, wakeup_uid, installation.exit_if_changed)
+        liveness = Liveness(own_uid=self._uid, host=self._host)
+        self._engine = Engine(store, self._uid, schedulers.make, liveness, self._is_present)
         self._effects = Effects(store, address, folder, self._emit)
         self._housekeeping = Housekeeping(store, self._engine, self._uid)
         self._epoch = time.time() - steady_time()  # The rules get steady time plus this, so their clock never jumps.
@@ -60,7 +63,11 @@ class Service:
             self._housekeeping.stop()
             self._retry(lambda: self._engine.tidy(thorough=True))
             if self._engine.rules is not None and self._engine.rules.working_set.session.erase:
-                self._retry(self._store.erase)
+                self._erase()
+        except StoreLost as error:
+            log.error("Cancelling the pilots and leaving: %s", error)
+            self._housekeeping.stop()
+            self._effects.cancel_pilots()
         except (Superseded, DoesNotExist) as error:
             self._housekeeping.stop()
             if isinstance(error, Superseded) and not self._retry(self._another_service_runs):
@@ -69,6 +76,13 @@ class Service:
         with contextlib.suppress(DatabaseError):
             self._store.records.drop_heartbeats([self._uid])
         self._store.backend.close()
+
+    def _erase(self) -> None:
+        """Delete the Session. Its sandboxes go first, since nothing could find them once the records have gone."""
+        for path in list(self._folder.glob("*/")):
+            shutil.rmtree(path, ignore_errors=True)
+        self._retry(self._store.erase)
+        shutil.rmtree(self._folder, ignore_errors=True)
 
     def _another_service_runs(self) -> bool:
         """Whether any service sends a heartbeat soon. This service must have stopped sending its own."""
@@ -85,6 +99,8 @@ class Service:
         while True:
             try:
                 return action()
+            except StoreLost:
+                raise
             except DatabaseError as error:
                 outage = steady_time() - began
                 if outage > (_IDLE_OUTAGE_TIMEOUT if self._idle else _OUTAGE_TIMEOUT) or not self._folder.exists():
@@ -134,6 +150,8 @@ class Service:
         self._local_clients = {uid for uid in clients if self._wakeup.wake(uid)}
 
     def _emit(self, event: Event) -> None:
+        if isinstance(event, LaunchFailed) or (isinstance(event, Transferred) and event.error is not None):
+            installation.exit_if_changed()  # A failed import may be the cause, so the next service tries again.
         self._events.append(event)
         self._wakeup.wake()
 

@@ -1,45 +1,35 @@
-"""Loads a manager's scheduler, and interrupts one that hangs."""
+"""Makes each manager's scheduler: a built-in one in this process, and any other in a process of its own."""
 
-import signal
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable
 
-from pilot.model.records import Manager
+from pilot.model.records import Manager, Value
 from pilot.model.scheduler import Scheduler
 from pilot.store.session_store import SessionStore
 from pilot.system import plugins
-from pilot.values.pickling import unpack
 
-_SCHEDULER_TIMEOUT = 10.0
-
-
-def load_scheduler(store: SessionStore, manager: Manager) -> Scheduler:
-    """Make the manager's scheduler from the user's stored code, or else from the plug-in of that name."""
-    code = manager.code
-    make = plugins.load("scheduler", manager.scheduler or "") if code is None else unpack(store.blobs.read(code))
-    scheduler: Scheduler = make()
-    return scheduler
+from .scheduler_proxy import SchedulerProxy
 
 
-def with_timeout(proposals: Iterator[Any]) -> Iterator[Any]:
-    """Yield a scheduler's proposals, and raise TimeoutError inside the scheduler if it takes too long over one.
+class SchedulerPlugins:
+    def __init__(self, store: SessionStore, wakeup: str, before_loading: Callable[[], None]) -> None:
+        """`wakeup` is the uid on which the service listens."""
+        self._store, self._wakeup, self._before_loading = store, wakeup, before_loading
+        self._proxies: dict[str, tuple[tuple[str, Value | None], SchedulerProxy]] = {}  # by manager
 
-    This uses SIGALRM, so it must run on the main thread.
-    """
-    progress, seen, in_scheduler = 0, 0, True
-
-    def interrupt(*_: object) -> None:
-        nonlocal seen
-        if in_scheduler and progress == seen:
-            raise TimeoutError(f"it proposed nothing for {_SCHEDULER_TIMEOUT:.0f} s")
-        seen = progress
-
-    signal.signal(signal.SIGALRM, interrupt)
-    signal.setitimer(signal.ITIMER_REAL, _SCHEDULER_TIMEOUT, _SCHEDULER_TIMEOUT)
-    try:
-        for proposal in proposals:
-            progress, in_scheduler = progress + 1, False
-            yield proposal
-            in_scheduler = True
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
+    def make(self, manager: Manager) -> Scheduler:
+        self._before_loading()
+        name, code = source = manager.scheduler or "", manager.code
+        earlier_source, proxy = self._proxies.get(manager.uid, (None, None))
+        if proxy is not None and earlier_source != source:
+            self._proxies.pop(manager.uid)[1].stop()
+            proxy = None
+        point = plugins.installed("scheduler").get(name)
+        if code is None and point is not None and point.module.startswith("pilot.schedulers."):
+            scheduler: Scheduler = point.load()()
+            return scheduler
+        if proxy is None:
+            proxy = SchedulerProxy(name, None if code is None else self._store.blobs.read(code), self._wakeup)
+            proxy.set_traits(False, manager.max_pilots)
+            self._proxies[manager.uid] = source, proxy
+        proxy.start()
+        return proxy
