@@ -30,12 +30,13 @@ from pilot.client.connection.mirror import record_of
 from pilot.client.connection.outbox import Drafts
 from pilot.model.errors import BadParameter
 from pilot.model.states import FINAL, State
+from pilot.system import forks
 from pilot.values import worker_state
 
 Target = tuple[SessionConnection, str]  # The text is a UnitManager's uid.
 
 _targets: weakref.WeakKeyDictionary[Session, Target] = weakref.WeakKeyDictionary()
-_targets_lock = threading.RLock()
+_targets_lock = forks.ForkSafeLock()
 
 
 def set_nesting_limit(levels: int) -> None:
@@ -83,7 +84,13 @@ def end_with_interpreter(session: Session) -> None:
         # At an interactive prompt, the last exception did not end the interpreter, so ignore it.
         error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
         if os.getpid() == pid and (still_open := reference()) is not None:
-            still_open.__exit__(None if error is None else type(error), error, None)
+            with state_of(still_open).connection.exiting():
+                still_open.__exit__(None if error is None else type(error), error, None)
+
+    if forks.is_multiprocessing_child():  # It runs multiprocessing's exit handlers, and may skip the interpreter's.
+        from multiprocessing.util import Finalize
+
+        Finalize(None, end, exitpriority=100)
 
 
 def _first_manager(session: Session) -> UnitManager:
@@ -112,6 +119,10 @@ class _Batch:
         self.drafts = Drafts()
         self.units: list[ComputeUnit] = []
         self.ended = False  # An asyncio task that began inside the block may outlive it.
+        forks.reset_in_child(self, _Batch.end)  # A child's calls would be collected in a copy that nobody submits.
+
+    def end(self) -> None:
+        self.ended = True
 
     def add(self, connection: SessionConnection, drafts: Drafts) -> list[ComputeUnit]:
         if self.connection not in (None, connection):
@@ -171,7 +182,7 @@ def batch() -> Iterator[None]:
             yield
         finally:
             _batch.reset(token)
-            open_batch.ended = True
+            open_batch.end()
     except BaseException as error:
         if open_batch.connection is not None:
             open_batch.abandon(open_batch.connection, error)

@@ -23,6 +23,7 @@ from pilot.client.submit.submission import Drafter
 from pilot.model.errors import BadParameter, IncorrectState
 from pilot.model.messages import CancelUnits
 from pilot.model.states import State
+from pilot.system import forks
 
 from .context import default_target, end_with_interpreter, innermost_session
 from .tasks import Task, checked_options
@@ -108,7 +109,8 @@ class Executor(concurrent.futures.Executor):
         if self._echo is not None and self._session is not None:
             self._echo.follow_all()
         self._pending: dict[UnitFuture[Any], None] = {}
-        self._lock, self._shut_down = threading.RLock(), False
+        self._lock, self._shut_down = forks.ForkSafeLock(), False
+        forks.reset_in_child(self, lambda executor: executor._pending.clear())  # No thread there would end them.
 
     @property
     def _max_workers(self) -> int:

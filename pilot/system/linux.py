@@ -15,6 +15,7 @@ from typing import NamedTuple
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_PF_FORKNOEXEC = 0x40
 _PAGE_SIZE = os.sysconf("SC_PAGE_SIZE")
 _TICKS = os.sysconf("SC_CLK_TCK")
 
@@ -41,6 +42,21 @@ def die_with_parent() -> None:
     import ctypes
 
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+
+
+def forked_without_exec() -> bool:
+    """Whether this process was forked and has run no new program since."""
+    fields = _read("/proc/self/stat").rpartition(b")")[2].split()
+    return bool(fields and int(fields[6]) & _PF_FORKNOEXEC)
+
+
+def fail_at_exit() -> None:
+    """Make the exit status 1, once the interpreter has shut down in good order. Python's exit handlers cannot."""
+    import ctypes
+
+    libc = ctypes.CDLL(None)
+    libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
+    libc["__cxa_atexit"](libc["fflush"], None, None)  # The handlers run in reverse order.
 
 
 def is_drained(pipe: int) -> bool:

@@ -2,15 +2,22 @@
 
 import contextlib
 import os
+import re
 import shutil
+import subprocess
+import sys
+import time
 
 import apsw
 import pymongo
 import pytest
 
+from pilot import DatabaseError, Executor, Session, task
 from pilot.client.connection.addresses import resolve_address
 from pilot.model.errors import StoreLost
 from pilot.store import connect
+from tests.faults.tools import Gate
+from tests.support import eventually, manager_with, start_script
 
 
 def drop(address, collection=None):
@@ -97,3 +104,71 @@ def test_a_vacuum_is_no_harm(tmp_path):
         assert address.path.stat().st_size < size
         db.execute("INSERT INTO spills VALUES('s', 'grown', 1, zeroblob(100000))")
         assert backend.find("blobs", {}, ["body"]) == [(b"kept",)]
+
+
+@pytest.mark.parametrize("harm", ["deleted", "emptied", "dropped"])
+def test_submits_waits_and_results_raise(address, harm, tmp_path):
+    do_harm, message = HARM[harm]
+    session = Session(address.url)
+    manager = manager_with(session, {"cores": 1})
+    large = task(bytes).distribute(1 << 20)
+    large.wait()
+    running = manager.submit_units(Gate(tmp_path).unit())
+    future = Executor(manager).submit(time.sleep, 600)
+    session._connection.settle()
+    do_harm(address)
+    for call in (
+        lambda: manager.submit_units({"command": "true"}),
+        lambda: task(abs).distribute(1),
+        lambda: future.result(30),
+        running.result,
+        lambda: running.wait(timeout=0),
+        large.result,
+        manager.wait_units,
+        manager.counts,
+        session.close,
+    ):
+        with pytest.raises(DatabaseError, match=message):
+            call()
+
+
+@pytest.mark.parametrize("harm", ["deleted", "emptied", "dropped"])
+def test_a_script_and_a_command_that_wait_end_with_the_error(address, harm, tmp_path, name, monkeypatch):
+    do_harm, message = HARM[harm]
+    monkeypatch.setenv("PILOT_DB_URL", address.url)
+    source = """
+        import sys, pilot
+        from tests.support import manager_with
+        with pilot.Session(name=sys.argv[1]) as session:
+            manager_with(session, {"cores": 1}).submit_units({"command": "sleep 600"}).wait("Executing")
+            print(flush=True)
+    """
+    with start_script(tmp_path, source, name, env=os.environ | {"PYTHONPATH": os.getcwd()}) as script:
+        script.stdout.readline()
+        words = [sys.executable, "-c", "import pilot.cli; pilot.cli.main()", "wait", name]
+        with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as command:
+            with contextlib.closing(connect(address)) as backend:
+                eventually(lambda: backend.count("beats", {"session": name, "role": "SCRIPT"}) == 2)
+            do_harm(address)
+            for process in (script, command):
+                said = process.communicate(timeout=30)[1]
+                assert process.returncode != 0
+                assert re.search(message, said.splitlines()[-1])
+                assert "are kept" not in said
+
+
+@pytest.mark.parametrize("harm", ["deleted", "dropped"])
+def test_calls_that_are_sent_to_a_lost_store_at_exit_fail_the_script(address, harm, tmp_path):
+    source = """
+        import sys, pilot
+        pilot.UnitManager(pilot.Session(sys.argv[1]))
+        print(flush=True)
+        input()
+        pilot.task(abs).distribute(1)
+    """
+    with start_script(tmp_path, source, address.url, stdin=subprocess.PIPE) as script:
+        script.stdout.readline()
+        HARM[harm][0](address)
+        said = script.communicate("\n", timeout=30)[1]
+    assert script.returncode == 1
+    assert re.search(HARM[harm][1], said)

@@ -12,7 +12,7 @@ from pilot.client.connection.connection import Connection
 from pilot.client.connection.mirror import record_of
 from pilot.client.views.failures import Failure, group_failures
 from pilot.model import messages
-from pilot.model.errors import DoesNotExist, PilotException
+from pilot.model.errors import DoesNotExist, PilotException, StoreLost
 from pilot.model.reasons import label
 from pilot.model.states import FINAL, State
 
@@ -51,18 +51,23 @@ def interrupt(connection: Connection) -> None:
             stopped = True
             _await_pilots(connection, _INTERRUPT_TIMEOUT, only_local=True)
     finally:
-        mirror = connection.mirror
-        units = sum(manager.unfinished for manager in mirror.manager_records())
-        pilots = sum(pilot.live for pilot in mirror.pilot_records())
-        url = url_unless_default(connection.address)
-        going_on = f"{pilots} pilots go on" if pilots != 1 else "1 pilot goes on"
-        _say(
-            connection,
-            f"{units} unfinished {'unit is' if units == 1 else 'units are'} kept"
-            f"{'; local pilots are stopped' if stopped else ''}{f'; {going_on}' if pilots else ''}. "
-            f"To resume: Session({f'{url!r}, ' if url else ''}name={connection.store.uid!r}, resume=True). "
-            f"To cancel: {_command(connection, 'cancel')}",
-        )
+        if not isinstance(connection.health.failure, StoreLost):
+            _say_how_to_resume(connection, stopped)
+
+
+def _say_how_to_resume(connection: Connection, stopped: bool) -> None:
+    mirror = connection.mirror
+    units = sum(manager.unfinished for manager in mirror.manager_records())
+    pilots = sum(pilot.live for pilot in mirror.pilot_records())
+    url = url_unless_default(connection.address)
+    going_on = f"{pilots} pilots go on" if pilots != 1 else "1 pilot goes on"
+    _say(
+        connection,
+        f"{units} unfinished {'unit is' if units == 1 else 'units are'} kept"
+        f"{'; local pilots are stopped' if stopped else ''}{f'; {going_on}' if pilots else ''}. "
+        f"To resume: Session({f'{url!r}, ' if url else ''}name={connection.store.uid!r}, resume=True). "
+        f"To cancel: {_command(connection, 'cancel')}",
+    )
 
 
 def print_unfinished(connection: Connection, in_python: bool) -> None:

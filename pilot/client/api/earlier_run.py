@@ -1,17 +1,17 @@
 """What an earlier run of a script made, for a run with `resume=True` to take up in the same order."""
 
-import threading
 from collections.abc import Iterable
 
 from pilot.client.connection.mirror import Tracked, record_of
 from pilot.model.records import Manager, Pilot, PilotSpec
+from pilot.system import forks
 
 
 class EarlierRun:
     """Hands out each manager and pilot of the earlier run once. It is empty for a Session that does not resume."""
 
     def __init__(self, managers: Iterable[Manager] = (), pilots: Iterable[Tracked[Pilot]] = ()) -> None:
-        self._lock = threading.Lock()
+        self._lock = forks.ForkSafeLock()
         self._managers, self._pilots = list(managers), list(pilots)
         self._added = {(manager, pilot.uid) for pilot in map(record_of, self._pilots) for manager in pilot.serves}
 

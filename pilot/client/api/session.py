@@ -9,7 +9,6 @@ import contextlib
 import copyreg
 import os
 import sys
-import threading
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
@@ -34,6 +33,7 @@ from pilot.model.scheduler import Scheduler
 from pilot.store import connect
 from pilot.store.address import Address
 from pilot.store.records import all_sessions, session_of_manager
+from pilot.system import forks
 from pilot.system.uids import new_uid
 from pilot.values import pickling, worker_state
 from pilot.values.scope import scope
@@ -50,7 +50,7 @@ M = TypeVar("M", bound="PilotManager | UnitManager")
 _MOST_NAME_LENGTH = 200
 open_sessions: list["Session"] = []  # The innermost is last.
 _worker_session: "Session | None" = None
-_opening = threading.Lock()
+_opening = forks.ForkSafeLock()
 
 
 class PilotManager(BasePilotManager):
@@ -152,7 +152,7 @@ class Session:
             echo_of(self._connection).follow_all()
 
     def _open(self, state: SessionState, resume: bool = False, outermost: bool = False) -> None:
-        self._state, self._connection, self._lock = state, state.connection, threading.RLock()
+        self._state, self._connection, self._lock = state, state.connection, forks.ForkSafeLock()
         if outermost:
             state.opener = None
         prompts.after_each_interrupt(_print_unfinished)

@@ -63,9 +63,10 @@ class SessionState:
         while True:
             seen = connection.mirror.manager_records()
             waits.await_callbacks(connection, None)
+            chained = connection.mirror.callbacks.awaitable_subjects()
             connection.refresh()
             managers = connection.mirror.manager_records()
-            if (count := sum(manager.unfinished for manager in managers)) or managers == seen:
+            if (count := sum(manager.unfinished for manager in managers)) or (managers == seen and not chained):
                 return count
 
     def pilot_specs(self, descriptions: Iterable[object]) -> list[PilotSpec]:

@@ -236,6 +236,7 @@ class BaseUnitManager(BaseManager):
         connection, test, seconds = self._open(), waits.reached(state, of_units=True), timeout_seconds(timeout)
         if unit_ids is None and (state is None or waits.parse_states(state, of_units=True) <= set(FINAL)):
             unit_waits.wait_for_all(connection, self.uid, waits.Deadline(seconds), progress)
+            connection.raise_unsubmitted([self.uid])
             return [State(found) for _, found in self._fields("state")]
         deadline = waits.Deadline(seconds)
         while True:

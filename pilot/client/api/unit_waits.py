@@ -40,8 +40,9 @@ def wait_for_all(connection: Connection, manager: str, deadline: waits.Deadline,
             seen = mirror.managers[manager]
             waits.await_callbacks(connection, deadline.left)
             # The callbacks may have submitted more units. Those may have ended already, with callbacks still to run.
+            chained = waits.has_callbacks(connection, manager)
             connection.settle()
-            if (not seen.unfinished and seen is mirror.managers[manager]) or deadline.left == 0:
+            if not (chained or seen.unfinished or seen is not mirror.managers[manager]) or deadline.left == 0:
                 return
 
 

@@ -4,10 +4,13 @@ import inspect
 import logging
 import queue
 import threading
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 from pilot.model.errors import BadParameter
+
+from .health import Health
 
 log = logging.getLogger("pilot")
 NO_DATA: Any = type("NoData", (), {"__repr__": lambda self: "..."})()
@@ -44,7 +47,11 @@ def _accepts(function: Callable[..., Any], count: int) -> bool:
 class CallbackThread:
     """Counts the calls that are `posted` and `finished`, so that a wait can let the earlier ones run first."""
 
-    def __init__(self, on_progress: Callable[[], None], before_call: Callable[[Any, Any], None]) -> None:
+    def __init__(
+        self, health: Health, on_progress: Callable[[], None], before_call: Callable[[Any, Any], None]
+    ) -> None:
+        self._health, self._stopped = health, False
+        self._subjects: deque[Any] = deque()  # Those of the calls that have not finished.
         self._calls: queue.SimpleQueue[tuple[Callback, Any, Any] | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._on_progress, self._before_call = on_progress, before_call
@@ -54,9 +61,11 @@ class CallbackThread:
 
     def post(self, callback: Callback, subject: Any, value: Any) -> None:
         """Queue a call. The caller must hold the mirror's lock."""
+        if self._stopped:
+            return
         if self._thread is None:
-            self._thread = threading.Thread(target=self._run, name="pilot-callbacks", daemon=True)
-            self._thread.start()
+            self._thread = self._health.start_thread("pilot-callbacks", self._run)
+        self._subjects.append(subject)
         self.posted += 1
         self._calls.put((callback, subject, value))
 
@@ -64,13 +73,19 @@ class CallbackThread:
     def is_current(self) -> bool:
         return threading.current_thread() is self._thread
 
+    def awaitable_subjects(self) -> tuple[Any, ...]:
+        """The subjects of the unfinished calls, if the current thread can wait for those."""
+        return () if self._stopped or self.is_current else tuple(self._subjects)
+
     def stop(self) -> None:
+        self._stopped = True
         self._calls.put(None)
 
     def _run(self) -> None:
         while (call := self._calls.get()) is not None:
             self._call(*call)
             del call
+            self._subjects.popleft()
             self.finished += 1
             if self.finished in self.awaited or self.exit is not None:
                 self._on_progress()

@@ -3,9 +3,9 @@
 import atexit
 import contextlib
 import itertools
-import logging
 import os
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -16,19 +16,22 @@ from typing import Any, Generic
 from typing_extensions import TypeVar
 
 from pilot.model import errors
-from pilot.model.errors import DatabaseError, DoesNotExist, IncorrectState, Stalled
+from pilot.model.errors import DatabaseError, DoesNotExist, IncorrectState, PilotException, Stalled, StoreLost
 from pilot.model.messages import Heartbeat, Request, RetryUnits, Role, RunningTry, SubmitUnits
 from pilot.model.records import Blob, Pilot, Unit, Value
 from pilot.model.states import FINAL
 from pilot.service import control
 from pilot.store.address import Address
 from pilot.store.session_store import SessionStore
+from pilot.system import forks, linux
 from pilot.system.heartbeat import HEARTBEAT_INTERVAL
 from pilot.system.state_folder import home, private_folder
 from pilot.system.uids import new_uid
 from pilot.system.wakeups import Backoff, Wakeup, is_listening, service_wakeup
 
-from .mirror import Mirror, R, Tracked, record_of
+from .addresses import url_unless_default
+from .health import Health
+from .mirror import Mirror, R, Tracked, describe_unsubmitted, record_of
 from .outbox import Drafts, Outbox
 from .peers import Peers
 from .retrying import retrying
@@ -36,8 +39,8 @@ from .retrying import retrying
 T = TypeVar("T")
 U = TypeVar("U", bound=Tracked[Unit], default=Tracked[Unit], covariant=True)
 P = TypeVar("P", bound=Tracked[Pilot], default=Tracked[Pilot], covariant=True)
-log = logging.getLogger("pilot")
 _SERVICE_START = 3.0  # A service gets this long to start before another is started.
+_MOST_STARTS = 8  # Starts in a row that may come to nothing before waits give up.
 _REMOTE_SERVICE_TIMEOUT = 10.0
 _FULL_DISK_TIMEOUT = 5.0
 _TIMEOUT = 90.0  # How long to wait for an unreachable store, or for a journal that does not move.
@@ -76,27 +79,32 @@ class Connection(Generic[U, P]):
         self.address, self.uid = address, new_uid()
         self._direct = store  # Calls through this store fail at once in an outage.
         self.store = SessionStore(retrying(store.backend, self._retry), store.uid)
-        self._journal_thread = threading.Thread(target=self._read_journal, name="pilot-journal", daemon=True)
+        self.health = Health(store.uid)
+        self._journal_thread: threading.Thread | None = None
         self.closed, self._timeout = False, _TIMEOUT
         self.error: DatabaseError | DoesNotExist | None = None  # The journal thread's last round raised this.
         self._opened = time.time()
-        self._pid, self._serial = os.getpid(), itertools.count()
+        self._serial = itertools.count()
+        self._inherited = False  # Whether this is a copy in a forked child.
+        self._sends_at_once = forks.may_skip_exit_handlers()
         self._wakeup = Wakeup(self.uid)
-        self.mirror = Mirror(self.store, self.uid, partial(unit_type, self), partial(pilot_type, self))
+        self.mirror = Mirror(self.store, self.uid, self.health, partial(unit_type, self), partial(pilot_type, self))
+        self.health.wake_waits = self.mirror.notify
         session = self.mirror.session
         self._service = service_wakeup(session.uid, session.created)
         self.peers = Peers(self.store, self._service)
         self.inside_unit = os.environ.get("PILOT_SESSION_ID") == session.uid and "PILOT_UNIT_ID" in os.environ
-        self.outbox = Outbox(store, self.uid, self._wake_service, self._running_try)
+        self.outbox = Outbox(store, self.mirror, self.health, self._wake_service, self._running_try)
         self._attached = self._remote = False
-        self._attaching = threading.RLock()
+        self._attaching = forks.ForkSafeLock()
         self._answers = threading.Condition()  # It guards the two fields below.
         self._last_request = 0  # The batch number of the latest request.
         self._unread: set[int] = set()  # The batch numbers of the requests whose answers have not been read.
-        self._heartbeats, self._started_at = 0, -_SERVICE_START
+        self._heartbeats, self._starts, self._started_at = 0, 0, -_SERVICE_START
         self._service_heartbeats: set[tuple[str, int]] = set()
         self._service_seen = time.monotonic()
-        self._journal_thread.start()
+        self._journal_thread = self.health.start_thread("pilot-journal", self._read_journal)
+        forks.reset_in_child(self, Connection._leave_to_parent)
         atexit.register(self._at_exit)
 
     @property
@@ -111,7 +119,13 @@ class Connection(Generic[U, P]):
     @property
     def service_failure(self) -> str | None:
         """Why the service has failed to run since this connection was opened, if it has."""
-        return control.failure(Path(self.mirror.session.folder), self._opened)
+        failure = control.failure(Path(self.mirror.session.folder), self._opened)
+        if failure is None and self._starts >= _MOST_STARTS:
+            return (
+                f"the Session's service does not start. Check that Pilot is still installed for {sys.executable}. "
+                f"Nothing is lost; see {self.folder / 'service.log'}"
+            )
+        return failure
 
     def new_unit_uid(self) -> str:
         return f"unit.{self.uid}.{next(self._serial):06d}"
@@ -129,11 +143,14 @@ class Connection(Generic[U, P]):
     def require_open(self) -> None:
         if self.closed:
             uid = self.store.uid
+            if self._inherited:
+                url = url_unless_default(self.address)
+                reconnect = f"Session({f'{url!r}, ' if url else ''}uid={uid!r})"
+                raise IncorrectState(f"A Session cannot cross a fork. In the child, use {reconnect}.")
             raise IncorrectState(f"The Session {uid!r} has been closed or detached here. Use Session(uid={uid!r}).")
+        self.health.check()
         if isinstance(self.error, DoesNotExist):
             raise DoesNotExist(str(self.error))
-        if os.getpid() != self._pid:
-            raise IncorrectState(f"A Session cannot cross a fork. In the child, use Session(uid={self.store.uid!r}).")
 
     def request(self, request: Request, blobs: dict[Blob, bytes] | None = None) -> None:
         """Return once the journal has accepted the request, or raise its refusal."""
@@ -165,14 +182,26 @@ class Connection(Generic[U, P]):
         return units
 
     def submit_later(self, drafts: Drafts) -> list[U]:
-        """Submit in the background. A unit that would have been refused fails instead."""
+        """Submit in the background. A unit that would have been refused fails instead.
+
+        A process that may end without its exit handlers would lose what it holds, so it waits for the answer.
+        """
         self.require_open()
         self.peers.check_service_in_loop(drafts.units)
         if not self._attached:
             self.attach()
         units = self.mirror.adopt(drafts.units)
-        self.outbox.hold(drafts)
+        self.outbox.hold(drafts, in_background=not self._sends_at_once)
+        if self._sends_at_once:
+            self.settle()
+            self.raise_unsubmitted({unit.manager for unit in drafts.units})
         return units
+
+    def raise_unsubmitted(self, managers: Iterable[str]) -> None:
+        """Raise, once, if calls never reached one of these managers, whose counts therefore leave them out."""
+        for manager in managers:
+            if lost := self.mirror.unsubmitted.pop(manager, None):
+                raise IncorrectState(describe_unsubmitted(*lost))
 
     def settle(self) -> None:
         """Return once the journal has answered all that this process has submitted, and the mirror is up to date."""
@@ -181,18 +210,21 @@ class Connection(Generic[U, P]):
                 self._retry(self.outbox.flush)
             if self.mirror.writer.cursor < self.outbox.sent:
                 self.await_answer(self.outbox.sent, raising=False)
+            self.health.check()
 
     def refresh(self) -> None:
         """Do as `settle` does, and also read what other processes have done meanwhile."""
-        if not self.closed:
+        if not self.closed or self._inherited:
             self.settle()
             self.mirror.catch_up()
 
     def await_answer(self, number: int, raising: bool = True) -> None:
         """Wait until the service has handled the batch with this number. With `raising`, raise its refusal."""
         mirror, position, since = self.mirror, -1, 0.0
+        self._verify_store()
         with mirror.changed:
             while mirror.writer.cursor < number:
+                self.health.check()
                 if position != mirror.position:
                     position, since = mirror.position, time.monotonic()
                 if isinstance(self.error, DoesNotExist):
@@ -253,7 +285,7 @@ class Connection(Generic[U, P]):
 
     def close(self) -> None:
         """Send what the outbox holds, and then stop reading the journal."""
-        if self.closed or os.getpid() != self._pid:
+        if self.closed:
             return
         try:
             self._retry(self.outbox.flush)
@@ -262,7 +294,8 @@ class Connection(Generic[U, P]):
             atexit.unregister(self._at_exit)
             self.outbox.stop()
             self._wakeup.wake()
-            self._journal_thread.join(1)
+            if self._journal_thread is not None:
+                self._journal_thread.join(1)
             self.mirror.callbacks.stop()
             self.mirror.notify()
             with contextlib.suppress(DatabaseError):
@@ -282,10 +315,39 @@ class Connection(Generic[U, P]):
         finally:
             self._timeout = _TIMEOUT
 
+    @contextlib.contextmanager
+    def exiting(self) -> Iterator[None]:
+        """For exit handlers, whose exceptions Python only prints. An error that is news makes the exit status 1."""
+        known = self.health.reported
+        try:
+            yield
+        except PilotException as error:
+            if not known or not self.outbox.empty:
+                lost = "" if self.outbox.empty else "Some calls may not have been stored. "
+                print(f"pilot: Session {self.store.uid}: {lost}{error}", file=sys.stderr, flush=True)
+                linux.fail_at_exit()
+
     def _at_exit(self) -> None:
-        if os.getpid() == self._pid:
+        with self.exiting():
             self.settle()
             self.close()
+
+    def _leave_to_parent(self) -> None:
+        """The child must not send the parent's batches, run its callbacks, or make it seem attached."""
+        if not self.closed:
+            self.closed = self._inherited = True
+            self.mirror.callbacks.stop()
+            self.mirror.unanswered.clear()
+            self._wakeup.close()
+
+    def _verify_store(self) -> None:
+        """MongoDB accepts a write to a dropped database. This check runs while the service works on the answer."""
+        try:
+            self._direct.backend.verify()
+        except StoreLost as error:
+            self.health.raise_lost(error)
+        except DatabaseError:
+            pass  # The wait for the answer deals with an outage.
 
     def _retry(self, action: Callable[[], T], note: str = "") -> T:
         """Repeat `action` through a short outage of the store, such as a restart or an election."""
@@ -296,8 +358,11 @@ class Connection(Generic[U, P]):
             except DatabaseError as error:
                 if threading.current_thread() is self._journal_thread:
                     raise  # That thread logs the outage, and retries in its own loop.
+                if isinstance(error, StoreLost):
+                    self.health.raise_lost(error)
                 if time.monotonic() > deadline or error.lasting:
                     raise DatabaseError(f"{note}{error}") from None
+                self.health.note_outage(error)
                 time.sleep(0.25)
 
     def _wake_service(self) -> None:
@@ -317,6 +382,7 @@ class Connection(Generic[U, P]):
             now = time.monotonic()
             self._remote = not is_listening(self._service)  # A service that is still starting counts as remote.
             if not self._remote:
+                self._starts = 0
                 self._started_at = now if self.service_failure else -_SERVICE_START
                 return
             # A service that a unit started would end with that unit, and be far from the user's files and keys.
@@ -326,10 +392,10 @@ class Connection(Generic[U, P]):
             services = self._direct.records.heartbeats(role="SERVICE")
             heartbeats = {(each.uid, each.counter) for each in services if each.host != here}
             if heartbeats - self._service_heartbeats:
-                self._service_seen = now
+                self._service_seen, self._starts = now, 0
             self._service_heartbeats = heartbeats
             if not heartbeats or now - self._service_seen > _REMOTE_SERVICE_TIMEOUT:
-                self._started_at = now
+                self._started_at, self._starts = now, self._starts + 1
                 try:
                     control.start(self.folder, control.Ticket(self.address, self.store.uid, self._service))
                 except OSError as error:
@@ -352,10 +418,16 @@ class Connection(Generic[U, P]):
                     checked_at = time.monotonic()
                     self._ensure_service()
                 self.error = None
+                if self.outbox.empty:
+                    self.health.note_recovery()
             except (DatabaseError, DoesNotExist) as error:
-                if self.error is None and isinstance(error, DatabaseError) and not self.closed:
-                    log.warning("%s Still trying.", error)
+                if self.closed:
+                    return
                 self.error = error
+                if isinstance(error, StoreLost):
+                    raise
+                if isinstance(error, DatabaseError):
+                    self.health.note_outage(error)
                 self.mirror.notify()
                 if isinstance(error, DoesNotExist):
                     return

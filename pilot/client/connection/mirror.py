@@ -1,8 +1,9 @@
 """This process's view of a Session, kept up to date by reading the journal."""
 
+import logging
 import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, Protocol, TypeVar
 from weakref import WeakValueDictionary
@@ -17,9 +18,12 @@ from pilot.model.states import FINAL, State
 from pilot.store.backends.base import Above
 from pilot.store.journal import Page
 from pilot.store.session_store import SessionStore
+from pilot.system import forks
 
 from .callbacks import Callback, CallbackThread
+from .health import Health
 
+log = logging.getLogger("pilot")
 R = TypeVar("R", Unit, Pilot)
 
 
@@ -60,6 +64,10 @@ def record_of(tracked: Tracked[R]) -> R:
     return tracked._record
 
 
+def describe_unsubmitted(count: int, why: str) -> str:
+    return f"{count} {'call' if count == 1 else 'calls'} could not be submitted, and will not run: {why}"
+
+
 U = TypeVar("U", bound=Tracked[Unit], covariant=True)
 P = TypeVar("P", bound=Tracked[Pilot], covariant=True)
 T = TypeVar("T", bound=Tracked[Any])
@@ -72,12 +80,17 @@ class Mirror(Generic[U, P]):
     """
 
     def __init__(
-        self, store: SessionStore, writer: str, make_unit: Callable[[Unit], U], make_pilot: Callable[[Pilot], P]
+        self,
+        store: SessionStore,
+        writer: str,
+        health: Health,
+        make_unit: Callable[[Unit], U],
+        make_pilot: Callable[[Pilot], P],
     ) -> None:
         self._store, self._make_unit, self._make_pilot = store, make_unit, make_pilot
-        self.changed = threading.Condition(threading.RLock())  # Its lock guards the mirror's records and hooks.
-        self._reading = threading.RLock()  # It is taken before `changed`, and held while the store is read.
-        self.callbacks = CallbackThread(self.notify, self._note_callback)
+        self._make_locks()
+        forks.reset_in_child(self, Mirror._make_locks)
+        self.callbacks = CallbackThread(health, self.notify, self._note_callback)
         self.position, self.moved_at = store.journal.folded_through(), time.monotonic()
         if (session := store.records.session()) is None:
             raise DoesNotExist(f"The Session {store.uid!r} has been deleted.")
@@ -90,7 +103,13 @@ class Mirror(Generic[U, P]):
         self.state_callbacks: dict[str | None, list[Callback]] = {}  # The key is a manager's uid.
         self.queue_callbacks: dict[str, list[tuple[Callback, Any]]] = {}  # Each is paired with its UnitManager.
         self.observer: Observer | None = None
+        self.unanswered: deque[tuple[int, list[Unit]]] = deque()  # The background batches, with their numbers.
+        self.unsubmitted: dict[str, tuple[int, str]] = {}  # By manager: how many units never got there, and why.
         self.catch_up()
+
+    def _make_locks(self) -> None:
+        self.changed = threading.Condition(threading.RLock())  # Its lock guards the mirror's records and hooks.
+        self._reading = threading.RLock()  # It is taken before `changed`, and held while the store is read.
 
     def require_same(self, session: Session | None) -> None:
         """Raise if the Session has been deleted, also if a new one has taken its name since."""
@@ -163,6 +182,14 @@ class Mirror(Generic[U, P]):
                     for callback, subject in self.queue_callbacks.get(manager.uid, ()):
                         self.callbacks.post(callback, subject, manager.waiting)
         self.position, self.moved_at = entry.number, time.monotonic()
+        while self.unanswered and self.unanswered[0][0] <= self.writer.cursor:
+            number, units = self.unanswered.popleft()
+            refusals = self.writer.refusals
+            if refusal := next((each for each in refusals if each.batch == number), None):
+                self.fail_unsubmitted(units, refusal.message)
+            elif refusals and refusals[0].batch > number:
+                # The journal keeps only the latest refusals, so this batch's may have been displaced.
+                self.fail_unsubmitted([unit for unit in units if unit.uid in self.units], refusals[0].message)
 
     def _update(self, tracked: Tracked[Any], record: Unit | Pilot, number: int) -> None:
         if record.entry >= tracked._record.entry:
@@ -200,16 +227,29 @@ class Mirror(Generic[U, P]):
             self.fold()
             return self.adopt(list(read()))
 
-    def withdraw(self, units: Iterable[Tracked[Unit]], reason: str) -> None:
-        """Mark as Canceled those of these units that never reached the journal, and stop tracking them."""
+    def withdraw(self, units: Iterable[Tracked[Unit]], reason: str, state: State = State.CANCELED) -> None:
+        """End in this state those of these units that never reached the journal, and stop tracking them."""
         with self.changed:
             for unit in units:
                 if not unit._record.entry:
                     self.units.pop(unit._record.uid, None)
-                    unit._record = replace(unit._record, state=State.CANCELED, reason=reason)
+                    unit._record = replace(unit._record, state=state, reason=reason)
                     for watcher in tuple(self.hooks(unit).watchers):
                         watcher(unit)
             self.changed.notify_all()
+
+    def fail_unsubmitted(self, drafts: list[Unit], why: str) -> None:
+        """End as Failed the units of a background batch that was refused or could not be sent."""
+        with self.changed:
+            tracked = [self.units.get(draft.uid) for draft in drafts]
+            lost = [
+                draft for draft, unit in zip(drafts, tracked, strict=True) if unit is None or not unit._record.entry
+            ]
+            for manager, count in Counter(draft.manager for draft in lost).items():
+                self.unsubmitted[manager] = count + self.unsubmitted.get(manager, (0, ""))[0], why
+            self.withdraw(filter(None, tracked), f"it could not be submitted: {why}", State.FAILED)
+        if lost:
+            log.error("%s", describe_unsubmitted(len(lost), why))
 
     def hooks(self, tracked: Tracked[Any]) -> Hooks:
         """Return its hooks, which are made on first use."""

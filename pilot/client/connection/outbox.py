@@ -1,17 +1,20 @@
 """Sends this process's requests to the inbox, in order. Units that nobody waits for are sent in the background."""
 
-import logging
+import contextlib
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any, TypeGuard
 
-from pilot.model.errors import DatabaseError
+from pilot.model.errors import DatabaseError, StoreLost
 from pilot.model.messages import Request, RunningTry, SubmitUnits
 from pilot.model.records import Blob, Unit
 from pilot.store.session_store import SessionStore
 
-log = logging.getLogger("pilot")
+from .health import Health
+from .mirror import Mirror
+
 _GATHER = 0.005  # The pause after a batch, which lets a loop of calls make a few large batches.
 _MOST_HELD = 20_000
 
@@ -42,9 +45,15 @@ class Outbox:
     """Numbers this process's batches without gaps. `spawner` gives the try, if any, that this process is running."""
 
     def __init__(
-        self, store: SessionStore, writer: str, on_sent: Callable[[], None], spawner: Callable[[], RunningTry | None]
+        self,
+        store: SessionStore,
+        mirror: Mirror[Any, Any],
+        health: Health,
+        on_sent: Callable[[], None],
+        spawner: Callable[[], RunningTry | None],
     ) -> None:
-        self._store, self._writer, self._on_sent, self._spawner = store, writer, on_sent, spawner
+        self._store, self._mirror, self._health = store, mirror, health
+        self._writer, self._on_sent, self._spawner = mirror.writer.uid, on_sent, spawner
         self._sending = threading.RLock()
         self._held_lock = threading.Lock()
         self._due = threading.Event()
@@ -56,7 +65,7 @@ class Outbox:
         self._written: set[Blob] = set()
         self._thread: threading.Thread | None = None
         self._stopped = False
-        self.sent = 0
+        self.sent = self._announced = 0
 
     def enqueue(self, request: Request, blobs: dict[Blob, bytes] | None = None) -> int:
         """Make a request the next batch, for `flush` to write, and return its number.
@@ -75,17 +84,17 @@ class Outbox:
         uid = None if spawner is None else spawner.uid
         return SubmitUnits(drafts.units, background, uid, drafts.derived, drafts.refresh, drafts.singletons, spawner)
 
-    def hold(self, drafts: Drafts) -> None:
-        """Have units sent in the background. Those of one call stay in one batch."""
+    def hold(self, drafts: Drafts, in_background: bool = True) -> None:
+        """Have units sent in the background, or else by the next `flush`. Those of one call stay in one batch."""
         spawner = self._spawner()
         with self._held_lock:
             if not self._held or self._held[-1][0] != spawner:
                 self._held.append((spawner, Drafts()))
             (held := self._held[-1][1]).extend(drafts)
-            if self._thread is None:
-                self._thread = threading.Thread(target=self._run, name="pilot-outbox", daemon=True)
-                self._thread.start()
-        if len(held.units) > _MOST_HELD:
+            if self._thread is None and in_background:
+                with contextlib.suppress(RuntimeError):  # No thread can start, as while the interpreter exits.
+                    self._thread = self._health.start_thread("pilot-outbox", self._run)
+        if len(held.units) > _MOST_HELD or (self._thread is None and in_background):
             self.flush()  # The store is slow or unreachable, so make the caller wait.
         elif not self._due.is_set():
             self._due.set()
@@ -100,10 +109,20 @@ class Outbox:
             with self._held_lock:
                 self._taken, self._held = (*self._taken, *self._held), []
             if self._taken:
-                requests: list[Request] = [self.submission(drafts, spawner, True) for spawner, drafts in self._taken]
+                ready = [each for spawner, drafts in self._taken if (each := self._prepared(drafts, spawner))]
                 blobs = {blob: data for _, drafts in self._taken for blob, data in drafts.blobs.items()}
-                self._unsent, self._taken = [*self._unsent, (requests, blobs)], ()
+                self._unsent, self._taken = [*self._unsent, (list[Request](ready), blobs)], ()
             self._drain()
+
+    def _prepared(self, drafts: Drafts, spawner: RunningTry | None) -> SubmitUnits | None:
+        """Only the store's errors are worth another try. Any other would hold up all later units."""
+        try:
+            return self.submission(drafts, spawner, True)
+        except DatabaseError:
+            raise
+        except Exception as error:
+            self._mirror.fail_unsubmitted(drafts.units, f"{type(error).__name__}: {error}")
+            return None
 
     def stop(self) -> None:
         self._stopped = True
@@ -113,6 +132,10 @@ class Outbox:
         while self._unsent:
             requests, blobs = self._unsent[0]
             self._store.blobs.write({blob: data for blob, data in blobs.items() if blob not in self._written})
+            if self._announced <= self.sent:  # The answer may come before `send` returns.
+                self._announced = self.sent + 1
+                if units := [unit for each in requests if _in_background(each) for unit in each.units]:
+                    self._mirror.unanswered.append((self._announced, units))
             self._store.inbox.send(self._writer, self.sent + 1, requests)
             self._unsent, self.sent = self._unsent[1:], self.sent + 1
             if len(self._written) > 10_000:
@@ -127,7 +150,13 @@ class Outbox:
                 self.flush()
                 if self._held:  # A caller that waits for each result must not pay for the pause.
                     time.sleep(_GATHER)
+            except StoreLost:
+                raise
             except DatabaseError as error:
-                log.warning("Units are waiting to be submitted. %s", error)
+                self._health.note_outage(error)
                 time.sleep(1)
                 self._due.set()
+
+
+def _in_background(request: Request) -> TypeGuard[SubmitUnits]:
+    return isinstance(request, SubmitUnits) and request.background

@@ -69,6 +69,8 @@ def wait_until(
         if done():
             return True
     if timeout == 0:
+        if not connection.closed:
+            connection.health.check()
         return False
     connection.attach()
     now = time.monotonic()
@@ -128,11 +130,28 @@ def wait_for_each(
         connection.settle()
     while wait_until(connection, done, deadline.left, lambda: stall([*map(record_of, pending[::-1])]), on_progress):
         await_callbacks(connection, deadline.left)
-        if mirror.callbacks.posted:  # A callback may have retried one of the units.
-            pending.extend(each for each in tracked if not test(record_of(each)))
-        if not pending:
+        if not mirror.callbacks.posted:
             return True
+        # A callback may have retried one of the units, which may even have ended again, with a callback still to run.
+        with mirror.changed:
+            pending.extend(each for each in tracked if not test(record_of(each)))
+            if not pending and (deadline.left == 0 or not _has_last_callbacks(connection, tracked)):
+                return True
     return False
+
+
+def _has_last_callbacks(connection: Connection, tracked: Sequence[Tracked[Any]]) -> bool:
+    """Whether all have ended, and a callback for one of them has yet to finish."""
+    subjects = set(map(id, connection.mirror.callbacks.awaitable_subjects()))
+    return any(id(each) in subjects for each in tracked) and all(record_of(each).state in FINAL for each in tracked)
+
+
+def has_callbacks(connection: Connection, manager: str) -> bool:
+    """Whether a callback for this manager or one of its units has yet to finish."""
+    return any(
+        (record_of(subject).manager if isinstance(subject, Tracked) else subject.uid) == manager
+        for subject in connection.mirror.callbacks.awaitable_subjects()
+    )
 
 
 def await_callbacks(connection: Connection, timeout: float | None) -> None:

@@ -1,6 +1,5 @@
 """A connection to MongoDB whose readers never act on a write that a crash of the server could undo."""
 
-import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -12,6 +11,7 @@ from pymongo.read_concern import ReadConcern
 from pilot.model.errors import BadParameter
 from pilot.model.phrases import Phrased, argument_at_fault
 from pilot.store.address import Address
+from pilot.system import forks
 
 T = TypeVar("T")
 Document = dict[str, Any]
@@ -23,9 +23,14 @@ class MongoConnection:
 
     def __init__(self, address: Address, make_client: ClientMaker) -> None:
         self._address, self._make_client = address, make_client
-        self._opening = threading.Lock()
+        self._opening = forks.ForkSafeLock()
         self._database: Database[Document] | None = None
         self._is_standalone = False
+        forks.reset_in_child(self, MongoConnection._forget_client)
+
+    def _forget_client(self) -> None:
+        """Closing the parent's client would end its sessions on the server."""
+        self._inherited, self._database = self._database, None
 
     @property
     def database(self) -> Database[Document]:

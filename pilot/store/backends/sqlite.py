@@ -17,6 +17,7 @@ from pilot.system.state_folder import private_folder
 from .base import TABLES, Above, Bins, Contains, Prefix, Row, Where, pages
 from .host_lock import HostLock
 from .sqlite_files import StoreFiles, shows_damage
+from .sqlite_pool import Pool
 
 T = TypeVar("T")
 _ROWS_PER_WRITE = 300
@@ -53,9 +54,8 @@ class SqliteBackend:
         self._path, self._create = path, create
         self._files = StoreFiles(path)
         self._lost: str | None = None
-        self._idle: list[apsw.Connection] = []
+        self._pool = Pool(path)
         self._host_lock = HostLock(path)
-        self._opening = threading.Lock()
 
     def format_version(self) -> int:
         return int(self._query("PRAGMA user_version", ())[0][0])
@@ -157,11 +157,7 @@ class SqliteBackend:
         self._query("DELETE FROM journal WHERE session=? AND number<=?", (session, through))
 
     def close(self) -> None:
-        with self._opening:
-            self._files.forget_log()
-            while self._idle:
-                self._idle.pop().close()
-            self._host_lock.release()
+        self._pool.close(then=self._host_lock.release)
 
     def _query(self, statement: str, values: Sequence[Any]) -> list[Any]:
         return self._use(lambda db: db.execute(statement, values).fetchall())
@@ -172,16 +168,16 @@ class SqliteBackend:
             raise StoreLost(self._lost)
         try:
             try:
-                db = self._idle.pop()
+                db = self._pool.idle.pop()
             except IndexError:
-                db = self._connect()
+                db = self._pool.open(self._connect)
             try:
                 try:
                     return action(db)
                 finally:
                     self._files.verify(db)  # This comes last, so that a write to a deleted file does not count.
             finally:
-                self._idle.append(db)
+                self._pool.idle.append(db)
         except StoreLost as error:
             self._lost = str(error)
             raise
@@ -198,35 +194,36 @@ class SqliteBackend:
             raise failure from error
 
     def _connect(self) -> apsw.Connection:
-        with self._opening:
-            self._files.verify()
-            if not self._create and not self._path.exists():
-                raise StoreLost.gone(self._path, "its file was deleted or moved")
-            private_folder(self._path.parent)
-            self._host_lock.acquire()
-            if not self._path.exists():
-                # Not open() and close(): closing any descriptor on the file would drop this process's locks on it.
-                _create_private(self._path)
-            db = apsw.Connection(str(self._path))
-            db.set_busy_handler(_LockWaiter())
-            _refuse_foreign(db, self._path)
-            waiter, tries = _LockWaiter(), 0
-            while True:
-                try:
-                    db.execute("PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL").fetchall()
-                    break
-                except apsw.BusyError:  # changing the mode does not call the busy handler
-                    if not waiter(tries):
-                        raise
-                    tries += 1
-            db.execute(f"PRAGMA journal_size_limit={64 << 20}").fetchall()
-            if not db.pragma("user_version"):
-                if not self._create:
-                    raise StoreLost.damaged(self._path, "its file was emptied")
-                _transaction(db, lambda db: db.pragma("user_version") or db.execute(_SCHEMA).fetchall())
-            self._create = False
-            self._files.remember()
-            return db
+        if not self._pool.size:
+            self._files.forget_log()
+        self._files.verify()
+        if not self._create and not self._path.exists():
+            raise StoreLost.gone(self._path, "its file was deleted or moved")
+        private_folder(self._path.parent)
+        self._host_lock.acquire()
+        if not self._path.exists():
+            # Not open() and close(): closing any descriptor on the file would drop this process's locks on it.
+            _create_private(self._path)
+        db = apsw.Connection(str(self._path))
+        db.set_busy_handler(_LockWaiter())
+        _refuse_foreign(db, self._path)
+        waiter, tries = _LockWaiter(), 0
+        while True:
+            try:
+                db.execute("PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL").fetchall()
+                break
+            except apsw.BusyError:  # changing the mode does not call the busy handler
+                if not waiter(tries):
+                    raise
+                tries += 1
+        db.execute(f"PRAGMA journal_size_limit={64 << 20}").fetchall()
+        if not db.pragma("user_version"):
+            if not self._create:
+                raise StoreLost.damaged(self._path, "its file was emptied")
+            _transaction(db, lambda db: db.pragma("user_version") or db.execute(_SCHEMA).fetchall())
+        self._create = False
+        self._files.remember()
+        return db
 
 
 def _create_private(path: Path) -> None:

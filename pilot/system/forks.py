@@ -1,0 +1,56 @@
+"""A forked child inherits its parent's objects and locks, but none of the threads that were using them."""
+
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+from . import linux
+
+T = TypeVar("T")
+
+_resets: WeakKeyDictionary[Any, Callable[[Any], None]] = WeakKeyDictionary()
+_has_forked = False
+
+
+def reset_in_child(subject: T, reset: Callable[[T], None]) -> None:
+    """Have `reset(subject)` called in every child that is forked while `subject` exists."""
+    _resets[subject] = reset
+
+
+class ForkSafeLock:
+    """A reentrant lock that a forked child finds free, whichever thread held it in the parent."""
+
+    def __init__(self) -> None:
+        self._renew()
+        reset_in_child(self, ForkSafeLock._renew)
+
+    def _renew(self) -> None:
+        self._lock = threading.RLock()
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+
+
+def is_multiprocessing_child() -> bool:
+    return (module := sys.modules.get("multiprocessing.process")) is not None and module.parent_process() is not None
+
+
+def may_skip_exit_handlers() -> bool:
+    """Whether this is a child of the kind that usually ends with `os._exit`, or is terminated by its pool."""
+    return _has_forked or is_multiprocessing_child() or linux.forked_without_exec()
+
+
+def _after_fork() -> None:
+    global _has_forked
+    _has_forked = True
+    for subject, reset in list(_resets.items()):
+        reset(subject)
+
+
+os.register_at_fork(after_in_child=_after_fork)
