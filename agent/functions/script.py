@@ -6,6 +6,7 @@ import os
 import pickle
 import sys
 import traceback
+import warnings
 from collections import deque
 from collections.abc import Callable, Collection
 from types import FunctionType, ModuleType
@@ -17,7 +18,7 @@ from pilot.model.errors import PilotException
 from pilot.values import pickling, worker_state
 from pilot.values.packed import check_python, read_packed
 from pilot.values.scope import scope
-from pilot.values.script_settings import SettingsFollower
+from pilot.values.script_settings import SettingsFollower, raw_environment
 from pilot.values.snapshot import SnapshotFinder, read_snapshot
 
 if TYPE_CHECKING:
@@ -59,24 +60,38 @@ class Script:
         """The function, with all else as it was in the script when the call was submitted."""
         if stored is self._current and stored.function is not None:
             return stored.function
-        packed, earlier, self._current = stored.packed, self._current, None
+        earlier, self._current = self._current, None
         if earlier is not None and earlier.function is not None:
             earlier.variables = {name: self.globals[name] for name in earlier.variables if name in self.globals}
-        if stored is not earlier:
-            check_python(packed)
-            if packed.snapshot is not None and worker_state.snapshot is None:
-                raise PilotException("this pilot's agent is of an earlier version of Pilot. Start a new pilot")
-            assert packed.lineage is not None
-            worker_state.lineage, worker_state.settings = packed.lineage, packed.settings
-            if packed.settings is None:
-                pickling.extend_path(packed)
-            else:
-                self._settings.follow(packed.settings)
-                self._environment.follow(packed.settings.private)
-        function = self._load(stored)
-        if packed.variables and stored is not earlier:
-            self._follow_variables(stored)
+        function = self._load(stored) if stored is earlier else self._switch_to(stored)
         self._current = stored
+        return function
+
+    def _switch_to(self, stored: StoredFunction) -> Callable[..., Any]:
+        check_python(packed := stored.packed)
+        if packed.snapshot is not None and worker_state.snapshot is None:
+            raise PilotException("this pilot's agent is of an earlier version of Pilot. Start a new pilot")
+        assert packed.lineage is not None
+        worker_state.lineage, worker_state.settings = packed.lineage, packed.settings
+        if packed.settings is None:
+            pickling.extend_path(packed)
+            return self._load(stored)
+        self._settings.before_imports(packed.settings)
+        self._environment.follow(packed.settings.private)
+        for name in packed.deleted:
+            self.globals.pop(name, None)
+        if self._variables is not None:
+            self._variables.undo_patches(packed.variables)
+        modules, environment = len(sys.modules), raw_environment.copy()
+        # The script has imported these modules already, perhaps before it made warnings errors.
+        is_strict = any(each[0] == "error" for each in warnings.filters)
+        with warnings.catch_warnings(action="ignore") if is_strict else contextlib.nullcontext():
+            function = self._load(stored)
+            if packed.variables:
+                self._follow_variables(stored)
+        if imported := len(sys.modules) != modules:
+            self._environment.overrule_imports(environment)
+        self._settings.after_imports(packed.settings, imported)
         return function
 
     def _load(self, stored: StoredFunction) -> Callable[..., Any]:
@@ -100,7 +115,7 @@ class Script:
             from pilot.values.module_variables import VariableFollower  # it loads `ast` and `argparse`
 
             self._variables = VariableFollower(self._own_environment)
-        self._variables.follow(stored.packed.variables)
+        self._variables.follow(stored.packed.variables, stored.packed.assigned)
 
     def _for_child(self, name: str) -> dict[str, Any]:
         """A process that multiprocessing spawns would run the script's file again. It gets the call's copy instead."""
@@ -139,6 +154,7 @@ class _EnvironmentFollower:
         self._own, self._start = own, dict(os.environ)
         self._path: bytes | None = None
         self._changes: dict[str, str | None] = {}
+        self._inherited: dict[str, str] = {}  # These are the script's variables that this worker follows.
 
     def follow(self, path: bytes | None) -> None:
         if path is None or path == self._path or worker_state.ticket_path is None:
@@ -151,6 +167,12 @@ class _EnvironmentFollower:
             if origin := msgspec.msgpack.decode(_read(worker_state.ticket_path))["spec"].get("origin"):
                 self._apply(pickle.loads(_read(origin))[0], script)
 
+    def overrule_imports(self, before: dict[bytes, bytes]) -> None:
+        """A module may have set a variable while it was imported, which the script went on to change."""
+        for name, _ in raw_environment.items() - before.items():
+            if (value := self._inherited.get(os.fsdecode(name))) is not None:
+                os.environ[os.fsdecode(name)] = value
+
     def _apply(self, origin: dict[str, str], script: dict[str, str]) -> None:
         differing = (name for name in origin.keys() | script.keys() if origin.get(name) != script.get(name))
         changes = {name: script.get(name) for name in differing if self._is_inherited(name, origin)}
@@ -160,6 +182,7 @@ class _EnvironmentFollower:
             elif name not in self._changes or value != self._changes[name]:
                 os.environ[name] = value
         self._changes = changes
+        self._inherited = {name: value for name, value in script.items() if self._is_inherited(name, origin)}
 
     def _is_inherited(self, name: str, origin: dict[str, str]) -> bool:
         of_the_job = name in self._own or name.startswith(_OF_THE_JOB) or name.endswith("_VISIBLE_DEVICES")

@@ -5,10 +5,9 @@ import ast
 import contextlib
 import dataclasses
 import io
-import pickle
 import sys
 from collections.abc import Collection, Iterable
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from importlib import import_module
 from types import CodeType
 from typing import Any
@@ -16,7 +15,8 @@ from typing import Any
 from pilot.model.errors import PilotException
 
 from .packed import Path, Variable
-from .picklers import VariablePickler, is_singledispatch
+from .picklers import VariablePickler, definition_name, is_singledispatch
+from .secrets import MissingSecret, load_with_secrets
 from .snapshot import SnapshotLoader
 
 # A variable that its module computes with one of these describes the machine or the process, not the work.
@@ -39,43 +39,76 @@ class VariableFollower:
         """`own_environment` names the environment variables that Pilot sets for this worker."""
         self._own_environment = frozenset(own_environment)
         self._followed: dict[Path, bytes] = {}
+        self._parts: dict[Path, set[int]] = {}  # These are the ids of the objects that make up each variable.
+        self._originals: dict[Path, object] = {}  # The script has patched these definitions, or added these names.
 
-    def follow(self, variables: Iterable[Variable]) -> None:
-        """Give these variables the script's values, where they do not have them."""
-        taken: set[int] = set()  # objects that already stand for one of the script's
-        for paths, pickled in variables:
-            if any(self._followed.get(path) != pickled for path in paths):
-                self._set(paths, pickled, taken)
+    def undo_patches(self, variables: Iterable[Variable]) -> None:
+        """Undo the patches that are not among these variables. The script sends nothing for one that it has undone."""
+        sent = {path for paths, _ in variables for path in paths} if self._originals else set()
+        for path in [each for each in self._originals if each not in sent]:
+            self._followed.pop(path, None)
+            with contextlib.suppress(AttributeError, PilotException):  # A call may have removed it.
+                if (original := self._originals.pop(path)) is _UNSET:
+                    delattr(_owner(path), str(path[-1]))
+                else:
+                    setattr(_owner(path), str(path[-1]), original)
+
+    def follow(self, variables: list[Variable], assigned: Collection[Path]) -> None:
+        """Give these variables the script's values, where they do not have them. `assigned` is as in `Packed`."""
+        taken: set[int] = set()  # These objects already stand for one of the script's.
+        stale = [each for each in variables if any(self._followed.get(path) != each[1] for path in each[0])]
+        while stale:
+            for paths, pickled in stale:
+                self._set(paths, pickled, paths[0] in assigned, taken)
                 self._followed.update(dict.fromkeys(paths, pickled))
+            # Changing one variable in place may have changed another, which is then set again.
+            stale = [each for each in variables if any(path not in self._followed for path in each[0])]
 
-    def _set(self, paths: list[Path], pickled: bytes, taken: set[int]) -> None:
+    def _set(self, paths: list[Path], pickled: bytes, assigned: bool, taken: set[int]) -> None:
         owners = [_owner(path) for path in paths]
-        own: Any = _UNSET
-        with contextlib.suppress(AttributeError, KeyError, ValueError):
-            own = step(owners[0], paths[0][-1])
+        own = _held(owners[0], paths[0][-1])
         try:
-            value = pickle.loads(pickled)
+            value = load_with_secrets(pickled)
+        except MissingSecret as error:
+            print(
+                f"pilot: {paths[0][0]}.{paths[0][1]} holds the secret ${error}, which is not stored and not set on "
+                "this worker. So the variable has the value that the worker's own import gave.",
+                file=sys.stderr,
+            )
+            return
         except Exception:
-            if self._describes_machine(paths, own):
+            if not assigned and self._describes_machine(paths, own):
                 return
             raise
         # The worker's own object stays where it can, since defaults, closures and other variables may hold it too.
-        if id(own) not in taken and _are_equal(own, value):
+        parts: set[int] = set()
+        if id(own) not in taken and not (assigned and _is_generator(own)) and _are_equal(own, value, parts):
             value = own
-        elif self._describes_machine(paths, own):
+        elif not assigned and self._describes_machine(paths, own):
             return
-        elif id(own) not in taken and _overwrite(own, value):
-            value = own
+        else:
+            parts.clear()
+            if id(own) not in taken and _overwrite(own, value):
+                value = own
+                self._forget_holders_of(own)
         if not isinstance(value, _SHARED_BY_CHANCE):
             taken.add(id(value))
         for owner, path in zip(owners, paths, strict=True):
-            if path is not paths[0] or value is not own:
+            self._parts[path] = parts | {id(value)}
+            if (before := _held(owner, path[-1])) is not value:
+                if before is _UNSET or (path not in self._followed and _is_definition(before)):
+                    self._originals.setdefault(path, before)
                 setattr(owner, str(path[-1]), value)
             if path[-4:-2] == ("register", "__closure__") and is_singledispatch(dispatcher := _owner(path[:-3])):
                 vars(dispatcher)["_clear_cache"]()  # it remembers what the earlier registry gave
 
+    def _forget_holders_of(self, changed: object) -> None:
+        for path in [path for path, parts in self._parts.items() if id(changed) in parts]:
+            del self._parts[path]
+            self._followed.pop(path, None)
+
     def _describes_machine(self, paths: list[Path], own: object) -> bool:
-        if own is _UNSET or isinstance(own, dict | list | set | argparse.Namespace) or dataclasses.is_dataclass(own):
+        if own is _UNSET or _holds_settings(own):
             return False  # such a value holds settings of the work too
         loaders = (getattr(getattr(each, "__spec__", None), "loader", None) for each in list(sys.modules.values()))
         texts = tuple(each.text for each in loaders if isinstance(each, SnapshotLoader))
@@ -85,6 +118,19 @@ class VariableFollower:
 
 _UNSET = object()
 _SHARED_BY_CHANCE = int, float, str, bytes, tuple, frozenset, type(None)
+
+
+def _held(owner: object, key: str | int) -> Any:
+    try:
+        return step(owner, key)
+    except (AttributeError, KeyError, ValueError):
+        return _UNSET
+
+
+def _is_definition(value: object) -> bool:
+    return isinstance(value, property | classmethod | cached_property) or (
+        callable(value) and definition_name(value) is not None
+    )
 
 
 def _owner(path: Path) -> Any:
@@ -116,14 +162,26 @@ def machine_variables(sources: tuple[bytes, ...], environment: frozenset[str]) -
 def _add_machine_variables(statements: list[ast.stmt], words: frozenset[str], found: set[str]) -> None:
     for statement in statements:
         nodes = list(ast.walk(statement))
-        used = {getattr(node, field, None) for node in nodes for field in ("id", "attr")}
-        used |= {node.value for node in nodes if isinstance(node, ast.Constant)}
+        used = {word for node in nodes for word in _words_in(node, found)}
         imports = [node.asname or node.name for node in nodes if isinstance(node, ast.alias)]
         if isinstance(statement, ast.FunctionDef):
             found.update([statement.name] if used & (words | found) else [])
         elif not isinstance(statement, ast.ClassDef) and (used & (words | found) or (imports and _is_try(statement))):
             stored = (node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
             found.update([] if "__main__" in used else [*stored, *imports])
+
+
+def _words_in(node: ast.AST, found: set[str]) -> list[str]:
+    """The text "cuda" or a variable `mps` says nothing about the machine, unlike `torch.cuda` or `cpu_count()`."""
+    if isinstance(node, ast.Attribute):
+        return [node.attr]
+    if isinstance(node, ast.Call) and isinstance(node.func, ast.Name):
+        return [node.func.id]
+    if isinstance(node, ast.Name) and (node.id in found or node.id.isupper()):
+        return [node.id]
+    if isinstance(node, ast.Constant) and isinstance(node.value, str):
+        return [] if node.value in _MACHINE_WORDS and node.value.islower() else [node.value]
+    return []
 
 
 def _is_try(statement: ast.stmt) -> bool:
@@ -134,14 +192,17 @@ def _is_try(statement: ast.stmt) -> bool:
 class _Comparer(VariablePickler):
     """Writes the same bytes for equal values, as far as it can. Its pickles are never loaded."""
 
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: io.BytesIO, parts: set[int]) -> None:
+        """The ids of the objects that `_overwrite` could change are added to `parts`."""
         super().__init__(file, 5)
-        self._seen: dict[int, object] = {}
+        self._parts = parts
 
     def persistent_id(self, value: Any) -> object:
         kind = type(value)
         if kind is str:
             return ascii(value).encode()  # pickle tells equal texts apart by whether they are one object
+        if not isinstance(value, _SHARED_BY_CHANCE) and _holds_settings(value):
+            self._parts.add(id(value))
         if kind is CodeType:
             return hash(value)
         if kind in (set, frozenset):
@@ -151,23 +212,33 @@ class _Comparer(VariablePickler):
 
 def _is_unseeded_generator(value: Any) -> bool:
     """Each worker keeps its own, or all would draw the same numbers. Only NumPy's newer kind tells its seed."""
-    kind = type(value)
-    if kind.__module__.partition(".")[0] not in ("random", "numpy"):
+    if not _is_generator(value):
         return False
-    if kind.__name__ == "Generator":
-        entropy = getattr(value.bit_generator.seed_seq, "entropy", 0)
-        return isinstance(entropy, int) and entropy >= 1 << 64
-    return kind.__name__ in ("Random", "RandomState")
+    if type(value).__name__ != "Generator":
+        return True
+    entropy = getattr(value.bit_generator.seed_seq, "entropy", 0)
+    return isinstance(entropy, int) and entropy >= 1 << 64
 
 
-def _canonical(value: object) -> bytes:
-    _Comparer(file := io.BytesIO()).dump(value)
+def _is_generator(value: object) -> bool:
+    kind = type(value)
+    return kind.__name__ in ("Random", "RandomState", "Generator") and kind.__module__.startswith(("random", "numpy"))
+
+
+def _holds_settings(value: object) -> bool:
+    return isinstance(value, dict | list | set | argparse.Namespace) or dataclasses.is_dataclass(value)
+
+
+def _canonical(value: object, parts: set[int] | None = None) -> bytes:
+    _Comparer(file := io.BytesIO(), set() if parts is None else parts).dump(value)
     return file.getvalue()
 
 
-def _are_equal(own: object, value: object) -> bool:
+def _are_equal(own: object, value: object, parts: set[int]) -> bool:
     try:
-        return own is value or (own is not _UNSET and type(own) is type(value) and _canonical(own) == _canonical(value))
+        return own is value or (
+            own is not _UNSET and type(own) is type(value) and _canonical(own, parts) == _canonical(value)
+        )
     except Exception:  # the worker's own value cannot be pickled
         return False
 

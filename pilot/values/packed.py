@@ -24,6 +24,8 @@ class Packed(msgspec.Struct, array_like=True):
     settings: ScriptSettings | None = None
     variables: list[Variable] = []  # of the user's modules
     snapshot: Blob | None = None
+    assigned: list[Path] = []  # The script's source assigns to the variables that have these first paths.
+    deleted: list[str] = []  # The script has deleted these variables of its own.
 
 
 read_packed = msgspec.msgpack.Decoder(Packed).decode

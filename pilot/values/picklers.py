@@ -5,7 +5,10 @@ pickler notes what it refers to, so that the script's and the modules' variables
 """
 
 import functools
+import io
 import marshal
+import os
+import pickle
 import sys
 from importlib import import_module
 from types import CodeType, FunctionType, ModuleType, TracebackType
@@ -20,6 +23,7 @@ from .code_names import imports_of, names_in
 from .exceptions import reduce_exception
 from .own_modules import is_own
 from .scope import script_globals, script_variable
+from .sentinels import place_of, sentinel_at
 
 SCRIPT = "__main__"
 # What a call refers to. ("lib", "f") is a variable of a module, ("lib", "") is the module itself, and ("", "f") is a
@@ -27,6 +31,7 @@ SCRIPT = "__main__"
 References = set[tuple[str, str]]
 
 _SHARED_GENERATORS = {"Random": "random", "RandomState": "numpy.random"}
+_OUTER_FRAMES, _INNER_FRAMES = 10, 50
 _LruCache = type(functools.cache(abs))
 _SINGLE_DISPATCH = cast(FunctionType, functools.singledispatch(abs)).__code__
 
@@ -37,8 +42,16 @@ def _reduce_code(code: CodeType) -> tuple[Any, ...]:
 
 
 def _reduce_traceback(trace: TracebackType) -> Any:
-    from tblib.pickling_support import pickle_traceback  # only a failed call needs it
+    """A long traceback loses its middle, since pickle takes several levels of recursion for each frame."""
+    from tblib.pickling_support import pickle_traceback  # Only a failed call needs it.
 
+    entries = [trace]
+    while (inner := entries[-1].tb_next) is not None:
+        entries.append(inner)
+    if len(entries) > _OUTER_FRAMES + _INNER_FRAMES:
+        trace = entries[-_INNER_FRAMES]
+        for entry in reversed(entries[:_OUTER_FRAMES]):
+            trace = TracebackType(trace, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
     return pickle_traceback(trace)
 
 
@@ -73,6 +86,8 @@ class ResultPickler(ReleasedPickler):
             if is_singledispatch(value) and not is_importable(value):  # Its cache holds weak references.
                 return functools.singledispatch, (value.__wrapped__,), dict(value.registry), None, None, _register_all
             return self._function(value)
+        if kind is object and (place := place_of(value)) is not None:
+            return self._sentinel(*place)
         if kind is NewType and not is_importable(value):
             return NewType, (value.__name__, value.__supertype__)
         if issubclass(kind, type):
@@ -91,6 +106,9 @@ class ResultPickler(ReleasedPickler):
     def _function(self, function: FunctionType) -> Any:
         return super().reducer_override(function)
 
+    def _sentinel(self, module: str, name: str) -> Any:
+        return sentinel_at, (module, name)
+
 
 class CallPickler(ResultPickler):
     """Writes arguments and modules' variables, and notes in `references` what they need beside them.
@@ -106,6 +124,8 @@ class CallPickler(ResultPickler):
         self._script = vars(sys.modules[SCRIPT])
 
     def reducer_override(self, value: Any) -> Any:
+        if value is os.environ:  # After `from os import environ`, a copy would put the environment into the store.
+            return getattr, (os, "environ")
         if isinstance(value, ModuleType):
             self._refer(value.__name__, "")
         elif callable(value) and (name := definition_name(value)) is not None:
@@ -114,6 +134,11 @@ class CallPickler(ResultPickler):
             elif self._script.get(name[1]) is value and self._goes_by_name(name[1]):
                 return script_variable, (name[1],)
         return super().reducer_override(value)
+
+    def _sentinel(self, module: str, name: str) -> Any:
+        if module != SCRIPT:
+            return super()._sentinel(module, name)
+        return (script_variable, (name,)) if self._goes_by_name(name) else NotImplemented
 
     def _refer(self, module: str, name: str) -> None:
         if is_own(module):
@@ -154,6 +179,11 @@ class FunctionPickler(CallPickler):
 
 class VariablePickler(CallPickler):
     """Writes a module's variable. A closure in it keeps its module's real globals, not a copy."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is io.TextIOWrapper and value not in (sys.stdout, sys.stderr):
+            raise pickle.PicklingError("it holds an open file")  # cloudpickle would send its text in a StringIO.
+        return super().reducer_override(value)
 
     def _globals_of(self, function: FunctionType, used: dict[str, Any]) -> object:
         module = function.__globals__.get("__name__", "")

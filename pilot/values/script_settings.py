@@ -4,6 +4,7 @@ import os
 import re
 import sys
 import warnings
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -29,14 +30,15 @@ class ScriptSettings(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 _NUMPY_DEFAULT = {"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn"}
-_ENVIRONMENT: dict[bytes, bytes] = vars(os.environ)["_data"]  # Comparing `os.environ` itself would decode every item.
+# Comparing `os.environ` itself would decode every item.
+raw_environment: dict[bytes, bytes] = vars(os.environ)["_data"]
 
 
 class SettingsWatch:
     """Tells in a few microseconds whether the settings, or the environment, have changed since it was made."""
 
     def __init__(self) -> None:
-        self._copies = sys.argv.copy(), sys.path.copy(), list(warnings.filters), _ENVIRONMENT.copy()
+        self._copies = sys.argv.copy(), sys.path.copy(), list(warnings.filters), raw_environment.copy()
         self._numbers = len(sys.modules), sys.getrecursionlimit()
         self._others = [
             (look, look()) for name, look in (("decimal", _decimal), ("numpy", _float_errors)) if name in sys.modules
@@ -48,7 +50,7 @@ class SettingsWatch:
 
     def holds(self) -> bool:
         """False too once a module has been imported, which may have brought settings of its own."""
-        if self._copies != (sys.argv, sys.path, warnings.filters, _ENVIRONMENT):
+        if self._copies != (sys.argv, sys.path, warnings.filters, raw_environment):
             return False
         if self._numbers != (len(sys.modules), sys.getrecursionlimit()) or self._levels.get(-1) is not self._mark:
             return False
@@ -137,28 +139,34 @@ class SettingsFollower:
 
     def __init__(self) -> None:
         self._path = sys.path.copy()
-        self._now = ScriptSettings([], [], [], sys.getrecursionlimit(), [], {"": 30})
+        self._early = self._late = ScriptSettings([], [], [], sys.getrecursionlimit(), [], {"": 30})
         self._handlers: dict[str, Any] = {}
 
-    def follow(self, new: ScriptSettings) -> None:
-        old, self._now = self._now, new
+    def before_imports(self, new: ScriptSettings) -> None:
+        """Take on the settings that importing the user's modules depends on."""
+        old, self._early = self._early, new
         if new.argv != old.argv:
             sys.argv[:] = map(os.fsdecode, new.argv)
         if (new.path_before, new.path_after) != (old.path_before, old.path_after):
             sys.path[:] = *map(os.fsdecode, new.path_before), *self._path, *map(os.fsdecode, new.path_after)
         if new.recursion_limit != old.recursion_limit:
             sys.setrecursionlimit(max(new.recursion_limit, 100))  # the worker itself needs some frames
-        if new.warning_filters != old.warning_filters:
+
+    def after_imports(self, new: ScriptSettings, imported: bool) -> None:
+        """Take on the other settings. As in the script, they overrule what a module has set while it was imported."""
+        old, self._late = self._late, new
+        if imported or new.warning_filters != old.warning_filters:
             warnings.resetwarnings()
             for action, message, kind, module, line in new.warning_filters:
                 warnings.filterwarnings(action, message, _Named(kind, (Warning,), {}), module, line, append=True)  # type: ignore[arg-type]
-        if (new.log_levels, new.log_formats) != (old.log_levels, old.log_formats) and new.log_levels:
+        has_changed = (new.log_levels, new.log_formats) != (old.log_levels, old.log_formats)
+        if new.log_levels and (has_changed or (imported and "logging" in sys.modules)):
             self._follow_logging(old, new)
-        if new.decimal != old.decimal:
+        if new.decimal != old.decimal or (imported and "decimal" in sys.modules):
             import decimal
 
             decimal.getcontext().prec, decimal.getcontext().rounding = new.decimal or (28, decimal.ROUND_HALF_EVEN)
-        if new.float_errors != old.float_errors:
+        if new.float_errors != old.float_errors or (imported and "numpy" in sys.modules):
             __import__("numpy").seterr(**(new.float_errors or _NUMPY_DEFAULT))
 
     def _follow_logging(self, old: ScriptSettings, new: ScriptSettings) -> None:
@@ -171,7 +179,13 @@ class SettingsFollower:
         self._handlers = {name: logging.StreamHandler() for name in new.log_formats}
         for name, handler in self._handlers.items():
             handler.setFormatter(logging.Formatter(new.log_formats[name], validate=False))
+            handler.addFilter(partial(_lacks_own_console, logging.getLogger(name)))
             logging.getLogger(name).addHandler(handler)
+
+
+def _lacks_own_console(logger: Any, record: object) -> bool:
+    """A module may give a logger a console handler when it is imported, and then each line would show twice."""
+    return sum(getattr(each, "stream", None) in (sys.stdout, sys.stderr) for each in logger.handlers) < 2
 
 
 class _Named(type):

@@ -52,6 +52,9 @@ class SnapshotFinder:
         self._snapshot = snapshot
 
     def install(self) -> None:
+        # The worker may have loaded a standard module of the same name, and keeps its own reference to that.
+        for name in self._snapshot.modules.keys() & sys.modules.keys():
+            del sys.modules[name]
         sys.meta_path.insert(0, self)
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:

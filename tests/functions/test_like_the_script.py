@@ -285,6 +285,192 @@ def test_settings_follow_the_script_and_its_environment_stays_out_of_the_store(r
     assert not any(b"secret-token" in path.read_bytes() for path in pilot_home.glob("pilot.db*"))
 
 
+def test_a_patch_or_a_variable_that_the_script_has_removed_is_gone_from_the_worker(run):
+    source = """
+        from unittest import mock
+        import lib
+        start()
+        with mock.patch.object(lib, "force", lambda: "patched"), mock.patch.object(lib.Child, "rate", 2):
+            same(lib.report)
+        same(lib.report)
+        assert lib.report() == ("real", 1)
+        def smallest(): return min(1, 2)
+        min = max
+        same(smallest)
+        del min
+        same(smallest)
+    """
+    lib = """
+        class Base: rate = 1
+        class Child(Base): pass
+        def force(): return "real"
+        def report(): return force(), Child.rate
+    """
+    run(source, lib=lib)
+
+
+def test_variables_that_share_an_object_on_the_worker_follow_the_script_apart(run):
+    source = """
+        import lib
+        start()
+        lib.CURRENT = {"steps": 2}
+        lib.PRESET = {"steps": 3}
+        for call in (lib.current, lib.defaults, lib.current, lib.both):
+            same(call)
+    """
+    lib = """
+        CURRENT = DEFAULTS = {"steps": 1}
+        PRESET = {"steps": 1}
+        ALL = [PRESET]
+        def current(): return CURRENT
+        def defaults(): return DEFAULTS
+        def both(): return ALL, PRESET
+    """
+    run(source, lib=lib)
+
+
+def test_a_change_in_place_is_seen_by_the_next_call(run):
+    source = """
+        import lib
+        start()
+        same(lib.look)
+        for change in ("TABLE['a'] = 1.0", "TABLE['b'] = TABLE.pop('a')", "ROW.append(2)", "GRID[-1, -1] = 5"):
+            exec(change, vars(lib))
+            same(lib.look)
+    """
+    lib = """
+        import numpy
+        TABLE, ROW, GRID = {"a": 1}, [1], numpy.zeros((300, 300), order="F")
+        def look(): return repr((TABLE, ROW, GRID.sum()))
+    """
+    run(source, lib=lib)
+
+
+def test_a_module_that_only_the_call_imports_sees_the_scripts_values(run):
+    source = """
+        import config
+        def late():
+            import outer
+            return outer.rate()
+        config.RATE = 5
+        start()
+        same(late)
+    """
+    run(
+        source, config="RATE = 1", outer="from inner import rate", inner="import config\ndef rate(): return config.RATE"
+    )
+
+
+def test_sentinels_and_open_files_stay_themselves(run):
+    source = """
+        import lib
+        SKIP = object()
+        start()
+        lib.STATE = lib.MISSING
+        same(lib.is_missing, lib.MISSING)
+        same(lambda value: value is SKIP, SKIP)
+        same(lambda: (SKIP, lib.MISSING))
+        same(lambda: lib.FILE.name)
+    """
+    lib = """
+        STATE = None
+        MISSING = object()
+        FILE = open(__file__)
+        def is_missing(given, default=MISSING): return given is MISSING, default is MISSING, STATE is MISSING
+    """
+    run(source, lib=lib)
+
+
+def test_what_the_script_assigns_overrules_the_machine_and_survives_a_retry(run):
+    source = """
+        import random, lib
+        from lib import OPTIONS
+        start()
+        lib.JOBS, lib.RNG, lib.Model.order, OPTIONS.rate = 77, random.Random(5), 2, 3
+        vars(lib).update(BACKEND="cpu", SPEED=4)
+        same(lib.look)
+        assert (unit := submit(lib.broken)).wait() == "Failed"
+        pathlib.Path("lib.py").write_text(pathlib.Path("lib.py").read_text().replace("int(0)", "int(1)"))
+        assert manager.retry_units(unit).result() == (77, 2, 3)
+    """
+    lib = """
+        import os, random, types
+        JOBS = os.cpu_count()
+        RNG = random.Random(1)
+        BACKEND = "cuda"
+        mps = 1
+        SPEED = 3 * mps
+        OPTIONS = types.SimpleNamespace(rate=1)
+        DIVISOR = int(0)
+        class Model: order = 1
+        def look(): return JOBS, RNG.random(), BACKEND, SPEED
+        def broken(): return JOBS // DIVISOR, Model.order, OPTIONS.rate
+    """
+    run(source, lib=lib)
+
+
+def test_the_scripts_settings_overrule_those_that_a_module_makes_on_import(run):
+    source = """
+        import logging, warnings, lib
+        os.environ["MODE"] = "script"
+        lib.log.setLevel(logging.DEBUG)
+        warnings.simplefilter("error")
+        start()
+        assert (unit := submit(lib.talk)).result() == ("script", "raised", 17 << 20), unit.result()
+        assert unit.stderr.count("detail") == 1 and "detail" in pathlib.Path("lib.log").read_text()
+    """
+    lib = """
+        import logging, os, warnings
+        warnings.warn("an old module")
+        warnings.simplefilter("ignore")
+        os.environ["MODE"] = "module"
+        logging.basicConfig(level="INFO", handlers=[logging.FileHandler("lib.log"), logging.StreamHandler()])
+        log = logging.getLogger("sim")
+        log.setLevel(logging.WARNING)
+        HUGE = bytes(17 << 20)
+        def talk():
+            log.debug("detail")
+            try: warnings.warn("odd")
+            except UserWarning: return os.environ["MODE"], "raised", len(HUGE)
+    """
+    run(source, lib=lib)
+
+
+def test_secrets_that_a_module_reads_from_the_environment_stay_out_of_the_store(run, pilot_home, monkeypatch):
+    source = """
+        import lib
+        start()
+        lib.CONFIG["tries"] = 3
+        same(lib.digest)
+        assert (unit := submit(lambda: lib.STORE)).result() is None and "secret $PILOT_DB_PASSWORD" in unit.stderr
+    """
+    lib = """
+        import hashlib, os
+        from os import environ
+        TOKEN = os.environ["API_TOKEN"]
+        STORE = os.environ.get("PILOT_DB_PASSWORD")
+        CONFIG = {"header": f"Bearer {TOKEN}".encode(), "archive": environ["ARCHIVE"], "tries": 1}
+        def digest(): return hashlib.sha256(repr((TOKEN, CONFIG, environ["OTHER"])).encode()).hexdigest()
+    """
+    monkeypatch.setenv("API_TOKEN", "hidden-1")
+    monkeypatch.setenv("ARCHIVE", "ftp://me:hidden-2@localhost")
+    monkeypatch.setenv("OTHER", "hidden-3")
+    monkeypatch.setenv("PILOT_DB_PASSWORD", "hidden-4")
+    run(source, lib=lib)
+    stored = b"".join(path.read_bytes() for path in pilot_home.glob("pilot.db*"))
+    assert b"Bearer" in stored and b"hidden-" not in stored
+
+
+def test_an_exception_from_deep_recursion_arrives(manager):
+    def descend(levels):
+        return descend(levels - 1) if levels else 1 / 0
+
+    with pytest.raises(ZeroDivisionError):
+        task(descend).distribute_and_wait(800)
+    with pytest.raises(RecursionError):
+        task(descend).distribute_and_wait(-1)
+
+
 def test_the_optimization_level_is_the_scripts(manager, tmp_path):
     (tmp_path / "lib.py").write_text("def checked():\n    assert False\n    return __debug__")
     source = f"""if True:

@@ -30,33 +30,34 @@ def with_present_code(function: Value, read: Callable[[Value], bytes], blobs: di
     if new is None or old.modules.items() <= read_snapshot(new[1]).modules.items():
         return function
     # The other variables came from the old source, and would undo the edit.
-    variables = [each for each in packed.variables if _was_set_by_script(each, old)]
+    variables = [each for each in packed.variables if _was_set_by_script(each, each[0][0] in packed.assigned, old)]
     lineage = replace(packed.lineage, script=f"{packed.lineage.script.partition('.')[0]}.{new[0].key}")
     data = encode(replace(packed, lineage=lineage, variables=variables, snapshot=new[0]))
     blobs.update([new, (blob := content_blob(data), data)])
     return blob
 
 
-def _was_set_by_script(variable: Variable, snapshot: Snapshot) -> bool:
-    """True if the module's source never names the variable, or gives it one literal that differs from this value."""
+def _was_set_by_script(variable: Variable, assigned: bool, snapshot: Snapshot) -> bool:
+    """A literal in the module's source tells for certain. Otherwise the script's own source is the evidence."""
     module, name, *deeper = variable[0][0]
     if deeper or (source := snapshot.modules.get(str(module))) is None:
-        return False
+        return assigned
     try:
         statements = ast.parse(source.text).body
     except (SyntaxError, ValueError):
-        return False
+        return assigned
     naming = [each for each in statements if _names(each, str(name))]
     if len(naming) == 1 and isinstance(only := naming[0], ast.Assign | ast.AnnAssign) and only.value is not None:
         if not all(isinstance(each, ast.Name) for each in getattr(only, "targets", ())):
-            return False
+            return assigned
         with contextlib.suppress(ValueError, TypeError):
             literal = ast.literal_eval(only.value)
             try:
                 return bool(_PlainUnpickler(io.BytesIO(variable[1])).load() != literal)
             except pickle.UnpicklingError:
-                return not isinstance(literal, dict | list | set)  # the module's own import may have filled a registry
-    return not naming and not any(_names(each, "*") for each in statements)
+                # The module's own import may have filled a registry.
+                return assigned or not isinstance(literal, dict | list | set)
+    return assigned or (not naming and not any(_names(each, "*") for each in statements))
 
 
 def _names(statement: ast.stmt, name: str) -> bool:

@@ -9,6 +9,7 @@ import io
 import logging
 import os
 import pathlib
+import pickle
 import re
 import sys
 import time
@@ -33,6 +34,10 @@ from pilot.values.picklers import (
     mentions,
     wrapper_attributes,
 )
+from pilot.values.secrets import ConcealingPickler, Secrets, secrets_in_environment
+
+from .assignments import assigned_by_script
+from .sources import may_be_unloaded_own, mentioned_in_unloaded
 
 MOST_VARIABLE_BYTES = 16 << 20
 # Code that mentions one of these may take any variable of a module that it holds.
@@ -47,6 +52,10 @@ class _TooLarge(Exception):
     pass
 
 
+class _Changed(Exception):
+    pass
+
+
 class BoundedFile(io.BytesIO):
     """Stops a pickler as soon as a variable proves too large to send."""
 
@@ -54,6 +63,20 @@ class BoundedFile(io.BytesIO):
         if self.tell() + memoryview(data).nbytes > MOST_VARIABLE_BYTES:
             raise _TooLarge
         return super().write(data)
+
+
+class _Comparison(io.BytesIO):
+    """Takes a pickler's output, and stops it where that differs from an earlier pickle. Large arrays are not copied."""
+
+    def __init__(self, earlier: bytes) -> None:
+        self._earlier, self._position = earlier, 0
+
+    def write(self, data: Any) -> int:
+        view = pickle.PickleBuffer(data).raw()
+        if not self._earlier.startswith(view, self._position):
+            raise _Changed
+        self._position += len(view)
+        return len(view)
 
 
 class ModuleState:
@@ -64,7 +87,9 @@ class ModuleState:
         self.classes: list[type] = []
         self.left_behind: set[str] = set()  # modules with a variable that cannot be sent, other than a lock
         self._variables: dict[int, Variable] = {}  # by the id of the value
-        self._mutable: list[tuple[object, bytes]] = []
+        self._mutable: list[tuple[object, bytes, Secrets]] = []
+        self._secrets: Secrets | None = None
+        self._unloaded: set[str] = set()
         self._mappings: dict[int, tuple[Any, list[object]]] = {}  # By owner: a live view of its values, and a copy.
         self._attributes: list[tuple[object, str, object]] = []
         self._visited: dict[int, object] = {}
@@ -76,6 +101,7 @@ class ModuleState:
                 if name in variables:
                     self._visit((module, name), variables[name], (module, name))
         self.variables = list(self._variables.values())
+        self.assigned = assigned_by_script(self.variables)
         self.size, self.module_count = sum(len(each[1]) for each in self.variables), len(sys.modules)
 
     def is_current(self) -> bool:
@@ -87,12 +113,21 @@ class ModuleState:
             for owner, name, value in self._attributes:
                 if getattr(owner, name) is not value:
                     return False
-            return not self._mutable or all(_pickled(value)[0] == pickled for value, pickled in self._mutable)
-        except Exception:  # A value can no longer be pickled, or another thread has changed a module meanwhile.
+            for value, pickled, secrets in self._mutable:
+                _dump(value, _Comparison(pickled), secrets)
+        except Exception:  # A value differs or cannot be pickled, or another thread has changed a module meanwhile.
             return False
+        return True
 
     def _wanted(self) -> References:
         references = self.references
+        # A module that the call is the first to import may use the variables of those that the script has loaded.
+        while (
+            unloaded := {module for module, name in references if not name and may_be_unloaded_own(module)}
+            - self._unloaded
+        ):
+            self._unloaded |= unloaded
+            references.update(*map(mentioned_in_unloaded, unloaded))
         if references & BY_COMPUTED_IMPORT:
             references.update((module, "") for module in list(sys.modules) if is_own(module))
         if ("", "__subclasses__") in references:
@@ -187,18 +222,18 @@ class ModuleState:
     def _watch(self, owner: object, mapping: Any) -> None:
         self._mappings.setdefault(id(owner), (mapping.values(), list(mapping.values())))
 
-    def _add(self, path: Path, value: object) -> None:
+    def _add(self, path: Path, value: Any) -> None:
         # Equal numbers and texts may be one object by chance, so they are not taken for one variable.
         key = id(path) if type(value) in pickling.SCALARS else id(value)
         if key in self._variables:
             self._variables[key][0].append(path)
             return
-        if _left_behind.get(path) == id(value):
+        if _left_behind.get(path) == _mark(value):
             self._refer_to_code_in(value)
             self.left_behind.add(str(path[0]))
             return
         try:
-            pickled, references = _pickled(value)
+            pickled, references, secrets = self._pickled(value)
         except Exception as error:
             _leave_behind(path, value, error)
             self._refer_to_code_in(value)
@@ -206,15 +241,33 @@ class ModuleState:
             return
         self._variables[key] = [path], pickled
         self.references |= references
-        if not _is_unchanging(value):
-            self._mutable.append((value, pickled))
+        if _is_flat(value):  # Looking at a table's items is many times quicker than pickling it again.
+            views: list[Any] = [value.keys(), value.values()] if isinstance(value, dict) else [value]
+            self._mappings.update((id(view), (view, list(view))) for view in views)
+        elif not _is_unchanging(value):
+            self._mutable.append((value, pickled, secrets))
+
+    def _pickled(self, value: object) -> tuple[bytes, References, Secrets]:
+        """The pickle, what it refers to, and the secrets that were left out of it."""
+        if self._secrets is None:
+            self._secrets = secrets_in_environment()
+        references, pickled = _dump(value, file := BoundedFile(), {}), file.getvalue()
+        if secrets := {name: secret for name, secret in self._secrets.items() if secret in pickled}:
+            _dump(value, file := BoundedFile(), secrets)
+        return file.getvalue(), references, secrets
 
 
-def _pickled(value: object) -> tuple[bytes, References]:
-    pickler = VariablePickler(file := BoundedFile(), 5)
+def _dump(value: object, file: io.BytesIO, secrets: Secrets) -> References:
+    pickler = ConcealingPickler(file, secrets) if secrets else VariablePickler(file, 5)
     with pickling.pickling_units(None):
         pickler.dump(value)
-    return file.getvalue(), pickler.references
+    return pickler.references
+
+
+def _is_flat(value: Any) -> bool:
+    """Whether this is a dict, list or set whose items cannot change in place."""
+    parts = (value, value.values()) if type(value) is dict else (value,) if type(value) in (list, set) else ()
+    return bool(parts) and all(pickling.SCALARS.issuperset(map(type, each)) for each in parts)
 
 
 def _is_unchanging(value: object) -> bool:
@@ -224,23 +277,31 @@ def _is_unchanging(value: object) -> bool:
     return plain or isinstance(value, BuiltinFunctionType) or (callable(value) and is_importable(value))
 
 
-_left_behind: dict[Path, int] = {}  # the ids of values that were too large, so that they are not pickled for each call
+_left_behind: dict[Path, object] = {}  # These values were too large, and are not pickled again for each call.
+
+
+def _mark(value: object) -> object:
+    """An id is not enough, since a large value may shrink, and its id may pass to a small one."""
+    return id(value), type(value), sys.getsizeof(value), getattr(value, "shape", None)
 
 
 def _leave_behind(path: Path, value: object, error: Exception) -> None:
     """A worker keeps what its own import gives. That is right for a lock or an open file, but may not be for data."""
     if too_large := isinstance(error, _TooLarge):
-        _left_behind[path] = id(value)
+        _left_behind[path] = _mark(value)
     if too_large or isinstance(value, dict | list) or is_own(type(value).__module__):
         why = f"takes more than {MOST_VARIABLE_BYTES >> 20} MiB" if too_large else f"cannot be pickled ({error})"
         name = ".".join(key for key in path if isinstance(key, str) and key not in ("__closure__", "cell_contents"))
         if name not in _told:
             _told.add(name)
-            warnings.warn(
+            text = (
                 f"{name} {why}, so a worker has the value that its own import of {path[0]} gives. If the script has "
-                "changed it, pass it as an argument.",
-                stacklevel=1,
+                "changed it, pass it as an argument."
             )
+            try:
+                warnings.warn(text, stacklevel=1)
+            except UserWarning:  # The script makes warnings errors, but this call is most likely right.
+                print(f"pilot: {text}", file=sys.stderr)
 
 
 _told: set[str] = set()

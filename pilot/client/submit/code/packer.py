@@ -24,7 +24,7 @@ from pilot.values.script_settings import ScriptSettings, SettingsWatch
 
 from .module_state import BY_COMPUTED_IMPORT, ModuleState
 from .script_function import Bindings, pickle_function
-from .sources import ScriptSources, Stored
+from .sources import ScriptSources, Stored, may_be_unloaded_own
 
 _MOST_KEPT, _MOST_KEPT_BYTES = 256, 1 << 20
 _KEPT_SECONDS = 0.5  # after which the files and the versions of the Session's processes are looked at again
@@ -65,6 +65,7 @@ class _Packer:
         self._kept: dict[tuple[int, str, Needed], _Kept] = {}
         self._reached: dict[Needed, _Reached] = {}
         self._classes: References = set()
+        self._names_sent: set[str] = set()  # These are names of the script's variables.
         self.sources = ScriptSources()
         self._snapshot: Stored | None = None
         self._snapshot_basis: tuple[float, int, list[str]] = 0.0, 0, []
@@ -107,9 +108,9 @@ class _Packer:
                 blob = content_blob(data := pickling.pack(sent, lineage))
                 return PackedFunction(blob, {blob: data}, set(), reached.state, snapshot and snapshot[1], released=True)
             variables, name = reached.state.variables, snapshot and snapshot[0]
-            data = encode(
-                packed.Packed(packed.python_version(), [], memoryview(pickled), lineage, settings, variables, name)
-            )
+            stored = packed.Packed(packed.python_version(), [], memoryview(pickled), lineage, settings, variables, name)
+            stored.assigned, stored.deleted = reached.state.assigned, self._deleted_names(reached.state.references)
+            data = encode(stored)
             blobs = dict([(blob := content_blob(data), data), *([snapshot] if snapshot else [])])
             result = PackedFunction(blob, blobs, reached.state.references, reached.state, snapshot and snapshot[1])
             self._note_classes(reached.state)
@@ -130,19 +131,21 @@ class _Packer:
             if len(self._reached) >= _MOST_KEPT or sum(each.state.size for each in self._reached.values()) > 64 << 20:
                 self._reached.clear()
             state = ModuleState(references)
-            imports = sorted(module for module, name in state.references if not name and _may_be_unloaded_own(module))
+            imports = sorted(module for module, name in state.references if not name and may_be_unloaded_own(module))
             reached = self._reached[key] = _Reached(state, imports, bool(state.references & BY_COMPUTED_IMPORT))
             self._snapshot_basis = 0.0, 0, []  # a module may have been reloaded
         found.append(reached)
         return reached
 
-    @staticmethod
-    def _still_reaches(reached: _Reached) -> bool:
-        return reached.state.module_count == len(sys.modules) and reached.state.is_current()
+    def _still_reaches(self, reached: _Reached) -> bool:
+        state = reached.state
+        return state.module_count == len(sys.modules) and self._imports_hold(reached) and state.is_current()
 
     def _imports_hold(self, reached: _Reached) -> bool:
         """A plain call would import a file as it is now, so such a call cannot wait for the next look at the files."""
-        return not (reached.imports or reached.any_import) or self.sources.is_current()
+        if reached.any_import:
+            return self.sources.is_current()
+        return not reached.imports or self.sources.is_current(reached.imports)
 
     def _current_snapshot(self, reached: _Reached) -> Stored | None:
         if worker_state.ticket_path is not None:
@@ -173,6 +176,11 @@ class _Packer:
         self._settings[manager] = time.monotonic() + _KEPT_SECONDS, watch, settings
         return watch, settings
 
+    def _deleted_names(self, references: References) -> list[str]:
+        """The variables that this call mentions and the script has deleted, which a worker may have from earlier."""
+        self._names_sent.update(name for module, name in references if module == SCRIPT and name in members(SCRIPT))
+        return sorted(name for name in self._names_sent if name not in members(SCRIPT) and ("", name) in references)
+
     def _note_classes(self, state: ModuleState) -> None:
         script = members(SCRIPT)
         self._classes.update(filter(None, map(definition_name, state.classes)))
@@ -181,15 +189,6 @@ class _Packer:
             for module, name in state.references
             if module == SCRIPT and isinstance(script.get(name), type)
         )
-
-
-def _may_be_unloaded_own(module: str) -> bool:
-    package = module.partition(".")[0]
-    return (
-        module not in sys.modules
-        and package not in sys.stdlib_module_names
-        and (package not in sys.modules or is_own(package))
-    )
 
 
 def _private_file(connection: Connection) -> bytes | None:

@@ -4,9 +4,11 @@ import os
 import re
 import sys
 import time
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from importlib.machinery import ModuleSpec, PathFinder
+from functools import lru_cache
+from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec, PathFinder
 from importlib.util import find_spec
 from types import FunctionType
 from typing import NamedTuple
@@ -17,7 +19,9 @@ from pilot.model.errors import BadParameter
 from pilot.model.fit import format_size
 from pilot.model.records import Blob
 from pilot.store.blobs import content_blob
-from pilot.values.own_modules import INSTALLED_VARIABLE, is_installed, members, never_travels, own_locations
+from pilot.values.code_names import absolute_names, names_in
+from pilot.values.own_modules import INSTALLED_VARIABLE, is_installed, is_own, members, never_travels, own_locations
+from pilot.values.picklers import References
 from pilot.values.snapshot import Snapshot, Source
 
 MOST_SNAPSHOT_BYTES = 32 << 20
@@ -47,6 +51,12 @@ def _read(path: str) -> Source | None:
         return None
 
 
+@lru_cache(maxsize=1 << 14)
+def _read_once(path: str, stamp: _Stamp) -> Source | None:
+    """Any new file beside the script leads to a new snapshot, which should not read a large package again."""
+    return _read(path)
+
+
 class _Collector:
     """Adds modules to a snapshot, with their packages and whatever those import."""
 
@@ -65,15 +75,18 @@ class _Collector:
     def add_file(self, name: str, path: str) -> None:
         if name not in self.snapshot.modules:
             self.stamps[path] = _stamp(path)
-            self.add_source(name, _read(path))
+            self.add_source(name, _read_once(path, self.stamps[path]))
 
     def add_folder(self, package: str, folder: str, regular: bool) -> None:
         """A folder without `__init__.py` may be a tree of data, so only a regular package is searched in depth."""
         self.stamps[folder] = _stamp(folder)
-        for entry in sorted(os.listdir(folder)) if os.access(folder, os.R_OK) and os.path.isdir(folder) else ():
+        entries = set(os.listdir(folder) if os.access(folder, os.R_OK) and os.path.isdir(folder) else ())
+        for entry in sorted(entries):
             name, path = f"{package}.{entry.removesuffix('.py')}".lstrip("."), os.path.join(folder, entry)
             if entry.endswith(".py") and entry != _PACKAGE_FILE and "." not in entry[:-3]:
-                if not os.path.isfile(os.path.join(path[:-3], _PACKAGE_FILE)):  # a package hides a file of its name
+                # A package or a compiled extension hides a source file of its name.
+                is_package = entry[:-3] in entries and os.path.isfile(os.path.join(path[:-3], _PACKAGE_FILE))
+                if not is_package and entries.isdisjoint(entry[:-3] + suffix for suffix in EXTENSION_SUFFIXES):
                     self.add_file(name, path)
             elif regular and entry.isidentifier() and os.path.isfile(inner := os.path.join(path, _PACKAGE_FILE)):
                 self.add_file(name, inner)
@@ -85,7 +98,7 @@ class _Collector:
         while imported - looked_up or modules.keys() - scanned:
             for name in sorted(imported - looked_up):
                 looked_up.add(name)
-                self._add_import(name)
+                self.add_import(name)
             for name in sorted(modules.keys() - scanned):
                 scanned.add(name)
                 folder, file = os.path.split(os.fsdecode(modules[name].path))
@@ -98,10 +111,10 @@ class _Collector:
         data = encode(self.snapshot, order="sorted")
         return content_blob(data), data
 
-    def _add_import(self, name: str) -> None:
+    def add_import(self, name: str) -> None:
         snapshot, (parent, _, last) = self.snapshot, name.rpartition(".")
         if parent:
-            self._add_import(parent)
+            self.add_import(parent)
         if name in snapshot.modules or name in snapshot.namespaces or never_travels(name):
             return
         if not parent:
@@ -127,8 +140,10 @@ def _parent(name: str) -> str:
     return name.rpartition(".")[0]
 
 
-def _imports_in(text: bytes, package: str) -> Iterator[str]:
+@lru_cache(maxsize=1 << 14)
+def _imports_in(text: bytes, package: str) -> list[str]:
     """A pattern is far quicker than a parser, and a match in a comment or a string only adds a module."""
+    found = []
     for source, plain in _IMPORT.findall(text):
         for clause in (source or plain).decode(errors="ignore").split(","):
             written = next(iter(clause.split()), "")
@@ -136,7 +151,41 @@ def _imports_in(text: bytes, package: str) -> Iterator[str]:
             if level := len(written) - len(name):
                 name = f"{package.rsplit('.', level - 1)[0]}.{name}"
             if all(part.isidentifier() for part in name.split(".")):
-                yield name
+                found.append(name)
+    return found
+
+
+def may_be_unloaded_own(module: str) -> bool:
+    package = module.partition(".")[0]
+    return (
+        module not in sys.modules
+        and package not in sys.stdlib_module_names
+        and (package not in sys.modules or is_own(package))
+    )
+
+
+def mentioned_in_unloaded(module: str) -> References:
+    """The names and the imports in a module of the user's that the script has not loaded."""
+    collector = _Collector(_find_loaded_or_not)
+    collector.add_import(module)
+    if (source := collector.snapshot.modules.get(module)) is None:
+        return set()
+    return _mentioned_in(source.text, module if source.path.endswith(_PACKAGE_FILE.encode()) else _parent(module))
+
+
+@lru_cache(maxsize=1 << 12)
+def _mentioned_in(text: bytes, package: str) -> References:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            names = names_in(compile(text, "", "exec", dont_inherit=True))
+    except (SyntaxError, ValueError):  # The worker reports this if the call imports the module.
+        return set()
+    found = {("", name) for name in names.attributes}
+    for name in absolute_names(names.imports, package):
+        while name:
+            found.add((name, ""))
+            name = _parent(name)
+    return found
 
 
 def _too_large(snapshot: Snapshot) -> BadParameter:
@@ -167,6 +216,8 @@ class ScriptSources:
         self._wanted: set[str] = set()
         self._basis: object = None
         self._stamps: dict[str, _Stamp] = {}
+        self._folders: list[str] = []
+        self._snapshot = Snapshot({}, {})
         self._stored: Stored | None = None
 
     def snapshot(self, imports: Iterable[str], any_module: bool) -> Stored | None:
@@ -183,9 +234,21 @@ class ScriptSources:
             self._basis = basis
         return self._stored
 
-    def is_current(self) -> bool:
-        """Whether the files that the script has not loaded are unchanged."""
-        return all(_stamp(path) == stamp for path, stamp in self._stamps.items())
+    def is_current(self, modules: Iterable[str] | None = None) -> bool:
+        """Whether the files that the script has not loaded are unchanged: all of them, or those of `modules`."""
+        paths = self._stamps if modules is None else {path for name in modules for path in self._places_of(name)}
+        return all(_stamp(path) == self._stamps[path] for path in paths if path in self._stamps)
+
+    def _places_of(self, module: str) -> list[str]:
+        """A module's file, or the folders in which it could appear."""
+        if (source := self._snapshot.modules.get(module)) is not None:
+            return [os.fsdecode(source.path)]
+        if not (parent := _parent(module)):
+            return self._folders
+        if (source := self._snapshot.modules.get(parent)) is None:
+            return list(map(os.fsdecode, self._snapshot.namespaces.get(parent, ())))
+        folder, file = os.path.split(os.fsdecode(source.path))
+        return [folder] if file == _PACKAGE_FILE else []
 
     def _collect(self, folders: list[str]) -> None:
         collector = _Collector(_find_unloaded)
@@ -204,6 +267,7 @@ class ScriptSources:
             while (name := _parent(name)) and name not in sys.modules:
                 collector.snapshot.namespaces.setdefault(name, [])
         self._stored, self._stamps = collector.complete(self._wanted), collector.stamps
+        self._folders, self._snapshot = folders, collector.snapshot
 
     def _load(self, name: str, path: str) -> None:
         self._loaded[name] = _Loaded(_stamp(path), _version(name), _read(path))
@@ -228,6 +292,10 @@ def _version(module: str) -> list[object]:
 
 def _find_unloaded(name: str) -> ModuleSpec | None:
     return None if name in sys.modules else find_spec(name)
+
+
+def _find_loaded_or_not(name: str) -> ModuleSpec | None:
+    return members(name).get("__spec__") or _find_unloaded(name)
 
 
 def _modules_in(folder: str) -> Iterator[str]:
