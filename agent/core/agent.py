@@ -19,7 +19,7 @@ from . import actions as a
 from . import events as e
 from .batching import BATCH_WINDOW, take_batch
 from .execution import NO_RESULT, STOP_GRACE, Delivery, Execution, Fetched, Key, Payload, Phase, Result
-from .limits import Limits, over_memory_limit, over_timeout
+from .limits import Limits, over_memory_limit, over_timeout, ran_out_of_memory
 from .order_queue import OrderQueue
 from .slots import Booking, Slots
 
@@ -420,6 +420,8 @@ class AgentCore:
         reason = reason and _printable(reason)
         place = execution.booking.place
         ended = m.Ended(order.uid, order.attempt, execution.started, time, place, cause, result.outcome, reason)
+        if cause is m.Cause.FAILED:
+            ended.out_of_memory = ran_out_of_memory(execution, reason, result.outcome.exit_code)
         ended.reused = result.reused
         self._actions.append(a.SendReport(ended, True, result.blobs))
 

@@ -4,6 +4,7 @@ from collections import deque
 from enum import Enum, auto
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from pilot.model.messages import Cause, Order, Run
 from pilot.model.records import Blob, Outcome, profile_of
@@ -64,6 +65,8 @@ class Execution:
         self.key: Key = order.uid, order.attempt
         self.profile = profile_of(order.profile)
         self.settings = settings_of(payload.work.settings) if payload is not None else _NO_SETTINGS
+        if self.profile.memory_limit is not None:  # It may have grown.
+            self.settings = replace(self.settings, memory_limit=self.profile.memory_limit)
         self.phase = Phase.HOLDING
         self.booked = self.started = now  # In a batch, `started` is the start of the present call.
         # Once the agent has stopped it, this is the reported cause and reason, however its processes end.

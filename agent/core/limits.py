@@ -1,11 +1,19 @@
 """When an execution has passed its timeout or memory limit, must checkpoint, or is due for a memory sample."""
 
+import re
+
 from pilot.model.fit import checkpoint_notice, format_size
 
 from .execution import Execution
 
 _FAST_SAMPLING = 0.2  # This interval holds while any execution has a memory limit or has not been sampled.
 _SLOW_SAMPLING = 2.0
+_SIGKILL_EXIT_CODES = (-9, 128 + 9)
+# A failure's reason ends in the exception, or in the last line of stderr. PyTorch's OutOfMemoryError is about a GPU.
+_NO_MEMORY = re.compile(
+    r"above its memory_limit|(raised|:) [\w.]*(?<!OutOf)MemoryError(:|$)|java\.lang\.OutOfMemoryError|std::bad_alloc"
+    r"|(Cannot|cannot|can't) allocate (memory|vector)"
+)
 
 
 class Limits:
@@ -42,3 +50,9 @@ def over_memory_limit(execution: Execution, used: int) -> str | None:
     if limit is not None and used > limit:
         return f"it used {format_size(used)}, above its memory_limit of {format_size(limit)}"
     return None
+
+
+def ran_out_of_memory(execution: Execution, reason: str | None, exit_code: int | None) -> bool:
+    """Whether a try failed for lack of memory. The OOM killer shows only as a SIGKILL that the agent did not send."""
+    killed = execution.stopped_for is None and exit_code in _SIGKILL_EXIT_CODES
+    return killed or _NO_MEMORY.search(reason or "") is not None

@@ -23,6 +23,9 @@ class Feature(StrEnum):
     FILES = "files"
     """A unit's `inputs` and `outputs` order it, are checked, and count for the cache."""
 
+    MEMORY_GROWTH = "memory_growth"
+    """A unit gets more memory after a try that ran out of it."""
+
 
 SUPPORTED: tuple[str, ...] = tuple(feature.value for feature in Feature)
 """The features that this version's agents and services list."""

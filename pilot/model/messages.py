@@ -158,6 +158,7 @@ class Ended(Message):
     outcome: Outcome
     reason: str | None = None
     reused: str | None = None  # It did not run. `outcome` is that of a Candidate, and this is its sandbox.
+    out_of_memory: bool = False  # This is not a Cause, since a released service could not read a new one.
 
 
 class Returned(Message):

@@ -49,6 +49,8 @@ class Profile(Struct, frozen=True, omit_defaults=True):
     held_by: str | None = None  # for a reservation, which runs nothing: the client that it lasts as long as
     requires: tuple[str, ...] = ()  # values of `Feature` that the service and the unit's agents must have
     grace: float | None = None  # seconds from SIGTERM to SIGKILL; None for the default
+    memory_growth: float = 1
+    memory_limit: int | None = None  # as in the unit's settings until it grows; the first release has it only there
 
 
 @lru_cache(maxsize=1 << 16)
@@ -96,7 +98,7 @@ class Assignment(Struct, array_like=True, gc=False):
     orphaned: bool = False  # It is being cancelled because the try that submitted it is over.
 
 
-class Attempt(Struct, frozen=True, array_like=True, gc=False):
+class Attempt(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     """A try that started and is over."""
 
     pilot: str
@@ -105,6 +107,9 @@ class Attempt(Struct, frozen=True, array_like=True, gc=False):
     places: tuple[Place, ...]
     exit_code: int | None = None
     reason: str | None = None
+    memory: int = 0  # what it booked
+    memory_limit: int | None = None
+    out_of_memory: bool = False
 
 
 Listing: TypeAlias = dict[bytes, bytes]  # the digests of the files of one staged output, by relative name

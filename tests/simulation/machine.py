@@ -230,7 +230,7 @@ class Machine:
         if succeeded:
             result = Result(Outcome(0, result=result_of(order.uid, order.attempt)))
         else:
-            result = Result(Outcome(1), "it exited with code 1")
+            result = Result(Outcome(1), "it raised MemoryError" if execution.profile.memory else "it failed")
         if succeeded and batch and batch.waiting and process.due < batch.start_by:
             batch.returned.append((result, process.due - self._boot))
             self._spawn(batch.waiting.popleft(), execution, process.due)

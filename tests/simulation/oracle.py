@@ -143,6 +143,10 @@ class Oracle:
             require(forward or again, "a unit made an illegal move", first, second, unit)
         if before is not None and before.assignment is not None:
             self._try_goes_on(unit, before, reopened)
+        if before is not None and before.profile != unit.profile and not reopened:
+            self.seen["grown"] += 1
+            grew = before.needs.memory < unit.needs.memory <= before.needs.memory * unit.needs.memory_growth
+            require(grew and unit.attempts[-1].out_of_memory, "a unit's needs changed without cause", before, unit)
         if unit.assignment is not None:
             self.seen["queued"] += unit.assignment.queued
             self.seen["lending"] += unit.assignment.lending

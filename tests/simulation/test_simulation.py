@@ -28,7 +28,7 @@ MUST_HAPPEN = (
     *("a service wrote below the floor", "a reader was overtaken by trimming", "a written-off try still runs"),
     *("Done", "Failed", "Canceled", "cascade", "reopened", "outcome unknown", "evicted", "queued", "cached"),
     *("gpu", "spanning", "transfer", "lending", "wall time", "resumed", "autoscaled", "pre-empted", "stalled"),
-    *("batched", "timeout", "nested", "orphan", "late submission"),
+    *("batched", "timeout", "nested", "orphan", "late submission", "grown"),
 )
 
 

@@ -28,6 +28,7 @@ _KINDS = (
     {"restartable": False},
     {"restartable": False, "retries": 1},
     {"retries": 2},
+    {"retries": 2, "memory": GIB, "memory_growth": 3},
     {"stages_in": True, "retries": 1},
     {"stages_out": True, "retries": 1},
     {"checkpoint_signal": 10, "checkpoint_before": 2},

@@ -20,13 +20,14 @@ def serve(
     names: Annotated[list[str] | None, session_argument("Default: all with work.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Set Sessions going again after their host was down."""
+    """Set Sessions going again after their host was down, with their local pilots."""
     with store.overview() as overview:
         rows = [overview.session(store.require(name)) for name in names] if names else overview.sessions()[::-1]
     found = []
     for row in rows:
         if names or any(state not in FINAL for state in [*row["units"], *(each["state"] for each in row["pilots"])]):
             with store.open(row["uid"]) as session:
+                session.restart_local_pilots()
                 found.append(_await_service(session))
     if as_json:
         print_json(found)

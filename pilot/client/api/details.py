@@ -56,6 +56,9 @@ class AttemptEntry(_Fields):
     exit_code: int | None
     reason: str | None
     locations: list["Location"]
+    memory: int
+    memory_limit: int | None
+    out_of_memory: bool
 
 
 class Location(_Fields):

@@ -38,7 +38,7 @@ from pilot.system.uids import new_uid
 from pilot.values import pickling, worker_state
 from pilot.values.scope import scope
 
-from . import closing, prompts, unit_waits
+from . import closing, prompts, restarting, unit_waits
 from .base_manager import BaseManager, create_manager
 from .echo import echo_of
 from .handles import ComputeUnit
@@ -254,6 +254,11 @@ class Session:
     def list_contexts(self) -> list[Context]:
         """Return the contexts that were added in this process."""
         return list(self._state.resources.contexts)
+
+    def restart_local_pilots(self) -> list[str]:
+        """Replace the local pilots that died, as in a reboot, and that units still need. Returns the new ones' uids."""
+        self._connection.require_open()
+        return restarting.restart_local_pilots(self._connection)
 
     def detach(self) -> None:
         """Disconnect this process, once all that it has submitted is stored. The Session's work goes on."""

@@ -117,7 +117,8 @@ class ComputeUnit(Handle[Unit], Generic[T]):
         record = self._record
         found: list[Any] = [astuple(each) for each in record.attempts]
         if (running := record.assignment) is not None and running.started is not None:
-            found.append((record.pilot, running.started, None, running.places, None, None))
+            memory = record.needs.memory, record.needs.memory_limit, False
+            found.append((record.pilot, running.started, None, running.places, None, None, *memory))
         return [
             AttemptEntry(
                 pilot_id=pilot,
@@ -126,8 +127,11 @@ class ComputeUnit(Handle[Unit], Generic[T]):
                 exit_code=code,
                 reason=reason,
                 locations=[Location.of(place, self._pilot(pilot)) for place in places],
+                memory=booked,
+                memory_limit=limit,
+                out_of_memory=ran_out,
             )
-            for pilot, started, stopped, places, code, reason in found
+            for pilot, started, stopped, places, code, reason, booked, limit, ran_out in found
         ]
 
     @property

@@ -186,6 +186,11 @@ class ComputeUnitDescription(Description):
 
     In a function, SIGTERM raises SystemExit, so that `finally` blocks run.
     """
+    memory_growth: Attribute[f.Factor, float] = 1
+    """After a try that ran out of memory, the next has `memory` and `memory_limit` times this. Default: 1.
+
+    They grow up to what a pilot has. The further tries are those that `retries` allows.
+    """
 
     if TYPE_CHECKING:
 

@@ -182,6 +182,7 @@ Size = Annotated[int, PlainValidator(parse_size)]
 Amount = Annotated[
     float, Field(ge=0, le=1e9, allow_inf_nan=False), BeforeValidator(_number), AfterValidator(_int_if_whole)
 ]
+Factor = Annotated[float, Field(ge=1, le=1e6, allow_inf_nan=False), BeforeValidator(_number)]
 Count = Annotated[int, Field(ge=0, le=10**9), BeforeValidator(_number)]
 Positive = Annotated[int, Field(ge=1, le=10**9), BeforeValidator(_number)]
 Priority = Annotated[int, Field(ge=-(10**9), le=10**9), BeforeValidator(_number)]

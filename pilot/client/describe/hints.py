@@ -113,6 +113,7 @@ class UnitOptions(TypedDict, total=False):
     cache: bool | str | None
     keep_result: bool | None
     grace: Duration | None
+    memory_growth: float | None
 
 
 class UnitFields(UnitOptions, total=False):

@@ -54,6 +54,8 @@ class Template:
             needs["checkpoint_signal"] = int(needs["checkpoint_signal"])
         if "grace" in needs:
             needs["requires"] = (*needs.get("requires", ()), Feature.GRACE.value)
+        if needs.get("memory_growth", 1) > 1:
+            needs["requires"] = (*needs.get("requires", ()), Feature.MEMORY_GROWTH.value)
         if chosen.get("estimate"):
             needs["estimated"] = True
         for name, flag in zip(_STAGING, ("stages_in", "stages_out"), strict=True):
@@ -99,7 +101,7 @@ def chosen_fields(unit: Unit, work: Work) -> dict[str, Any]:
     """Return the description fields that made a record, except its function and that function's arguments."""
     derived = ("estimated", "stages_in", "stages_out", "held_by", "folder", "requires")
     chosen = {
-        name: value for name, value in (decode(unit.profile) | json.loads(work.settings)).items() if name not in derived
+        name: value for name, value in (json.loads(work.settings) | decode(unit.profile)).items() if name not in derived
     }
     for name in _STAGING:
         if name in chosen:

@@ -11,6 +11,7 @@ from pilot.model.scheduler import LOOK_AHEAD, should_stop_looking
 from pilot.model.states import FINAL, State
 
 from .events import Transfer
+from .memory import grow_memory
 from .pilot_load import PilotLoad
 from .queue import UnitQueue
 from .reuse import usable_candidates
@@ -70,6 +71,8 @@ class Dispatch:
         self._working_set.set_pilot(unit, None)
         if not keep_state:
             self._working_set.move(unit, State.SCHEDULING)
+        if unit.attempts:
+            grow_memory(unit, self._working_set)
         self.ready[unit.manager].add(unit)
 
     def withdraw(self, unit: Unit) -> None:

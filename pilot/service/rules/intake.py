@@ -13,6 +13,7 @@ from pilot.model.states import FINAL, State
 
 from . import reuse
 from .lifecycle import CLOSE_REASON, Lifecycle, reusable
+from .memory import grow_memory
 from .nesting import comes_too_late
 from .working_set import WorkingSet
 
@@ -104,6 +105,7 @@ class Intake:
             if unit.files is not None:
                 self._order_retry(unit, unit.files, earlier, retried)
             self._open(unit, earlier)
+            grow_memory(unit, working_set)
         for unit in units:
             self._lifecycle.queue(unit)
 

@@ -46,6 +46,8 @@ class Pilots:
     def launch(self, pilot: Pilot) -> None:
         """Record a new pilot. Its launcher is called once that is in the journal, so a successor looks for the job."""
         working_set = self._working_set
+        if pilot.uid in working_set.pilots:  # Two clients have replaced the same lost pilot.
+            return
         pilot.order = working_set.serials(1)[0]
         working_set.pilots[pilot.uid] = pilot
         working_set.move_pilot(pilot, State.PENDING_LAUNCH)

@@ -106,7 +106,14 @@ class Reports:
         node_load.observe(unit.profile, stopped - started, self._working_set.now)
         places = assignment.places if len(assignment.places) > 1 else (report.place,)
         self._record_try(
-            unit, pilot_load, assignment.started or started, stopped, places, report.outcome.exit_code, report.reason
+            unit,
+            pilot_load,
+            assignment.started or started,
+            stopped,
+            places,
+            report.outcome.exit_code,
+            report.reason,
+            report.out_of_memory,
         )
         if report.cause is Cause.SUCCEEDED and unit.needs.stages_out and assignment.cancel is None:
             unit.outcome = report.outcome
@@ -260,8 +267,20 @@ class Reports:
         places: tuple[Place, ...],
         exit_code: int | None,
         reason: str | None,
+        out_of_memory: bool = False,
     ) -> None:
-        attempt = Attempt(pilot_load.pilot.uid, started, max(started, stopped), places, exit_code, reason)
+        needs = unit.needs
+        attempt = Attempt(
+            pilot_load.pilot.uid,
+            started,
+            max(started, stopped),
+            places,
+            exit_code,
+            reason,
+            needs.memory,
+            needs.memory_limit,
+            out_of_memory,
+        )
         unit.attempts = (*unit.attempts[1 - _ATTEMPTS_KEPT :], attempt)
 
 
