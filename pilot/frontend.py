@@ -3,6 +3,7 @@
 from .model.errors import suggest
 from .model.phrases import Phrase, Topic, Wording, reword
 from .model.states import UNIT_STATES
+from .system.exposure import find_exposure
 from .system.state_folder import home as state_folder
 
-__all__ = ["UNIT_STATES", "Phrase", "Topic", "Wording", "reword", "state_folder", "suggest"]
+__all__ = ["UNIT_STATES", "Phrase", "Topic", "Wording", "find_exposure", "reword", "state_folder", "suggest"]

@@ -5,14 +5,19 @@ import tempfile
 from pathlib import Path
 from typing import BinaryIO
 
+from .exposure import warn_if_exposed
+
 
 def home() -> Path:
-    """`$PILOT_HOME`, or the platform's state folder. It is made if need be."""
+    """`$PILOT_HOME`, or the platform's state folder. It is made if need be, and warned of if it is not private."""
     if chosen := os.environ.get("PILOT_HOME"):
-        return private_folder(Path(chosen).expanduser().absolute())
-    import platformdirs
+        folder = Path(chosen).expanduser().absolute()
+    else:
+        import platformdirs
 
-    return private_folder(platformdirs.user_state_path("pilot"))
+        folder = platformdirs.user_state_path("pilot")
+    warn_if_exposed(private_folder(folder), "The state folder")
+    return folder
 
 
 def private_folder(path: Path) -> Path:

@@ -18,7 +18,7 @@ from pilot.cli.output.formats import counted, duration, size
 from pilot.cli.output.terminal import plain, print_json, styled
 from pilot.cli.output.wording import for_command_line
 from pilot.cli.store import Store
-from pilot.frontend import state_folder
+from pilot.frontend import find_exposure, state_folder
 
 _TIMEOUT = 30.0
 _MIN_FREE_BYTES = 200 << 20
@@ -60,15 +60,13 @@ def _folder() -> Finding:
     elsewhere = "set PILOT_HOME to a folder of your own"
     try:
         folder = state_folder()
-        mode, free = folder.stat().st_mode, shutil.disk_usage(folder).free
+        free = shutil.disk_usage(folder).free
     except OSError as error:
         return Finding("folder", "problem", str(error), f"To keep state elsewhere, {elsewhere}.")
     if not os.access(folder, os.W_OK):
         return Finding("folder", "problem", f"{folder} is not writable", f"Change its owner, or {elsewhere}.")
-    if mode & 0o022:
-        return Finding(
-            "folder", "problem", f"others can write to {folder}, and so run code as you", f"chmod 700 {folder}"
-        )
+    if exposure := find_exposure(folder):
+        return Finding("folder", "problem", f"{exposure.problem}, so others can run code as you", f"{exposure.remedy}.")
     if free < _MIN_FREE_BYTES:
         return Finding("folder", "problem", f"{folder} is nearly full", f"Use `pilot rm`, or {elsewhere}.")
     return Finding("folder", "ok", f"{folder}, {size(free)} free")

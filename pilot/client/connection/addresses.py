@@ -9,6 +9,7 @@ from urllib.parse import quote, unquote
 from pilot.model.errors import BadParameter
 from pilot.model.phrases import Phrased, argument_at_fault
 from pilot.store.address import SQLITE_PREFIX, Address
+from pilot.system.exposure import warn_if_exposed
 from pilot.system.state_folder import home
 
 _MONGO = ("mongodb://", "mongodb+srv://")
@@ -22,7 +23,10 @@ def resolve_address(database_url: str | None = None, database_name: str | None =
     if not isinstance(url, str):
         raise BadParameter(f"database_url must be text such as 'sqlite:///pilot.db', not a {type(url).__name__}.")
     if url.startswith(SQLITE_PREFIX) and url not in (SQLITE_PREFIX, SQLITE_PREFIX + ":memory:"):
-        return Address(f"{SQLITE_PREFIX}{Path(url.removeprefix(SQLITE_PREFIX)).expanduser().resolve()}")
+        path = Path(url.removeprefix(SQLITE_PREFIX)).expanduser().resolve()
+        warn_if_exposed(path.parent, "The store's folder")
+        warn_if_exposed(path, "The store")
+        return Address(f"{SQLITE_PREFIX}{path}")
     if managed := url == "managed":
         from pilot.managed_db import control  # It loads PyMongo, which SQLite users never need.
 
