@@ -15,6 +15,7 @@ from pilot.model.work import file_name
 from pilot.store.address import Address
 
 from .environment import SubmitEnvironment
+from .start_failure import choose_python, run_pre_bootstrap
 
 LOG_BYTES = 8192
 
@@ -116,10 +117,7 @@ class Launcher(ABC):
 
     def set_up(self) -> str:
         """Bash lines that run `pre_bootstrap` and tag all that follows with the pilot's uid."""
-        lines = [
-            f"eval {shlex.quote(line)} || {{ echo {shlex.quote(f'pre_bootstrap failed: {line}')} >&2; exit 1; }}"
-            for line in self.request.spec.pre_bootstrap
-        ]
+        lines = run_pre_bootstrap(self.request.spec.pre_bootstrap)
         lines.append("unset SSH_CLIENT SSH2_CLIENT")  # or each `bash -c` of a unit would read ~/.bashrc
         return "\n".join([*lines, f"export PILOT_ID={shlex.quote(self.request.pilot)}"])
 
@@ -128,6 +126,10 @@ class Launcher(ABC):
 
         `prefix` goes before the agent's command, as `srun` does. `python` is the interpreter, quoted for the shell.
         """
-        python = python or shlex.quote(self.request.spec.python or sys.executable)
+        if python is None:
+            python = shlex.quote(chosen := self.request.spec.python or sys.executable)
+            if chosen != sys.executable or prefix:  # The service's own interpreter is known to work, on its host.
+                advice = "Set `python` or `pre_bootstrap` to reach Python 3.11 or later, with Pilot installed."
+                prologue = f"{choose_python([chosen], advice)}\n{prologue}"
         # -P keeps the working folder, where users have their own agent.py, off the module path.
         return f"{self.set_up()}\n{prologue}\nexec {prefix} {python} -P -m pilot.agent {shlex.quote(ticket)}\n"

@@ -13,6 +13,7 @@ from urllib.parse import quote
 import msgspec
 
 from pilot.launchers.base import LOG_BYTES, AgentTicket, JobState, JobStatus, Launch, Launcher
+from pilot.launchers.start_failure import choose_python
 from pilot.model.errors import PilotException
 from pilot.model.phrases import USE_MONGODB
 from pilot.model.work import file_name
@@ -24,7 +25,6 @@ from .shell import Shell, ssh_prefix
 from .tunnel import Tunnel
 
 _VENV = "~/.local/share/pilot/venv"
-_HAS_PILOT = "import importlib.util as u, sys; sys.exit(not u.find_spec('pilot.agent'))"
 
 
 class RemoteHost(NamedTuple):
@@ -131,15 +131,10 @@ class ShellLauncher(Launcher):
             install = f"python3 -m venv {_VENV} && {_VENV}/bin/pip install"
         command = install_command([word for word in self._ssh if not word.startswith(("-o", "-T"))], install)
         advice = (
-            f"Pilot is not installed for {chosen or 'python3'} on {host}. With Python 3.11 or later there, run:\n"
+            f"To install Pilot on {host}, with Python 3.11 or later there, run:\n"
             f"  {command}\nOr set `python` or `pre_bootstrap` to reach an environment that has it."
         )
-        return (
-            f"for python in {shlex.join(map(self._from_home, candidates))} ''; do\n"
-            f'  [ -n "$python" ] || {{ echo {shlex.quote(advice)} >&2; exit 1; }}\n'
-            f'  "$python" -P -c {shlex.quote(_HAS_PILOT)} 2>/dev/null && break\n'
-            "done"
-        )
+        return choose_python([self._from_home(each) for each in candidates], advice)
 
     def _route(self, on_nodes: bool) -> tuple[dict[str, bytes], Address]:
         """The files that remote agents need to reach the store, and its address from there."""

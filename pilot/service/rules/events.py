@@ -33,6 +33,7 @@ class JobGone(NamedTuple):
     reason: str
     log: str = ""
     crashed: bool = False  # One of its agents died, even if the others reported an orderly end.
+    start_failure: str | None = None  # The reason to give if the pilot has never been active.
 
 
 class Transferred(NamedTuple):

@@ -137,7 +137,8 @@ class Pilots:
         if isinstance(event, JobGone):
             if event.crashed and pilot.ending is not None and pilot.ending.state is State.DONE and not pilot.kill:
                 pilot.ending = None  # The other agents stopped in good order only because one had died.
-            self._finish(pilot_load, pilot.ending or Ending(State.FAILED, event.reason, orderly=False), event.log)
+            reason = (pilot.state is not State.ACTIVE and event.start_failure) or event.reason
+            self._finish(pilot_load, pilot.ending or Ending(State.FAILED, reason, orderly=False), event.log)
         elif isinstance(event, LaunchFailed):
             pilot.refused = True
             self._finish(pilot_load, pilot.ending or Ending(State.FAILED, event.reason))

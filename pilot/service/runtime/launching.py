@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from pilot.launchers import JobState, Launch, Launcher, launcher_for
+from pilot.launchers.start_failure import conceal, launch_failure, start_failure
 from pilot.model.errors import PilotException
 from pilot.model.records import Pilot
 from pilot.model.states import FINAL
@@ -70,7 +71,7 @@ class LauncherThread(threading.Thread):
             job = job or launcher.launch()
             self._emit(Launched(uid, job, launcher.root()))
         except Exception as error:
-            self._emit(LaunchFailed(uid, _describe(error)))
+            self._emit(LaunchFailed(uid, launch_failure(_describe(error), self._launch.address)))
             self._kill = self._final = True  # The job may exist despite the error, so it is cancelled.
         return job
 
@@ -86,7 +87,9 @@ class LauncherThread(threading.Thread):
                     if self._launch.spec.cleanup:
                         clear_delivered(self._launch)
                     reason = status.reason or "its agent ended unasked"
-                    self._emit(JobGone(uid, reason, launcher.log(), status.crashed))
+                    output, store = launcher.log(), self._launch.address
+                    why = start_failure(output, reason, store)
+                    self._emit(JobGone(uid, reason, conceal(output, store), status.crashed, why))
                     return
                 if status.state is not JobState.UNKNOWN and status != seen:
                     seen = status
