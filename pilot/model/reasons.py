@@ -162,6 +162,8 @@ def why_waiting(
         if parent is None:
             return f"waits for {uid}, which has not been submitted"
         return f"waits for {label(parent)} to {_AWAITED.get(need, 'be Done')}"
+    if unit.joins is not None:
+        return f"waits for {unit.joins[1]} of the Session {unit.joins[0]!r} to end, as it does the same work"
     if found := obstacle(unit, manager, pilots.values(), now):
         return reword(found, wording)
     if unit.uid in manager.holds:
@@ -205,7 +207,7 @@ def why_stalled(
                     obstacles[kind] = obstacle(unit, manager, pilots.values(), now)
                     if blockers and obstacles[kind] is None:
                         obstacles[kind] = crowded_out(unit, manager, pilots.values(), blockers)
-                if (why := obstacles[kind]) is not None:
+                if (why := obstacles[kind]) is not None and unit.joins is None:
                     found = Phrased(f"{label(unit)} cannot run: ", why)
                 else:
                     clear.add(path.popitem()[0])

@@ -205,6 +205,8 @@ class Unit(Struct, array_like=True, omit_defaults=True, gc=False):
     spawners: tuple[str, ...] = ()
     arguments: str | None = None  # The client writes this: a function's arguments as short text, for tables.
     files: Files | None = None  # from the client, for a unit with `inputs`, `outputs`, or files in its cache key
+    # The client sets this to the Session and uid of an unfinished twin. The service clears it once that has ended.
+    joins: tuple[str, str] | None = None
 
     @property
     def needs(self) -> Profile:
@@ -366,6 +368,7 @@ class Manager(Struct, omit_defaults=True):
     problem: str | None = None  # why its scheduler places nothing
     rules: tuple[ScalingRule, ...] = ()
     max_pilots: int | None = None  # its scheduler's, which the service needs before it has loaded a plug-in
+    joined: int = 0  # how many of its waiting units wait only for a twin in another Session
 
     @property
     def unfinished(self) -> int:

@@ -8,7 +8,7 @@ from msgspec.msgpack import Decoder, encode
 from pilot.model.history import first_time
 from pilot.model.messages import Entry, Heartbeat
 from pilot.model.records import Manager, Pilot, Place, Session, Unit, Writer
-from pilot.model.states import State
+from pilot.model.states import FINAL, State
 
 from .backends.base import PAGE, Above, Backend, Row, Where, pages
 from .outputs import put_outputs
@@ -113,18 +113,27 @@ def session_of_manager(backend: Backend, manager: str) -> str | None:
     return next((str(session) for (session,) in backend.find("managers", {"uid": manager}, ["session"])), None)
 
 
-def cached_units(backend: Backend, keys: Iterable[str]) -> Iterator[tuple[str, Unit]]:
-    """The Done units of any Session that have one of these cache keys, each with its Session's uid."""
+def served_sessions(backend: Backend) -> set[str]:
+    """The Sessions that have a service, or had one that was killed."""
+    return {session for (session,) in backend.find("beats", {"role": "SERVICE"}, ["session"])}
+
+
+def cached_units(
+    backend: Backend, keys: Iterable[str], states: Iterable[State] = (State.DONE,)
+) -> Iterator[tuple[str, Unit]]:
+    """The units of any Session that have one of these cache keys and states, each with its Session's uid."""
+    names = [state.value for state in states]
     for page in pages(list(keys)):
-        for session, body in backend.find("units", {"cache_key": page, "state": State.DONE.value}, ["session", "body"]):
+        for session, body in backend.find("units", {"cache_key": page, "state": names}, ["session", "body"]):
             yield session, _unit(body)
 
 
 def _unit_row(unit: Unit) -> Row:
     exit_code = unit.outcome.exit_code if unit.outcome else None
     identity = (unit.uid, unit.entry, encode(unit), str(unit.state), unit.manager, unit.order, unit.name)
+    key = unit.cache_key if unit.pilot or unit.state not in FINAL else None
     times = first_time(unit.history), unit.start_time, unit.stop_time
-    return (*identity, unit.pilot, exit_code, unit.reason, *times, unit.pilot and unit.cache_key, *_latest_try(unit))
+    return (*identity, unit.pilot, exit_code, unit.reason, *times, key, *_latest_try(unit))
 
 
 def _latest_try(unit: Unit) -> Row:

@@ -268,7 +268,7 @@ class Connection(Generic[U, P]):
         return (
             self.mirror.session.erase
             or any(pilot.state not in FINAL for pilot in self.mirror.pilot_records())
-            or any(manager.unfinished > manager.waiting for manager in managers)
+            or any(manager.unfinished > manager.waiting or manager.joined for manager in managers)
             or any(manager.unfinished and rule.can_launch for manager in managers for rule in manager.rules)
             or bool(self.store.backend.count("inbox", {"session": self.store.uid}))
         )

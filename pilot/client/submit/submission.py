@@ -74,7 +74,7 @@ class Drafter:
             unit.profile = _with_snapshot(unit.profile)
         unit.cache_key, unit.arguments = key, argument_text(args, kwargs) if work.call else None
         if keys is not None and keys.may_run_other_code and not self._is_met(unit, drafts):
-            unit.cache_key = unique()
+            unit.cache_key, unit.joins = unique(), None
         drafts.units.append(unit)
 
     def _is_met(self, unit: Unit, drafts: Drafts) -> bool:

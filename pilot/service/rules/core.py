@@ -10,7 +10,7 @@ from pilot.model.states import FINAL, State
 
 from .autoscale import Autoscaler
 from .dispatch import Dispatch
-from .events import Event, Transferred
+from .events import Event, Transferred, TwinEnded
 from .intake import Intake
 from .lifecycle import CLOSE_REASON, Lifecycle
 from .pilots import Pilots
@@ -36,6 +36,7 @@ class Rules:
         self.add_loaded(units)
         for manager in working_set.managers.values():
             manager.lending = 0  # `Dispatch.restore` counts the lending units again.
+            manager.joined = 0  # Queueing counts these again.
         unfinished = self._unfinished()
         for unit in unfinished:
             self.lifecycle.register(unit)
@@ -97,6 +98,8 @@ class Rules:
     def handle_event(self, event: Event) -> None:
         if isinstance(event, Transferred):
             self._reports.transferred(event)
+        elif isinstance(event, TwinEnded):
+            self.lifecycle.twin_ended(event)
         else:
             self.pilots.handle_event(event)
 
@@ -121,7 +124,7 @@ class Rules:
     @property
     def is_idle(self) -> bool:
         """Whether nothing can happen until a client sends a request."""
-        return not self.dispatch.pilot_loads and not self.dispatch.transferring
+        return not self.dispatch.pilot_loads and not self.dispatch.transferring and not self.lifecycle.joined
 
     def _handle_request(self, request: m.Request) -> None:
         working_set, session = self.working_set, self.working_set.session

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, TypeAlias
 
-from pilot.model.records import Pilot, Unit
+from pilot.model.records import Outcome, Pilot, Unit
 
 
 class Launched(NamedTuple):
@@ -45,7 +45,15 @@ class Transferred(NamedTuple):
     as_keyed: bool = True  # whether the inputs were those that the unit's cache key was made from
 
 
-Event: TypeAlias = Launched | LaunchFailed | JobSeen | JobGone | Transferred
+class TwinEnded(NamedTuple):
+    """The unit `uid` need wait no longer for its twin in another Session. Without `outcome`, it must run itself."""
+
+    uid: str
+    outcome: Outcome | None = None
+    sandbox: str | None = None
+
+
+Event: TypeAlias = TwinEnded | Launched | LaunchFailed | JobSeen | JobGone | Transferred
 
 
 class Transfer(NamedTuple):

@@ -10,6 +10,7 @@ from pilot.model.states import FINAL, State
 from . import reuse
 from .dispatch import Dispatch
 from .file_order import FileOrder
+from .events import TwinEnded
 from .graph import Graph
 from .nesting import Nesting
 from .working_set import WorkingSet
@@ -28,6 +29,7 @@ class Lifecycle:
         self.nesting = Nesting(working_set, self.graph)
         self.file_order = FileOrder(working_set)
         self.by_cache_key: dict[str, Unit] = {}  # among the units in the working set
+        self.joined: dict[str, Unit] = {}  # units that wait only for a twin in another Session
         self.reservations: dict[str, Unit] = {}
 
     def register(self, unit: Unit) -> None:
@@ -142,7 +144,34 @@ class Lifecycle:
 
     def _offer(self, unit: Unit) -> None:
         if not self.graph.is_blocked(unit) and not (self.nesting.spawned and self.nesting.has_orphans(unit)):
-            self._dispatch.ready[unit.manager].add(unit)
+            if unit.joins is None:
+                self._dispatch.ready[unit.manager].add(unit)
+            elif unit.uid not in self.joined:
+                self.joined[unit.uid] = unit
+                self._count_joined(unit, 1)
+
+    def twin_ended(self, event: TwinEnded) -> None:
+        """End a joined unit with its twin's outcome, or queue it if there is none."""
+        if (unit := self.joined.get(event.uid)) is None:
+            return
+        if event.outcome is None:
+            self._leave_twin(unit)
+            self._offer(unit)
+        else:
+            self._close(unit, State.DONE)
+            unit.outcome, unit.cached, unit.sandbox = event.outcome, True, event.sandbox or None
+            self.wake_children(unit)
+
+    def _leave_twin(self, unit: Unit) -> None:
+        unit.joins = None
+        self._working_set.touch_unit(unit)
+        if self.joined.pop(unit.uid, None) is not None:
+            self._count_joined(unit, -1)
+
+    def _count_joined(self, unit: Unit, change: int) -> None:
+        manager = self._working_set.managers[unit.manager]
+        manager.joined += change
+        self._working_set.touch(manager)
 
     def resume_spawners(self, spawners: tuple[str, ...]) -> None:
         """Offer those of an orphan's spawners that were waiting only for it to end."""
@@ -191,6 +220,8 @@ class Lifecycle:
             unit.cause = ORPHANED
         if unit.spawners or unit.uid in self.nesting.spawned:
             self._leave_nesting(unit, orphaned)
+        if unit.joins is not None:
+            self._leave_twin(unit)
         self.reservations.pop(unit.uid, None)
         if unit.files is not None:
             self.file_order.unregister(unit, unit.files)

@@ -183,6 +183,8 @@ class Pilots:
         for rule in (rule for uid in pilot.serves for rule in self._working_set.managers[uid].rules):
             if rule.uid == pilot.rule:
                 return sum(each.pilot.live and each.pilot.rule == rule.uid for each in pilot_loads) <= rule.min_pilots
+        if any(self._working_set.managers[uid].joined for uid in pilot.serves):
+            return True  # A unit runs here if its twin in another Session fails.
         under_way = self._dispatch.transferring or any(each.bound or not each.node_loads for each in pilot_loads)
         return bool(under_way) and any(
             manager in pilot.serves and pilot_load.suits(next(reversed(units.values())))

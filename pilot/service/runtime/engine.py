@@ -18,6 +18,7 @@ from pilot.store.outputs import last_writers
 from pilot.store.session_store import SessionStore
 
 from .liveness import Liveness
+from .twins import Twins
 
 log = logging.getLogger(__name__)
 _TRIM_EVERY = 200  # entries
@@ -38,6 +39,7 @@ class Engine:
         """`is_present` is told whether a client is within its lease, and decides whether it is still attached."""
         self._store, self._uid, self._make_scheduler = store, uid, make_scheduler
         self._liveness, self._is_present = liveness or Liveness(), is_present
+        self._twins = Twins(store, is_present)
         self.rules: Rules | None = None
         self.events: list[Event] = []  # The caller appends events for the next step.
         self.clients: set[str] = set()
@@ -103,16 +105,19 @@ class Engine:
     def _decide(self, rules: Rules, now: float, tick: bool) -> Step | None:
         # All reading comes first, so that a failure leaves the rules as they were. Events were gathered before
         # the inbox is read, so an agent's last reports count before the news that it is gone.
-        heartbeats = None
+        heartbeats, twins_ended = None, []
         if tick:
             self._ensure_alone()  # A superseded service with nothing to write would otherwise never find out.
             heartbeats = self._store.records.heartbeats()
+            twins_ended = self._twins.look(rules.lifecycle.joined.values(), now)
         batches = self._store.inbox.read(self._answered.copy())
         rules.lifecycle.forget(self.mark)
         file_order = rules.lifecycle.file_order
         stored = last_writers(self._store.backend, self._store.uid, *file_order.paths_to_load(batches))
         rules.add_loaded(self._store.records.units_named(rules.units_to_load(batches) | file_order.set_loaded(stored)))
         rules.working_set.now = now
+        for ended in twins_ended:  # These come before the batches, which may reopen a unit as other work.
+            rules.handle_event(ended)
         for batch in batches:
             if not self._apply(rules, batch):
                 return None

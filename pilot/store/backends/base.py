@@ -10,7 +10,7 @@ TABLES: dict[str, tuple[str, ...]] = {
     "pilots": ("state", "name", "resource"),
     "units": (
         *("state", "manager", "serial", "name", "pilot", "exit_code", "reason", "submitted", "started", "stopped"),
-        "cache_key",  # only where the unit itself did the work, so that a key finds few units however often it is hit
+        "cache_key",  # only where the unit did the work or may yet, so that a key finds few units despite many hits
         *("try_stopped", "cores", "gpus", "gpu_slots", "earlier_tries"),  # of the latest try
     ),
     "writers": (),

@@ -343,7 +343,7 @@ class Walk:
             state = [kind, any_order(object.__getstate__(value))] if own else []
             return self._of("global", getattr(value, "__module__", None), reduced, *state)
         parts: list[Any] = list(reduced[:3])
-        if kind.__module__.startswith("pandas."):  # its indexes pass their attributes as a dict
+        if kind.__module__.partition(".")[0] == "pandas":  # its indexes pass their attributes as a dict
             parts[1] = tuple(map(any_order, parts[1]))
         if len(parts) == 3:
             parts[2] = _state(value, parts[2], own)
@@ -364,7 +364,7 @@ def _state(value: Any, state: Any, own: bool) -> Any:
     if type(value) is functools.partial:
         function, arguments, keywords, attributes = state
         return function, arguments, keywords if sees_keyword_order(function) else any_order(keywords), attributes
-    if type(value).__module__.startswith("numpy.random"):
+    if type(value).__module__.startswith(("numpy.random", "pandas.core.internals")):  # their dicts hold no data
         return _any_order_within(state)
     custom = any(getattr(type(value), name) is not getattr(object, name) for name in ("__getstate__", "__reduce__"))
     if isinstance(value, SimpleNamespace | argparse.Namespace) or (custom and (own or isinstance(value, Mapping))):
@@ -375,7 +375,7 @@ def _state(value: Any, state: Any, own: bool) -> Any:
 def _any_order_within(state: Any) -> Any:
     if type(state) is dict:
         return AnyOrder({name: _any_order_within(each) for name, each in state.items()})
-    return tuple(map(_any_order_within, state)) if type(state) is tuple else state
+    return type(state)(map(_any_order_within, state)) if type(state) in (tuple, list) else state
 
 
 def _is_installed(value: FunctionType | type) -> bool:

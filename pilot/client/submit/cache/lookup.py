@@ -15,6 +15,8 @@ from pilot.store.blobs import Blobs
 from pilot.store.records import cached_units
 from pilot.store.session_store import SessionStore
 
+from .joining import catch_up, join_unfinished
+
 
 class _Twin(NamedTuple):
     """Where a Done unit left its files."""
@@ -44,6 +46,7 @@ def attach_outcomes(store: SessionStore, drafts: Drafts) -> None:
     for unit in keyed:
         wanted.setdefault(unit.cache_key, []).append(unit)
     store.journal.fold()
+    catch_up(store)
     # This Session's own first, since nothing of theirs has to be copied, and then the latest.
     found = sorted(
         cached_units(store.backend, filter(None, wanted)),
@@ -78,6 +81,7 @@ def attach_outcomes(store: SessionStore, drafts: Drafts) -> None:
         wanted[done.cache_key] = left = [unit for unit in left if not unit.cached]
         refresh.update(unit.uid for unit in left)
     drafts.refresh += refresh
+    join_unfinished(store, drafts, wanted)
 
 
 def _serves(twin: _Twin, unit: Unit, drafts: Drafts, roots: set[str], own: bool) -> bool:
