@@ -29,6 +29,7 @@ SCRIPT = "__main__"
 # What a call refers to. ("lib", "f") is a variable of a module, ("lib", "") is the module itself, and ("", "f") is a
 # name that some code mentions, which may be a variable of any module that the call refers to.
 References = set[tuple[str, str]]
+ANY_LOADED_MODULE = "", "sys.modules"
 
 _SHARED_GENERATORS = {"Random": "random", "RandomState": "numpy.random"}
 _OUTER_FRAMES, _INNER_FRAMES = 10, 50
@@ -215,8 +216,8 @@ def mentions(function: FunctionType) -> References:
     computes_names |= not {"__globals__", "f_globals"}.isdisjoint(names.attributes)
     if computes_names and (module == SCRIPT or is_own(module)):
         found |= {(module, ""), ("", "globals")}
-    if "sys" in names.globals and "modules" in names.attributes:  # it may take any module, as `import_module` does
-        found |= {("", "import_module"), *([(module, "")] if "__name__" in names.globals else [])}
+    if "sys" in names.globals and "modules" in names.attributes:
+        found |= {ANY_LOADED_MODULE, *([(module, "")] if "__name__" in names.globals else [])}
     return found
 
 

@@ -36,7 +36,7 @@ class Solid:
 """,
     "late.py": "def value(x):\n    return x {op} {n}\n",
     "lib.py": """
-import functools, random
+import functools, importlib, random, sys
 import config
 from config import WEIGHTS
 from shapes import Solid
@@ -103,11 +103,63 @@ def picky(x):
 
 def multiplier(factor):
     return lambda x: x * factor {op} config.RATE
+
+def evaluated(x):
+    return eval("second(x)")
+
+def fetched(x):
+    return x {op} getattr(config, "RA" + "TE")
+
+def loaded(x):
+    return x {op} sys.modules["config"].SCALE
+
+def plugged(x):
+    return importlib.import_module("la" + "te").value(x)
+
+def imported(x):
+    from config import RATE
+    return x {op} RATE
+
+class Step:
+    pass
+
+class Shift(Step):
+    amount = {n}
+
+def stepped(x):
+    return x {op} sum(each.amount for each in Step.__subclasses__())
+
+@functools.singledispatch
+def typed(x):
+    return 0
+
+@typed.register
+def _(x: int):
+    return x {op} config.RATE
+
+@functools.cache
+def remembered(x):
+    return x {op} {n}
+
+remembered.factor = {n}
+
+def tagged(x):
+    return remembered(x) {op} remembered.factor
+
+class Lazy:
+    @functools.cached_property
+    def value(self):
+        return config.SCALE {op} {n}
+
+def delayed(x):
+    return x {op} Lazy().value
+
+halved = functools.partial(lambda by, x: x // by {op} config.RATE, {n})
 """,
 }
 
 _PRELUDE = """
-import dataclasses, functools, json, pathlib, sys
+import dataclasses, functools, json, os, pathlib, sys, types
 from random import randrange, seed
 import config, lib, pilot, shapes
 
@@ -162,6 +214,9 @@ session.close()
 
 _TERMS = [
     *(f"lib.{name}(x)" for name in ("decorated", "defaulted", "ordered", "dispatched", "named", "drawn", "massive")),
+    *(f"lib.{name}(x)" for name in ("evaluated", "fetched", "loaded", "plugged", "imported", "stepped", "typed")),
+    *("lib.tagged(x)", "lib.delayed(x)", "lib.halved(x)", "eval('BASE')", "TABLE['a']"),
+    *("int(os.environ.get('OFFSET', 0))", "len(sys.argv)"),
     *("lib.lazy(x)", "lib.picky(x)", "Point(x).norm()", "triangle(x % 9)", "seeded(x)", "weighed(x)", "config.RATE"),
     *("BASE", "list(TABLE.values())[0]", "shapes.Solid(x).mass"),
 ]
@@ -177,6 +232,11 @@ _CHANGES = [
     "config.WEIGHTS['a'] = config.WEIGHTS.pop('a')",
     "shapes.Solid.density = {n}",
     "lib.HANDLERS['third'] = lambda x: x {op} BASE",
+    "lib.Shift.amount = {n}",
+    "lib.remembered.factor = {n}",
+    "lib.typed.register(int, lambda x: x {op} {n})",
+    "os.environ['OFFSET'] = '{n}'",
+    "sys.argv.append('{n}')",
     "lib.defaulted = lib.multiplier({n})",
 ]
 _CALLS = [
@@ -188,6 +248,10 @@ _CALLS = [
     "check(Point({n}).norm)",
     "check(lambda solid: solid.mass, shapes.Solid({n}))",
     "check(lambda table: list(table), {weights})",
+    "check(lambda table: table['b'], {weights})",
+    "check(lambda settings: list(vars(settings)), types.SimpleNamespace(**{weights}))",
+    "check(functools.partial(lambda **given: list(given), **{weights}))",
+    "check(lambda module: module.RATE, config)",
     "check(lambda function: function({n}), lib.{function})",
 ]
 

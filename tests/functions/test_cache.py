@@ -166,6 +166,69 @@ def test_a_retry_is_keyed_by_what_it_runs(name):
         assert (parent.wait(), second.distribute(parent).wait()) == ("Failed", "Canceled")
 
 
+MENDING = """
+    import pathlib, sys, pilot, model
+
+    @pilot.task(cache=True)
+    def doubled(x):
+        return 2 * x
+
+    with pilot.Session(name=sys.argv[1], resume=True) as session:
+        parent = pilot.task(model.value, cache=True).distribute(sys.argv[2])
+        (child := doubled.distribute(parent)).wait()
+        if sys.argv[3:]:
+            pathlib.Path("model.py").write_text("def value(salt): return 21")
+            manager = session.get_unit_managers()[0]
+            manager.retry_units([parent, child])[1].wait()
+        print(child.result())
+"""
+
+
+def test_a_retry_with_mended_code_is_never_taken_for_the_original(url, name, tmp_path, monkeypatch):
+    def run(*arguments):
+        (tmp_path / "model.py").write_text("def value(salt): return 1")
+        return run_script(tmp_path, MENDING, *arguments)
+
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    assert run(name, name, "mend") == "42\n"
+    assert run(f"{name}-other", name) == run(name, name) == "2\n"
+
+
+def test_a_resumed_script_does_not_take_an_unfinished_retry_for_its_own_unit(name):
+    fields = {"command": "echo $WORD", "cache": True}
+    manager = manager_with(session := Session(name=name, resume=True))
+    (first := manager.submit_units(fields)).wait()
+    manager.retry_units(first, pre_exec="sleep 600; WORD=changed")
+    session.detach()
+    session = Session(name=name, resume=True)
+    again = session._unit_manager(session).submit_units(fields)
+    assert again.uid != first.uid and again._record.manager == manager.uid
+    session.close()
+
+
+def test_code_that_a_released_pilot_would_import_from_disk_is_not_stored(tmp_path, monkeypatch):
+    source = """
+        import pathlib, sys, pilot, model
+        from pilot.client.connection.peers import Peers
+
+        if sys.argv[1] == "released":
+            Peers.support = lambda *_: False
+        with pilot.Session() as session:
+            manager = pilot.UnitManager(session)
+            units = manager.submit_units([{"function": each, "cache": True} for each in (model.value, lambda: 0)])
+            pathlib.Path("model.py").write_text("def value(): return 22")
+            manager.add_pilots(pilot.PilotManager(session).submit_pilots({"cores": 1}))
+            print(units[0].result(), *(unit.wait() and unit.cached for unit in units))
+    """
+
+    def run(pilots):
+        (tmp_path / "model.py").write_text("def value(): return 1")
+        return run_script(tmp_path, source, pilots).strip()
+
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    assert [run("released"), run("present"), run("released")] == ["22 False False", "1 False True", "1 True True"]
+
+
 KEYS = """
     import dataclasses, enum, functools, numpy, beside, pilot
     from pilot.client.submit.cache.fingerprint import fingerprint

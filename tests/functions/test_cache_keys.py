@@ -24,6 +24,8 @@ def same(*args, **kwargs):
 def keys(folder, source, seed=1):
     source = PRELUDE + textwrap.dedent(source) + "\nsession.close()"
     environment = os.environ | {"PYTHONHASHSEED": str(seed), "PYTHONDONTWRITEBYTECODE": "1"}
+    for earlier in folder.glob("script_*.py"):  # `import_module` could mean any file beside the script
+        earlier.unlink()
     return dict(line.rsplit(" ", 1) for line in run_script(folder, source, env=environment).splitlines())
 
 
@@ -49,10 +51,12 @@ VALUES = """
     def made(x): return x
     xy, yx, row = {"x": 1, "y": 2}, {"y": 2, "x": 1}, [0]
     grid, frame = numpy.zeros((2, 3)), pandas.DataFrame({"x": [1], "y": [2]})
+    mappings = collections.OrderedDict, collections.Counter, collections.UserDict
     values = [
-        1, 1.0, True, 0.0, -0.0, "1", b"1", [1], (1,), {1}, frozenset({1}), {1.0}, {1: 1}, {True: 1}, {0, 8}, set([8, 0]),
-        xy, yx, [xy, yx, xy], [xy, yx, yx], [row, row], [row, [0]], list(xy.items()), xy.keys(), yx.keys(),
-        *(kind(each) for kind in (collections.OrderedDict, collections.Counter, collections.UserDict) for each in (xy, yx)),
+        1, 1.0, True, 0.0, -0.0, "1", b"1", [1], (1,), {1}, frozenset({1}), {1.0}, {1: 1}, {True: 1},
+        {0, 8}, set([8, 0]), xy, yx, [xy, yx, xy], [xy, yx, yx], [row, row], [row, [0]], list(xy.items()),
+        xy.keys(), yx.keys(),
+        *(kind(each) for kind in mappings for each in (xy, yx)),
         *(kind(**each) for kind in (types.SimpleNamespace, argparse.Namespace) for each in (xy, yx)),
         having(Tagged("ab"), tag=1), having(Tagged("ab"), tag=2), chain(1), chain(2), ring(1), ring(2), ring(3),
         grid, grid.T, grid.astype("i8"), numpy.asfortranarray(grid), numpy.ma.array(grid, mask=True),

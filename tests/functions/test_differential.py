@@ -17,6 +17,8 @@ def run(folder, seed, sources, edits):
     for path, text in sources.items():
         (folder / path).parent.mkdir(exist_ok=True)
         (folder / path).write_text(text)
+    for earlier in folder.glob("script_*.py"):  # `import_module` could mean any file beside the script
+        earlier.unlink()
     (folder / "edits.json").write_text(json.dumps(edits))
     found = json.loads(run_script(folder, programs.script(seed)))
     assert len(found) > 15

@@ -130,7 +130,7 @@ class Intake:
             reuse.take_at_once(unit, files, file_order.writers((*files.reads, *files.writes)), units)
             if original is not None and original.state in FINAL:
                 if not refresh and reusable(original):
-                    reuse.add_candidate(unit, original, self._working_set.sandbox(original))
+                    reuse.add_candidate(unit, original.outcome, self._working_set.sandbox(original))
                 original = None
             refresh = earlier is not None and (not unit.cached or earlier.outcome != unit.outcome)
         elif not unit.cached and any(each is not earlier for each in deliverers):

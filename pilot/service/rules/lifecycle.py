@@ -9,8 +9,8 @@ from pilot.model.states import FINAL, State
 
 from . import reuse
 from .dispatch import Dispatch
-from .file_order import FileOrder
 from .events import TwinEnded
+from .file_order import FileOrder
 from .graph import Graph
 from .nesting import Nesting
 from .working_set import WorkingSet
@@ -116,7 +116,7 @@ class Lifecycle:
                     changed.append(child)
                 elif need is Need.SAME_WORK and reusable(parent) and parent.cache_key == child.cache_key:
                     if child.files is not None and child.files.traced:
-                        reuse.add_candidate(child, parent, self._working_set.sandbox(parent))
+                        reuse.add_candidate(child, parent.outcome, self._working_set.sandbox(parent))
                         self._working_set.touch_unit(child)
                         self._offer(child)
                     else:
@@ -154,7 +154,8 @@ class Lifecycle:
         """End a joined unit with its twin's outcome, or queue it if there is none."""
         if (unit := self.joined.get(event.uid)) is None:
             return
-        if event.outcome is None:
+        if event.outcome is None or (unit.files is not None and unit.files.traced):
+            reuse.add_candidate(unit, event.outcome, event.sandbox or "")  # Its agent compares the files.
             self._leave_twin(unit)
             self._offer(unit)
         else:

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from msgspec.structs import replace
 
 from pilot.model.reasons import DependencyStatus, dependency_status
-from pilot.model.records import Candidate, Files, Need, Unit
+from pilot.model.records import Candidate, Files, Need, Outcome, Unit
 from pilot.model.states import FINAL
 
 _WITHDRAWN = "!"
@@ -65,10 +65,10 @@ def _inputs(unit: Unit, files: Files) -> set[tuple[str, Need]]:
     return set(unit.parents) - {edge for edge in files.added if edge[1] is Need.FINAL}
 
 
-def add_candidate(unit: Unit, original: Unit, sandbox: str) -> None:
+def add_candidate(unit: Unit, outcome: Outcome | None, sandbox: str) -> None:
     """Let the unit's agent consider the outcome of a Done unit with the same key."""
-    if unit.files is not None and original.outcome is not None:
-        unit.files = replace(unit.files, candidates=(Candidate(original.outcome, sandbox), *unit.files.candidates))
+    if unit.files is not None and outcome is not None:
+        unit.files = replace(unit.files, candidates=(Candidate(outcome, sandbox), *unit.files.candidates))
 
 
 def seal(unit: Unit, units: Mapping[str, Unit]) -> bool:

@@ -11,12 +11,13 @@ from pilot.client.connection.mirror import Tracked, record_of
 from pilot.client.submit.code.module_state import BY_COMPUTED_IMPORT, ModuleState
 from pilot.client.submit.code.packer import PackedFunction
 from pilot.client.submit.code.script_function import script_names
+from pilot.client.submit.code.sources import may_be_unloaded_own
 from pilot.model.records import Unit
 from pilot.values import pickling, script_settings
 from pilot.values.code_names import used_whole
 from pilot.values.own_modules import is_own, members
 from pilot.values.packed import python_version
-from pilot.values.picklers import SCRIPT
+from pilot.values.picklers import ANY_LOADED_MODULE, SCRIPT
 
 from .fingerprint import WIDENING, AnyOrder, Walk, any_order, sees_keyword_order
 from .modules import Sources, combine
@@ -99,9 +100,11 @@ class CallDigest:
         if "__subclasses__" in walk.mentioned:
             pairs: Iterable[tuple[int, list[type]]] = enumerate(type.__subclasses__(kind) for kind in walk.classes)
             found.update((position, subclasses) for position, subclasses in pairs if subclasses)
-        if references & BY_COMPUTED_IMPORT or any(not name and is_own(module) for module, name in references if module):
+        any_module = references & {*BY_COMPUTED_IMPORT, ANY_LOADED_MODULE}
+        if any_module or any(is_own(module) or may_be_unloaded_own(module) for module, name in references if not name):
             state = ModuleState(references)
-            references, walk.uses_modules = state.references, True
+            references = state.references
+            walk.uses_modules |= bool(state.reached or any_module)
             walk.mentioned.update(name for module, name in references if not module)
             if references & BY_COMPUTED_IMPORT:
                 found["any module"] = walk.source_digest(self._sources.names())

@@ -13,6 +13,7 @@ from functools import lru_cache
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+from pilot.client.submit.code.sources import modules_in
 from pilot.values.code_names import absolute_names, names_in
 from pilot.values.module_variables import machine_variables
 from pilot.values.own_modules import is_installed, members
@@ -62,9 +63,10 @@ class Sources:
         return digests
 
     def names(self) -> list[str]:
-        """All modules in the snapshot, except the script's own file."""
-        script = os.fsencode(os.path.abspath(members(SCRIPT).get("__file__") or ""))
-        return [name for name, source in self._modules.items() if source.path != script]
+        """All modules that a computed name can mean, except the script's own file."""
+        folders = [each for each in map(os.path.abspath, map(str, sys.path)) if not is_installed(each)]
+        script = os.path.basename(members(SCRIPT).get("__file__") or "").removesuffix(".py")
+        return list({*self._modules, *(name for folder in folders for name in modules_in(folder))} - {script})
 
     def machine_variables(self, environment: Iterable[str]) -> frozenset[str]:
         """The names of variables that a worker with these variables in its environment computes for itself."""

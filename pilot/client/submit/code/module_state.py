@@ -25,6 +25,7 @@ from pilot.values.code_names import names_in
 from pilot.values.own_modules import is_own, members
 from pilot.values.packed import Path, Variable
 from pilot.values.picklers import (
+    ANY_LOADED_MODULE,
     SCRIPT,
     References,
     VariablePickler,
@@ -128,7 +129,7 @@ class ModuleState:
         ):
             self._unloaded |= unloaded
             references.update(*map(mentioned_in_unloaded, unloaded))
-        if references & BY_COMPUTED_IMPORT:
+        if references & BY_COMPUTED_IMPORT or ANY_LOADED_MODULE in references:
             references.update((module, "") for module in list(sys.modules) if is_own(module))
         if ("", "__subclasses__") in references:
             for kind in self.classes:

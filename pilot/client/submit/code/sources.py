@@ -226,7 +226,7 @@ class ScriptSources:
         self._wanted.update(imports)
         folders = [each for each in map(os.path.abspath, map(str, sys.path)) if not is_installed(each)]
         if any_module:
-            self._wanted.update(name for folder in folders for name in _modules_in(folder))
+            self._wanted.update(name for folder in folders for name in modules_in(folder))
         reloaded = [name for name in list(self._loaded) if self._has_new_source(name)]
         basis = len(sys.modules), len(self._wanted), folders
         if reloaded or basis != self._basis or not self.is_current():
@@ -298,7 +298,7 @@ def _find_loaded_or_not(name: str) -> ModuleSpec | None:
     return members(name).get("__spec__") or _find_unloaded(name)
 
 
-def _modules_in(folder: str) -> Iterator[str]:
+def modules_in(folder: str) -> Iterator[str]:
     for entry in os.listdir(folder) if os.path.isdir(folder) and os.access(folder, os.R_OK) else ():
         is_module = entry.endswith(".py") or os.path.isfile(os.path.join(folder, entry, _PACKAGE_FILE))
         if is_module and (name := entry.removesuffix(".py")).isidentifier():
