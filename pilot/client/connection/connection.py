@@ -40,7 +40,7 @@ T = TypeVar("T")
 U = TypeVar("U", bound=Tracked[Unit], default=Tracked[Unit], covariant=True)
 P = TypeVar("P", bound=Tracked[Pilot], default=Tracked[Pilot], covariant=True)
 _SERVICE_START = 3.0  # A service gets this long to start before another is started.
-_MOST_STARTS = 8  # Starts in a row that may come to nothing before waits give up.
+_MOST_STARTS = 20  # Starts in a row that may come to nothing before waits give up.
 _REMOTE_SERVICE_TIMEOUT = 10.0
 _FULL_DISK_TIMEOUT = 5.0
 _TIMEOUT = 90.0  # How long to wait for an unreachable store, or for a journal that does not move.
