@@ -140,7 +140,7 @@ def _set_up_child(snapshot: bytes | None, function: bytes, own_environment: list
         if snapshot is not None:
             script.use_snapshot(stored, snapshot)
         script.function(stored)
-    except Exception:  # the child may need none of it, and a pool replaces a child that dies here for ever
+    except Exception:  # The child may need none of it, and a pool replaces a child that dies here for ever.
         traceback.print_exc()
 
 
@@ -160,10 +160,10 @@ class _EnvironmentFollower:
         if path is None or path == self._path or worker_state.ticket_path is None:
             return
         self._path = path
-        with contextlib.suppress(FileNotFoundError, PermissionError):  # the files are on another host
+        with contextlib.suppress(FileNotFoundError, PermissionError):  # The files are on another host.
             script, key = pickle.loads(_read(path))
             if key is not None:
-                multiprocessing.current_process().authkey = key  # a `multiprocessing.Manager` demands the script's
+                multiprocessing.current_process().authkey = key  # A `multiprocessing.Manager` demands the script's.
             if origin := msgspec.msgpack.decode(_read(worker_state.ticket_path))["spec"].get("origin"):
                 self._apply(pickle.loads(_read(origin))[0], script)
 

@@ -15,7 +15,7 @@ class _Identity(NamedTuple):
     """What tells a class from others in every process that has a copy of it."""
 
     token: str
-    name: str | None  # if it is at the top of the script
+    name: str | None  # Only a class at the top of the script has one.
     shape: bytes
 
 

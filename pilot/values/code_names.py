@@ -17,8 +17,8 @@ class Names(NamedTuple):
 
     globals: tuple[str, ...]
     attributes: tuple[str, ...]
-    imports: tuple[str, ...]  # relative ones begin with dots; `from a import b` gives "a" and "a.b"
-    whole: tuple[str, ...]  # variables and attributes that are used other than to take an attribute
+    imports: tuple[str, ...]  # Relative names begin with dots. `from a import b` gives "a" and "a.b".
+    whole: tuple[str, ...]  # These names are used other than to take an attribute.
 
 
 @lru_cache(maxsize=1 << 14)
@@ -51,7 +51,7 @@ def used_whole(code: CodeType) -> frozenset[str]:
             first, second = steps[index + 1], steps[min(index + 2, len(steps) - 1)]
             indexed = first.opname in _OPERANDS and second.opname == "BINARY_SUBSCR"
             asked = first.opname in ("LOAD_METHOD", "LOAD_ATTR") and first.argval == "get"
-            several = isinstance(step.argval, tuple)  # later versions of Python load two variables at once
+            several = isinstance(step.argval, tuple)  # Later versions of Python load two variables at once.
             if several or not (indexed or asked or first.opname == "CONTAINS_OP"):
                 found.update(step.argval if several else [step.argval])
     return frozenset(found.union(*(used_whole(each) for each in code.co_consts if isinstance(each, CodeType))))
@@ -59,7 +59,7 @@ def used_whole(code: CodeType) -> frozenset[str]:
 
 def absolute_names(imports: Iterable[str], package: str | None) -> Iterator[str]:
     for name in imports:
-        with contextlib.suppress(ImportError):  # a relative name may lead out of its package
+        with contextlib.suppress(ImportError):  # A relative name may lead out of its package.
             yield resolve_name(name, package)
 
 

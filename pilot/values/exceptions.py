@@ -38,14 +38,14 @@ def _slots(error: BaseException) -> dict[str, Any]:
             if hasattr(error, name) and (getattr(error, name) is not None or kind.__module__ != "builtins"):
                 found[name] = getattr(error, name)
     if isinstance(error, AttributeError):
-        found.pop("obj", None)  # this is the whole object that lacked the attribute
+        found.pop("obj", None)  # This is the whole object that lacked the attribute.
     return found
 
 
 def _without_constructor(base: type[BaseException], kind: type[BaseException], args: tuple[Any, ...]) -> BaseException:
     try:
         return base.__new__(kind, *args)
-    except TypeError:  # a compiled class insists on its own `__new__`
+    except TypeError:  # A compiled class insists on its own `__new__`.
         return kind.__new__(kind, *args)
 
 
@@ -59,5 +59,5 @@ def _with_own_reduce(make: Any, args: tuple[Any, ...], state: Any) -> Any:
 def _set_fields(error: BaseException, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
     vars(error).update(state[0])
     for name, value in state[1].items():
-        with contextlib.suppress(AttributeError):  # a read-only field has been set by `__new__`
+        with contextlib.suppress(AttributeError):  # A read-only field has been set by `__new__`.
             object.__setattr__(error, name, value)

@@ -100,7 +100,7 @@ class VariableFollower:
                     self._originals.setdefault(path, before)
                 setattr(owner, str(path[-1]), value)
             if path[-4:-2] == ("register", "__closure__") and is_singledispatch(dispatcher := _owner(path[:-3])):
-                vars(dispatcher)["_clear_cache"]()  # it remembers what the earlier registry gave
+                vars(dispatcher)["_clear_cache"]()  # The dispatcher remembers what the earlier registry gave.
 
     def _forget_holders_of(self, changed: object) -> None:
         for path in [path for path, parts in self._parts.items() if id(changed) in parts]:
@@ -109,7 +109,7 @@ class VariableFollower:
 
     def _describes_machine(self, paths: list[Path], own: object) -> bool:
         if own is _UNSET or _holds_settings(own):
-            return False  # such a value holds settings of the work too
+            return False  # Such a value holds settings of the work too.
         loaders = (getattr(getattr(each, "__spec__", None), "loader", None) for each in list(sys.modules.values()))
         texts = tuple(each.text for each in loaders if isinstance(each, SnapshotLoader))
         found = machine_variables(texts, self._own_environment)
@@ -154,7 +154,7 @@ def machine_variables(sources: tuple[bytes, ...], environment: frozenset[str]) -
     """
     found: set[str] = set()
     for text in sources:
-        with contextlib.suppress(SyntaxError):  # the file was edited after it was imported
+        with contextlib.suppress(SyntaxError):  # The file was edited after it was imported.
             _add_machine_variables(ast.parse(text).body, _MACHINE_WORDS | environment, found)
     return frozenset(found)
 
@@ -200,7 +200,7 @@ class _Comparer(VariablePickler):
     def persistent_id(self, value: Any) -> object:
         kind = type(value)
         if kind is str:
-            return ascii(value).encode()  # pickle tells equal texts apart by whether they are one object
+            return ascii(value).encode()  # Pickle tells equal texts apart by whether they are one object.
         if not isinstance(value, _SHARED_BY_CHANCE) and _holds_settings(value):
             self._parts.add(id(value))
         if kind is CodeType:
@@ -239,7 +239,7 @@ def _are_equal(own: object, value: object, parts: set[int]) -> bool:
         return own is value or (
             own is not _UNSET and type(own) is type(value) and _canonical(own, parts) == _canonical(value)
         )
-    except Exception:  # the worker's own value cannot be pickled
+    except Exception:  # The worker's own value cannot be pickled.
         return False
 
 

@@ -10,15 +10,15 @@ from pilot.model.records import Blob
 from .script_settings import ScriptSettings
 from .worker_state import Lineage
 
-Path = tuple[str | int, ...]  # a module's name, and then attributes and positions that lead to a value inside it
-Variable = tuple[list[Path], bytes]  # the places that hold one object, and its pickle
+Path = tuple[str | int, ...]  # A module's name is followed by the attributes and positions that lead to a value.
+Variable = tuple[list[Path], bytes]  # The paths hold one object, and the bytes are its pickle.
 
 
 class Packed(msgspec.Struct, array_like=True):
     """With `settings`, the function is followed in `pickle` by dicts of the script's variables, and then by None."""
 
     python: str
-    path: list[bytes]  # without `settings`: the folders from which the user's modules are imported
+    path: list[bytes]  # Without `settings`, the user's modules are imported from these folders.
     pickle: memoryview
     lineage: Lineage | None = None
     settings: ScriptSettings | None = None

@@ -225,7 +225,7 @@ def definition_name(value: object) -> tuple[str, str] | None:
     """The module and qualified name of a function, a class or an object that wraps a function."""
     try:
         module, name = value.__module__, value.__qualname__  # type: ignore[attr-defined]
-    except Exception:  # a proxy's `__getattr__` may raise anything
+    except Exception:  # A proxy's `__getattr__` may raise anything.
         return None
     return (module, name) if isinstance(module, str) and isinstance(name, str) else None
 

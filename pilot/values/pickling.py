@@ -34,7 +34,7 @@ def dumps(value: object, inputs: Inputs | None = None, released: bool = False) -
     """A self-contained pickle. With `released`, the first release can load it."""
     if type(value) in SCALARS:
         return pickle.dumps(value, 5)
-    from . import picklers  # cloudpickle is slow to import, and a call that returns a number never needs it
+    from . import picklers  # cloudpickle is slow to import, and a call that returns a number never needs it.
 
     with pickling_units(inputs):
         (picklers.ReleasedPickler if released else picklers.ResultPickler)(file := io.BytesIO(), 5).dump(value)

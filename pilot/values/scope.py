@@ -4,15 +4,15 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-Inputs = dict[str, tuple[int, Any]]  # by uid: its position, and a unit or the name of one
+Inputs = dict[str, tuple[int, Any]]  # Each uid maps to a position, and to a unit or the name of one.
 
 
 class _Scope(threading.local):
     active = False  # Pilot is pickling, so a unit may travel as a handle
-    inputs: Inputs | None = None  # while arguments are pickled: the units among them
-    result_of: Callable[[str, int], Any] | None = None  # while arguments are loaded
-    script: dict[str, Any] | None = None  # while a call is loaded: the globals of the script's functions
-    class_fills: list[Callable[[], object]] | None = None  # while a worker loads a call: what sets its classes again
+    inputs: Inputs | None = None  # This collects the units among the arguments being pickled.
+    result_of: Callable[[str, int], Any] | None = None  # This is set while arguments are loaded.
+    script: dict[str, Any] | None = None  # The script's functions get these globals when a call is loaded.
+    class_fills: list[Callable[[], object]] | None = None  # These set the classes of the call being loaded again.
 
 
 scope = _Scope()

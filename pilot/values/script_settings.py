@@ -11,22 +11,22 @@ import msgspec
 
 from .own_modules import is_installed
 
-_Filter = tuple[str, str, str, str, int]  # action, message, category, module, line
+_Filter = tuple[str, str, str, str, int]  # The parts are the action, message, category, module and line.
 
 
 class ScriptSettings(msgspec.Struct, frozen=True, omit_defaults=True):
     """Part of the stored format: a new field has a default."""
 
     argv: list[bytes]
-    path_before: list[bytes]  # the user's folders that come before the standard library in `sys.path`
+    path_before: list[bytes]  # These folders of the user's come before the standard library in `sys.path`.
     path_after: list[bytes]
     recursion_limit: int
     warning_filters: list[_Filter]
-    log_levels: dict[str, int] = {}  # by logger; the root's name is empty
-    log_formats: dict[str, str] = {}  # of the loggers that have a handler
-    decimal: tuple[int, str] | None = None  # precision and rounding
-    float_errors: dict[str, str] = {}  # `numpy.geterr()`, unless it is NumPy's default
-    private: bytes | None = None  # a file with the script's environment, which never enters the store
+    log_levels: dict[str, int] = {}  # The keys are loggers' names, and the root's is empty.
+    log_formats: dict[str, str] = {}  # Only the loggers that have a handler are here.
+    decimal: tuple[int, str] | None = None  # The parts are the precision and the rounding.
+    float_errors: dict[str, str] = {}  # This is `numpy.geterr()`, or empty for NumPy's default.
+    private: bytes | None = None  # This file has the script's environment, which never enters the store.
 
 
 _NUMPY_DEFAULT = {"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn"}
@@ -150,7 +150,7 @@ class SettingsFollower:
         if (new.path_before, new.path_after) != (old.path_before, old.path_after):
             sys.path[:] = *map(os.fsdecode, new.path_before), *self._path, *map(os.fsdecode, new.path_after)
         if new.recursion_limit != old.recursion_limit:
-            sys.setrecursionlimit(max(new.recursion_limit, 100))  # the worker itself needs some frames
+            sys.setrecursionlimit(max(new.recursion_limit, 100))  # The worker itself needs some frames.
 
     def after_imports(self, new: ScriptSettings, imported: bool) -> None:
         """Take on the other settings. As in the script, they overrule what a module has set while it was imported."""
@@ -170,7 +170,7 @@ class SettingsFollower:
             __import__("numpy").seterr(**(new.float_errors or _NUMPY_DEFAULT))
 
     def _follow_logging(self, old: ScriptSettings, new: ScriptSettings) -> None:
-        import logging  # most workers never need it, and start sooner without it
+        import logging  # Most workers never need it, and start sooner without it.
 
         for name in old.log_levels.keys() | new.log_levels.keys():
             logging.getLogger(name).setLevel(new.log_levels.get(name, logging.NOTSET))

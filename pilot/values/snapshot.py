@@ -22,7 +22,7 @@ class Snapshot(msgspec.Struct, frozen=True, array_like=True):
     """Part of the stored format: a new field goes last and has a default."""
 
     modules: dict[str, Source]
-    namespaces: dict[str, list[bytes]]  # packages without an `__init__.py`, and their folders
+    namespaces: dict[str, list[bytes]]  # These are the folders of packages without an `__init__.py`.
 
 
 read_snapshot = msgspec.msgpack.Decoder(Snapshot).decode

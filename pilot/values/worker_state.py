@@ -18,9 +18,9 @@ class Lineage(Struct, frozen=True, array_like=True):
     # A worker serves one script, or it would run that script's calls with another's version of a module.
     script: str
     manager: str = ""
-    nesting: int = 0  # how many units lie between the script and the caller
+    nesting: int = 0  # This many units lie between the script and the caller.
     nesting_limit: int = 32
-    optimize: int = 0  # the script's `-O` level
+    optimize: int = 0  # This is the script's `-O` level.
 
 
 lineage = Lineage(os.urandom(8).hex(), optimize=sys.flags.optimize)

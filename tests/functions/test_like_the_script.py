@@ -363,7 +363,7 @@ def test_a_module_that_only_the_call_imports_sees_the_scripts_values(run):
 
 def test_sentinels_and_open_files_stay_themselves(run):
     source = """
-        import lib
+        import warnings, lib
         SKIP = object()
         start()
         lib.STATE = lib.MISSING
@@ -371,9 +371,13 @@ def test_sentinels_and_open_files_stay_themselves(run):
         same(lambda value: value is SKIP, SKIP)
         same(lambda: (SKIP, lib.MISSING))
         same(lambda: lib.FILE.name)
+        lib.OTHER = open(__file__)
+        with warnings.catch_warnings(record=True) as told:
+            submit(lambda: (lib.FILE.name, lib.OTHER))
+        assert [str(each.message).split(" (")[0] for each in told] == ["lib.OTHER cannot be pickled"]
     """
     lib = """
-        STATE = None
+        STATE = OTHER = None
         MISSING = object()
         FILE = open(__file__)
         def is_missing(given, default=MISSING): return given is MISSING, default is MISSING, STATE is MISSING

@@ -45,8 +45,8 @@ MOST_VARIABLE_BYTES = 16 << 20
 _BY_COMPUTED_NAME = {("", name) for name in ("getattr", "vars", "globals", "eval", "exec", "__dict__", "getmembers")}
 BY_COMPUTED_IMPORT = {("", name) for name in ("import_module", "__import__", "resolve_name")}
 _UNCHANGING = (ModuleType, re.Pattern, pathlib.PurePath, enum.Enum, logging.Logger, range, CodeType)
-_MOST_SEARCHED = 2000  # objects inside one that is not sent
-_CLOCK_SKEW = 60.0  # between this host and a file server
+_MOST_SEARCHED = 2000  # This many objects are searched inside one that is not sent.
+_CLOCK_SKEW = 60.0  # A file server's clock may differ from this host's by this many seconds.
 
 
 class _TooLarge(Exception):
@@ -86,15 +86,15 @@ class ModuleState:
     def __init__(self, references: References) -> None:
         self.references = set(references)
         self.classes: list[type] = []
-        self.left_behind: set[str] = set()  # modules with a variable that cannot be sent, other than a lock
-        self._variables: dict[int, Variable] = {}  # by the id of the value
+        self.left_behind: set[str] = set()  # These modules have a variable, other than a lock, that cannot be sent.
+        self._variables: dict[int, Variable] = {}  # The keys are the values' ids.
         self._mutable: list[tuple[object, bytes, Secrets]] = []
         self._secrets: Secrets | None = None
         self._unloaded: set[str] = set()
         self._mappings: dict[int, tuple[Any, list[object]]] = {}  # By owner: a live view of its values, and a copy.
         self._attributes: list[tuple[object, str, object]] = []
         self._visited: dict[int, object] = {}
-        self.reached: References = set()  # the variables that were looked for
+        self.reached: References = set()  # These variables were looked for.
         while pending := sorted(self._wanted() - self.reached):
             self.reached.update(pending)
             for module, name in pending:
@@ -178,13 +178,13 @@ class ModuleState:
                     if definition_name(function := getattr(member, part, None)) == inner_name:
                         self._visit((*inner, part), function, inner_name)
             elif isinstance(member, FunctionType) and member.__code__.co_filename == "<string>":
-                continue  # a dataclass has generated it
+                continue  # A dataclass has generated it.
             elif isinstance(member, FunctionType | classmethod | staticmethod) or definition_name(member) == inner_name:
                 self._visit(inner, member, inner_name)
             elif hasattr(member, "__get__") and not key.startswith("__"):
                 self._refer_to_code_in(member)
             elif type(kind) in (type, ABCMeta) and not key.startswith(("__", "_abc_")):
-                self._add(inner, member)  # another metaclass, such as Enum's, looks after its members itself
+                self._add(inner, member)  # Another metaclass, such as Enum's, looks after its members itself.
 
     def _visit_function(self, path: Path, function: FunctionType, name: tuple[str, str]) -> None:
         self._refer_to_globals_of(function)
@@ -194,7 +194,7 @@ class ModuleState:
             if value is not None and (part != "__code__" or _may_be_edited(function.__code__.co_filename)):
                 self._add((*path, part), value)
         for position, cell in enumerate(function.__closure__ or ()):
-            with contextlib.suppress(ValueError):  # the variable has no value yet
+            with contextlib.suppress(ValueError):  # The variable has no value yet.
                 self._attributes.append((cell, "cell_contents", value := cell.cell_contents))
                 self._visit((*path, "__closure__", position, "cell_contents"), value, name)
         for key, value in list(vars(function).items()):
@@ -290,7 +290,8 @@ def _leave_behind(path: Path, value: object, error: Exception) -> None:
     """A worker keeps what its own import gives. That is right for a lock or an open file, but may not be for data."""
     if too_large := isinstance(error, _TooLarge):
         _left_behind[path] = _mark(value)
-    if too_large or isinstance(value, dict | list) or is_own(type(value).__module__):
+    is_data = too_large or isinstance(value, dict | list) or is_own(type(value).__module__)
+    if is_data or assigned_by_script([([path], b"")]):
         why = f"takes more than {MOST_VARIABLE_BYTES >> 20} MiB" if too_large else f"cannot be pickled ({error})"
         name = ".".join(key for key in path if isinstance(key, str) and key not in ("__closure__", "cell_contents"))
         if name not in _told:

@@ -27,7 +27,7 @@ from .script_function import Bindings, pickle_function
 from .sources import ScriptSources, Stored, may_be_unloaded_own
 
 _MOST_KEPT, _MOST_KEPT_BYTES = 256, 1 << 20
-_KEPT_SECONDS = 0.5  # after which the files and the versions of the Session's processes are looked at again
+_KEPT_SECONDS = 0.5  # After this time the files and the versions of the Session's processes are checked again.
 
 Needed = frozenset[tuple[str, str]]
 
@@ -36,21 +36,21 @@ class PackedFunction(NamedTuple):
     """A function is always a blob: however small it is, a million units should not each hold a copy."""
 
     blob: Blob
-    blobs: dict[Blob, bytes]  # its own, and its snapshot's if it has one
-    covers: References  # what arguments may refer to
+    blobs: dict[Blob, bytes]  # These are the function's blob and its snapshot's, if it has one.
+    covers: References  # Arguments may refer to these.
     state: ModuleState
-    snapshot: bytes | None  # encoded
-    released: bool = False  # it is in the first release's form, and so must the arguments be
+    snapshot: bytes | None  # The snapshot is encoded.
+    released: bool = False  # If the function is in the first release's form, the arguments must be too.
 
 
 class _Reached(NamedTuple):
     state: ModuleState
-    imports: list[str]  # modules that the call may import when it runs
-    any_import: bool  # it computes such names
+    imports: list[str]  # The call may import these modules when it runs.
+    any_import: bool  # The call computes modules' names.
 
 
 class _Kept(NamedTuple):
-    function: Any  # so that its id is not given to another
+    function: Any  # Holding the function keeps its id from passing to another.
     until: float
     lineage: worker_state.Lineage
     settings: SettingsWatch
@@ -69,7 +69,7 @@ class _Packer:
         self.sources = ScriptSources()
         self._snapshot: Stored | None = None
         self._snapshot_basis: tuple[float, int, list[str]] = 0.0, 0, []
-        self._settings: dict[str, tuple[float, SettingsWatch, ScriptSettings | None]] = {}  # by manager
+        self._settings: dict[str, tuple[float, SettingsWatch, ScriptSettings | None]] = {}  # The keys are managers.
 
     def renew_lock(self) -> None:
         """Another thread may have held the lock at a fork."""
@@ -102,7 +102,7 @@ class _Packer:
             except Exception as error:
                 raise pickle.PicklingError(str(error)) from error
             reached, snapshot = found[-1], self._current_snapshot(found[-1])
-            if worker_state.ticket_path is None:  # a worker serves one snapshot
+            if worker_state.ticket_path is None:  # A worker serves one snapshot.
                 lineage = replace(lineage, script=f"{lineage.script}.{snapshot[0].key if snapshot else ''}")
             if settings is None:
                 blob = content_blob(data := pickling.pack(sent, lineage))
@@ -133,7 +133,7 @@ class _Packer:
             state = ModuleState(references)
             imports = sorted(module for module, name in state.references if not name and may_be_unloaded_own(module))
             reached = self._reached[key] = _Reached(state, imports, bool(state.references & BY_COMPUTED_IMPORT))
-            self._snapshot_basis = 0.0, 0, []  # a module may have been reloaded
+            self._snapshot_basis = 0.0, 0, []  # A module may have been reloaded.
         found.append(reached)
         return reached
 

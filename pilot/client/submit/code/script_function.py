@@ -37,7 +37,7 @@ def pickle_function(function: object, references: References, state_of: Callable
 
 def script_names(references: References, script: dict[str, Any]) -> set[str]:
     names = {name.partition(".")[0] for module, name in references if module == SCRIPT}
-    if "" in names:  # a function of the script may take any variable by a computed name
+    if "" in names:  # A function of the script may take any variable by a computed name.
         names.update(name for name, value in list(script.items()) if not name.startswith("_") and _can_travel(value))
     if ("", "__subclasses__") in references:
         kinds = [kind for name in names if isinstance(kind := script.get(name), type)]
@@ -60,7 +60,7 @@ class Bindings:
     def __init__(self, function: Any, script_names: list[str]) -> None:
         self._items: list[tuple[dict[str, Any], str, Any]] = []
         self._attributes: list[tuple[Any, str, Any]] = []
-        self._dicts: list[dict[str, Any]] = []  # of functions, which must stay empty
+        self._dicts: list[dict[str, Any]] = []  # These are functions' attributes, which must stay empty.
         self._seen: set[int] = set()
         self.complete = self._cover(function) and self._cover_items([(members(SCRIPT), each) for each in script_names])
 
@@ -73,7 +73,7 @@ class Bindings:
             for owner, name, value in self._attributes:
                 if getattr(owner, name) is not value:
                     return False
-        except ValueError:  # a closure's variable has been deleted
+        except ValueError:  # A closure's variable has been deleted.
             return False
         return not any(self._dicts)
 
@@ -97,7 +97,7 @@ class Bindings:
         attributes = [(value, "__defaults__"), *((cell, "cell_contents") for cell in value.__closure__ or ())]
         try:
             owned = [(owner, name, getattr(owner, name)) for owner, name in attributes]
-        except ValueError:  # a closure's variable has no value yet
+        except ValueError:  # A closure's variable has no value yet.
             return False
         self._attributes += [*owned, *((value, name, getattr(value, name)) for name in ("__code__", "__kwdefaults__"))]
         return self._cover_items(items) and all(self._cover(each[2]) for each in owned)

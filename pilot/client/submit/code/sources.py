@@ -39,7 +39,7 @@ def _stamp(path: str) -> _Stamp:
     except OSError:
         return None
     if 0 <= (now := time.time_ns()) - found.st_ctime_ns < _CLOCK_TICK_NS:
-        return (now,)  # a second edit within this tick would leave the same times, so this stamp matches no other
+        return (now,)  # A second edit within this tick would leave the same times, so this stamp matches no other.
     return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
 
 
@@ -63,7 +63,7 @@ class _Collector:
     def __init__(self, find: Callable[[str], ModuleSpec | None]) -> None:
         self._find, self._size = find, 0
         self.snapshot = Snapshot({}, {})
-        self.stamps: dict[str, _Stamp] = {}  # of the files and folders that were read now
+        self.stamps: dict[str, _Stamp] = {}  # These files and folders were read.
 
     def add_source(self, name: str, source: Source | None) -> None:
         if source is not None and name not in self.snapshot.modules:
@@ -103,7 +103,8 @@ class _Collector:
                 scanned.add(name)
                 folder, file = os.path.split(os.fsdecode(modules[name].path))
                 imported.update(_imports_in(modules[name].text, name if file == _PACKAGE_FILE else _parent(name)))
-                if file == _PACKAGE_FILE and (real := os.path.realpath(folder)) not in folders:  # links may form a loop
+                # Links may form a loop.
+                if file == _PACKAGE_FILE and (real := os.path.realpath(folder)) not in folders:
                     folders.add(real)
                     self.add_folder(name, folder, regular=True)
         if not modules:
