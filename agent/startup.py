@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from pilot.launchers.base import AgentTicket
-from pilot.model.errors import DatabaseError, PilotException
+from pilot.model.errors import DatabaseError, PilotException, StoreLost
 from pilot.store import connect
 from pilot.store.session_store import SessionStore
 from pilot.system import linux
@@ -64,7 +64,9 @@ def _reach_store(ticket: AgentTicket) -> SessionStore:
     deadline = time.monotonic() + LEASE
     while True:
         try:
-            return SessionStore(connect(ticket.address), ticket.session)
+            return SessionStore(connect(ticket.address, create=False), ticket.session)
+        except StoreLost:
+            raise
         except DatabaseError:
             if time.monotonic() > deadline:
                 raise
