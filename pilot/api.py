@@ -60,6 +60,7 @@ from .model.states import (
     SCHED_ROUND_ROBIN,
     State,
 )
+from .values.paths import Input, Output
 
 __all__ = [
     "ACTIVE",
@@ -104,6 +105,8 @@ __all__ = [
     "Failure",
     "Hold",
     "IncorrectState",
+    "Input",
+    "Output",
     "Overview",
     "PilotException",
     "PilotFields",

@@ -297,7 +297,8 @@ class AgentCore:
     # Lending
 
     def _on_cores_lent(self, event: e.CoresLent) -> None:
-        execution = event.execution
+        if (execution := event.execution).phase is Phase.ENDED:  # Its staging was overdue.
+            return
         execution.booking = self._slots.rebook(execution.booking, 0) or execution.booking
         self._report(m.Lending(*execution.key, True))
 

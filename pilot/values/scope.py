@@ -13,6 +13,7 @@ class _Scope(threading.local):
     result_of: Callable[[str, int], Any] | None = None  # This is set while arguments are loaded.
     script: dict[str, Any] | None = None  # The script's functions get these globals when a call is loaded.
     class_fills: list[Callable[[], object]] | None = None  # These set the classes of the call being loaded again.
+    paths: list[Any] | None = None  # This collects the Input and Output paths among the arguments being pickled.
 
 
 scope = _Scope()

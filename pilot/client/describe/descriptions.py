@@ -84,7 +84,7 @@ class ComputeUnitDescription(Description):
 
     executable: Attribute[f.NonEmptyText | None, h.Path] = None
     """The program to run. It is started without a shell."""
-    arguments: Attribute[f.Texts, h.Texts] = Field(default_factory=list)
+    arguments: Attribute[f.Arguments, h.Texts] = Field(default_factory=list)
     """Arguments for the `executable` or `kernel`. They arrive unchanged, and numbers and paths become text."""
     environment: Attribute[f.Environment, Mapping[str, h.Text]] = Field(default_factory=dict)
     """Variables to add to the environment that the pilot was started in."""
@@ -190,6 +190,16 @@ class ComputeUnitDescription(Description):
     """After a try that ran out of memory, the next has `memory` and `memory_limit` times this. Default: 1.
 
     They grow up to what a pilot has. The further tries are those that `retries` allows.
+    """
+    inputs: Attribute[f.Paths, h.Paths] = Field(default_factory=list)
+    """Files or folders that it reads where they are. It waits for the earlier units that have them as `outputs`.
+
+    Their contents count for `cache`. An `Input` among its arguments is added to them.
+    """
+    outputs: Attribute[f.Paths, h.Paths] = Field(default_factory=list)
+    """Files or folders that it writes where they are. It fails unless it writes each of them.
+
+    With `cache`, it runs again unless they are as it left them. An `Output` among its arguments is added to them.
     """
 
     if TYPE_CHECKING:

@@ -12,6 +12,8 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
 
+from pilot.values.paths import DeclaredPath
+
 from .directives import parse_directives
 from .quantities import as_float, parse_duration, parse_size
 
@@ -41,6 +43,17 @@ def _non_empty_text(value: object) -> str:
     if not (text := _text(value)).strip():
         raise ValueError("it is empty")
     return text
+
+
+def _argument(value: object) -> str | DeclaredPath:
+    text = _text(value)
+    return value if isinstance(value, DeclaredPath) else text
+
+
+def _path(value: object) -> str:
+    if not isinstance(value, str | bytes | os.PathLike):
+        raise ValueError(f"expected a path, not a {type(value).__name__}")
+    return _non_empty_text(value)
 
 
 def _label(value: object) -> str:
@@ -170,6 +183,8 @@ NonEmptyText = Annotated[str, PlainValidator(_non_empty_text)]
 Label = Annotated[str, PlainValidator(_label)]
 Uid = Annotated[str, PlainValidator(_uid)]
 Texts = Annotated[list[str], PlainValidator(lambda value: [_text(each) for each in _items(value)])]
+Arguments = Annotated[list[str], PlainValidator(lambda value: [_argument(each) for each in _items(value)])]
+Paths = Annotated[list[str], PlainValidator(lambda value: [_path(each) for each in _items(value)])]
 Labels = Annotated[list[str], PlainValidator(lambda value: [_label(each) for each in _items(value)])]
 Uids = Annotated[list[str], PlainValidator(_uids)]
 Environment = Annotated[dict[str, str], PlainValidator(_environment)]

@@ -23,6 +23,7 @@ Duration: TypeAlias = float | str | timedelta
 Size: TypeAlias = float | str
 """Bytes, or text such as "512M" or "4G"."""
 Path: TypeAlias = str | bytes | os.PathLike[str]
+Paths: TypeAlias = Path | Iterable[Path]
 Text: TypeAlias = Path | SupportsFloat
 """Text, or a path or number that becomes text."""
 Texts: TypeAlias = Text | Iterable[Text]
@@ -114,6 +115,8 @@ class UnitOptions(TypedDict, total=False):
     keep_result: bool | None
     grace: Duration | None
     memory_growth: float | None
+    inputs: Paths | None
+    outputs: Paths | None
 
 
 class UnitFields(UnitOptions, total=False):

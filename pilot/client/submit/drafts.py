@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from msgspec.msgpack import decode, encode
@@ -14,6 +14,9 @@ from pilot.model.records import Blob, Edge, Need, Profile, Unit
 from pilot.model.states import Action
 from pilot.model.work import Settings, Work, encode_settings
 from pilot.store.blobs import inline_or_blob
+from pilot.values.paths import DeclaredPath
+
+from .declared import declared_files, with_absolute_paths
 
 MOST_SETTINGS_BYTES = 4 << 20  # more than Linux passes to a program
 MOST_PARENTS_BYTES = 12 << 20  # a unit's record is one MongoDB document, of 16 MiB at most
@@ -27,6 +30,7 @@ DEPENDENCIES = {
 _KINDS = ("executable", "command", "function", "kernel")
 _PROFILE, _SETTINGS = frozenset(Profile.__struct_fields__), frozenset(Settings.__struct_fields__)
 _STAGING = ("input_staging", "output_staging")
+_DECLARED = ("inputs", "outputs")
 _ONLY_WITH = {
     "arguments": ("executable", "kernel"),
     "args": ("function",),
@@ -41,10 +45,14 @@ _ONLY_WITH = {
 class Template:
     """Checked description fields, encoded once for any number of units."""
 
-    def __init__(self, chosen: dict[str, Any], folder: str | None = None) -> None:
+    def __init__(self, chosen: dict[str, Any], folder: str | None = None, paths: Sequence[DeclaredPath] = ()) -> None:
+        """`paths` are those among the arguments of a call."""
         _check_together(chosen)
-        self.chosen = chosen
         self.folder = folder or os.getcwd()
+        given, chosen = chosen, with_absolute_paths(chosen, self.folder, paths)
+        self.declared: dict[str, list[str]] = {name: chosen[name] for name in _DECLARED if name in chosen}
+        # The paths stay as they were given, so that these fields can make a template for another call or folder.
+        self.chosen = given if chosen is given else given | {name: chosen[name] for name in chosen.keys() - _DECLARED}
         needs = {name: value for name, value in chosen.items() if name in _PROFILE}
         settings = {name: value for name, value in chosen.items() if name in _SETTINGS}
         parents = [(uid, need) for name, need in DEPENDENCIES.items() for uid in chosen.get(name, ())]
@@ -56,6 +64,8 @@ class Template:
             needs["requires"] = (*needs.get("requires", ()), Feature.GRACE.value)
         if needs.get("memory_growth", 1) > 1:
             needs["requires"] = (*needs.get("requires", ()), Feature.MEMORY_GROWTH.value)
+        if self.declared:
+            needs["requires"] = (*needs.get("requires", ()), Feature.FILES.value)
         if chosen.get("estimate"):
             needs["estimated"] = True
         for name, flag in zip(_STAGING, ("stages_in", "stages_out"), strict=True):
@@ -94,6 +104,7 @@ class Template:
             priority=chosen.get("priority", 0),
             estimate=chosen.get("estimate"),
             metadata=self.metadata,
+            files=declared_files(self.declared) if self.declared else None,
         )
 
 
@@ -106,8 +117,9 @@ def chosen_fields(unit: Unit, work: Work) -> dict[str, Any]:
     for name in _STAGING:
         if name in chosen:
             chosen[name] = [_given(each) for each in chosen[name]]
+    by_paths = set(unit.files.added if unit.files is not None else ())
     for name, wanted in DEPENDENCIES.items():
-        if uids := [uid for uid, need in unit.parents if need is wanted]:
+        if uids := [uid for uid, need in unit.parents if need is wanted and (uid, need) not in by_paths]:
             chosen[name] = uids
     own = {"name": unit.name, "priority": unit.priority or None, "estimate": unit.estimate}
     chosen |= {name: value for name, value in own.items() if value is not None}

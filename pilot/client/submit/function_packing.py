@@ -1,14 +1,17 @@
 """Checks and packs the function and the arguments of a call."""
 
+import contextlib
+import functools
 import inspect
 import io
 import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from pilot.client.connection.connection import Connected, Connection, connection_of
 from pilot.model.errors import BadParameter
 from pilot.values import pickling
+from pilot.values.paths import DeclaredPath, collecting_paths
 from pilot.values.picklers import CallPickler, References
 from pilot.values.scope import Inputs
 
@@ -52,22 +55,32 @@ def packed_function(
         ) from error.__cause__
 
 
+def bound_paths(function: object) -> Sequence[DeclaredPath]:
+    """The declared paths among the arguments that a partial holds."""
+    if not isinstance(function, functools.partial):
+        return ()
+    with collecting_paths() as paths, contextlib.suppress(Exception):  # Packing the function reports that.
+        pickling.dumps((function.args, function.keywords))
+    return paths
+
+
 def pickled_arguments(
     function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any], session: str, released: bool = False
-) -> tuple[bytes, list[str], References | None]:
-    """The pickled arguments of a call in `session`, the uids of the units among them, and what else they refer to."""
+) -> tuple[bytes, list[str], References | None, Sequence[DeclaredPath]]:
+    """The pickled arguments of a call in `session`, and what they hold: units' uids, other references, and paths."""
     if not kwargs and pickling.SCALARS.issuperset(map(type, args)):
-        return pickle.dumps((args, {}), 5) if args else b"", [], None
+        return pickle.dumps((args, {}), 5) if args else b"", [], None, ()
     inputs: Inputs = {}
     try:
-        if released:
-            data, references = pickling.dumps((args, kwargs), inputs, released), None
-        else:
-            pickler = CallPickler(file := io.BytesIO(), 5)
-            with pickling.pickling_units(inputs):
-                pickler.dump((args, kwargs))
-            # A parent's result may hold objects of the user's classes, whose methods need their variables.
-            data, references = file.getvalue(), pickler.references | (packer.classes_sent() if inputs else set())
+        with collecting_paths() as paths:
+            if released:
+                data, references = pickling.dumps((args, kwargs), inputs, released), None
+            else:
+                pickler = CallPickler(file := io.BytesIO(), 5)
+                with pickling.pickling_units(inputs):
+                    pickler.dump((args, kwargs))
+                # A parent's result may hold objects of the user's classes, whose methods need their variables.
+                data, references = file.getvalue(), pickler.references | (packer.classes_sent() if inputs else set())
     except Exception as error:
         raise BadCall(
             f"The arguments of {name_of(function)} cannot be sent to a worker: {error}. "
@@ -76,4 +89,4 @@ def pickled_arguments(
     for uid, (_, unit) in inputs.items():
         if isinstance(unit, Connected) and (other := connection_of(unit).store.uid) != session:
             raise BadParameter(f"The argument {uid} is a unit of another Session, {other!r}. Pass its result().")
-    return data, list(inputs), references
+    return data, list(inputs), references, paths

@@ -1,7 +1,7 @@
 """Prepares a manager's new and retried units."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -17,6 +17,7 @@ from pilot.model.records import Need, Unit, Value, profile_of
 from pilot.model.states import FINAL
 from pilot.model.work import Work, decode_work, settings_of
 from pilot.values.packed import read_packed
+from pilot.values.paths import DeclaredPath
 
 from .argument_text import argument_text
 from .cache.keys import CacheKeys, unique
@@ -24,7 +25,7 @@ from .cache.lookup import attach_outcomes
 from .code.mending import with_present_code
 from .code.packer import PackedFunction
 from .drafts import Template, chosen_fields
-from .function_packing import packed_function, pickled_arguments
+from .function_packing import bound_paths, packed_function, pickled_arguments
 from .retries import dropped_inputs
 
 _FIRST_PART, _LARGEST_PART = 5000, 20_000  # A small first part starts soon. Large ones keep many agents busy.
@@ -35,7 +36,7 @@ _FIXED = (*_OF_THE_CALL, "cache")
 class Drafter:
     """Drafts units of one template, and of a function as it is at this moment."""
 
-    __slots__ = ("_connection", "_function", "_keys", "_manager", "_needed", "_packed", "_template")
+    __slots__ = ("_connection", "_function", "_keys", "_manager", "_needed", "_packed", "_paths", "_template")
 
     def __init__(
         self, connection: Connection, manager: str, template: Template, function: Callable[..., Any] | None
@@ -43,6 +44,7 @@ class Drafter:
         self._connection, self._manager, self._template, self._function = connection, manager, template, function
         self._packed: PackedFunction | None = None
         self._needed: frozenset[tuple[str, str]] = frozenset()
+        self._paths = bound_paths(function)
         self._keys = CacheKeys(connection, manager, template, function) if template.chosen.get("cache") else None
 
     def parts(self, calls: Iterable[tuple[Any, ...]], kwargs: Mapping[str, Any]) -> Iterator[Drafts]:
@@ -62,10 +64,13 @@ class Drafter:
         connection, template, keys, key = self._connection, self._template, self._keys, None
         work, inputs = Work(template.settings), list[str]()
         if self._function is not None:
-            work, inputs = self._call(self._function, drafts, args, kwargs)
+            work, inputs, paths = self._call(self._function, drafts, args, kwargs)
+            if paths or self._paths:
+                template = Template(template.chosen, template.folder, [*self._paths, *paths])
+                work = replace(work, settings=template.settings)
         if keys is not None:
-            key = keys.key(args, kwargs, inputs, self._packed)
-            uid = uid or keys.uid(key)
+            key, files = keys.with_files(keys.key(args, kwargs, inputs, self._packed), template, inputs)
+            uid = uid or keys.uid(key, files)
             drafts.before_sending = attach_outcomes
         if uid is not None:
             drafts.derived.append(uid)
@@ -73,12 +78,16 @@ class Drafter:
         if self._packed is not None and len(self._packed.blobs) > 1:
             unit.profile = _with_snapshot(unit.profile)
         unit.cache_key, unit.arguments = key, argument_text(args, kwargs) if work.call else None
+        if keys is not None:
+            unit.files = files
         if keys is not None and keys.may_run_other_code and not self._is_met(unit, drafts):
             unit.cache_key, unit.joins = unique(), None
         drafts.units.append(unit)
 
     def _is_met(self, unit: Unit, drafts: Drafts) -> bool:
         """Whether an earlier outcome or an earlier run's unfinished unit stands in for a unit, so it will not run."""
+        if unit.files is not None and unit.files.traced:  # Only its agent may know.
+            return False
         attach_outcomes(self._connection.store, alone := Drafts([unit], drafts.blobs))
         drafts.refresh += alone.refresh
         earlier = self._connection.lookup(unit.uid)
@@ -86,16 +95,16 @@ class Drafter:
 
     def _call(
         self, function: Callable[..., Any], drafts: Drafts, args: tuple[Any, ...], kwargs: Mapping[str, Any]
-    ) -> tuple[Work, list[str]]:
+    ) -> tuple[Work, list[str], Sequence[DeclaredPath]]:
         session, packed = self._connection.store.uid, self._packed
-        call, inputs, references = pickled_arguments(function, args, kwargs, session)
+        call, inputs, references, paths = pickled_arguments(function, args, kwargs, session)
         if packed is None or (references and not references <= packed.covers and not packed.released):
             self._needed = self._needed.union(references) if references else self._needed
             packed = self._packed = packed_function(function, self._connection, self._manager, self._needed)
         if packed.released:
-            call, inputs, _ = pickled_arguments(function, args, kwargs, session, released=True)
+            call, inputs, _, _ = pickled_arguments(function, args, kwargs, session, released=True)
         drafts.blobs.update(packed.blobs)
-        return Work(self._template.settings, packed.blob, call), inputs
+        return Work(self._template.settings, packed.blob, call), inputs, paths
 
 
 @lru_cache(maxsize=1024)
@@ -115,8 +124,8 @@ def draft_new(
         try:
             chosen = kind.checked(description)
             shared = chosen | dict.fromkeys(chosen.keys() & _OF_THE_CALL)
-            # Equal metadata may still differ in JSON, as 1 and True do.
-            if template is None or shared != earlier or "metadata" in shared:
+            # Equal metadata may still differ in JSON, as 1 and True do. An Input equals an Output.
+            if template is None or shared != earlier or "metadata" in shared or template.declared:
                 template, earlier = Template(chosen), shared
             drafter = Drafter(connection, manager, template, chosen.get("function"))
             drafter.add(drafts, chosen.get("args", ()), chosen.get("kwargs", {}))
@@ -161,7 +170,8 @@ def draft_retries(connection: Connection, units: list[Unit], changes: Mapping[st
             # The key of edited code cannot be worked out without loading it, and the old key must not name its outcome.
             same = work.function == stored and stored not in from_disk
             key = record.cache_key if same or isinstance(template.chosen["cache"], str) else unique()
-            unit.cache_key = renewed[record.uid] = keys.renew(key, inputs)
+            key, unit.files = keys.with_files(keys.renew(key, inputs), template, inputs)
+            unit.cache_key = renewed[record.uid] = key
         elif not replaced and work.function == stored and stored not in from_disk:
             del renewed[record.uid]
     return drafts

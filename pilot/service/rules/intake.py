@@ -123,6 +123,7 @@ class Intake:
         if not all(each is None or each is earlier or reuse.is_settled(each, files) for each in deliverers):
             # Another unit replaces the staged outputs that the client has seen.
             unit.outcome, unit.cached, unit.sandbox, files = None, False, None, replace(files, candidates=())
+            unit.joins = None
         if any(each is not original for each in deliverers):
             original = None
         unit.files = files

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from pilot.model.reasons import DependencyStatus, dependency_status
 from pilot.model.records import Candidate, Files, Need, Outcome, Unit
-from pilot.model.states import FINAL
+from pilot.model.states import FINAL, State
 
 _WITHDRAWN = "!"
 
@@ -29,9 +29,11 @@ def parents_digest(parents: Iterable[Unit]) -> bytes:
     parts = set()
     for parent in parents:
         if parent.files is not None and parent.files.traced:
-            trace = parent.outcome and parent.outcome.trace
-            contents = trace.inputs + trace.outputs + trace.parents if trace else parent.uid.encode()
-            parts.add(f"{parent.cache_key} ".encode() + contents)
+            trace = parent.outcome.trace if parent.outcome else None
+            if trace is not None:
+                parts.add(f"{parent.cache_key} ".encode() + trace.inputs + trace.outputs + trace.parents)
+            elif parent.state is not State.DONE:
+                parts.add(f"{parent.uid} {parent.attempt}".encode())
     return hashlib.blake2b(b"".join(sorted(parts)), digest_size=20).digest() if parts else b""
 
 

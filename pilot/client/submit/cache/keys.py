@@ -8,20 +8,25 @@ import itertools
 import os
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from msgspec.msgpack import encode
+from msgspec.structs import replace
 
 from pilot.client.connection.connection import Connection
 from pilot.client.describe.directives import UnitFile
 from pilot.client.submit.code.packer import PackedFunction
+from pilot.client.submit.declared import declared_files, index_names
 from pilot.client.submit.drafts import Template
 from pilot.client.submit.function_packing import body_of, name_of
-from pilot.model.states import UNFINISHED, Action
-from pilot.staging.digests import path_digest
-from pilot.staging.local import SHARED_AREA, Item, locate
+from pilot.model.records import Files, Pilot
+from pilot.model.states import UNFINISHED, Action, State
+from pilot.model.work import settings_of
+from pilot.staging.digests import ABSENT, path_digest
+from pilot.staging.local import SHARED_AREA, Item, locate, output_item
+from pilot.staging.traces import program_files, stream_files
 
 from .call_digest import CallDigest
 from .fingerprint import fingerprint
@@ -43,6 +48,7 @@ class _Run:
         kept = list(records.units(state=[str(state) for state in UNFINISHED]))
         kept += records.units_named({uid for unit in kept for uid, _ in unit.parents})
         self.kept_keys = {unit.uid: unit.cache_key for unit in kept if unit.cache_key}
+        self.kept_done = {unit.uid for unit in kept if unit.state is State.DONE}
 
 
 _runs: WeakKeyDictionary[Connection, _Run] = WeakKeyDictionary()
@@ -68,15 +74,21 @@ class CacheKeys:
         self._renewed, self._given = renewed or {}, isinstance(chosen["cache"], str)
         self._function = function
         self._call: CallDigest | None = None
+        self._settings = settings_of(template.settings)
+        self._programs: list[tuple[str, bytes]] = []  # the executable and stdin, each with its digest
+        self._sources: dict[int, bytes] = {}  # the digests of staged inputs, by position
+        # The keys have used these units: those that are traced, and those that are parents.
+        self._traced, self._parents = set[str](), {uid for uid, _ in template.parents}
         if self._given:
             code: object = function and name_of(function)
             rest: object = chosen["cache"], chosen.get("executable") or chosen.get("kernel")
         else:
             code = None
+            self._programs = [(path, path_digest(path)) for path in program_files(self._settings)]
             rest = (
                 {name: chosen[name] for name in (*_COUNTED, *_FILES) if name in chosen},
                 self._path(chosen["cwd"]) if "cwd" in chosen else None,
-                [path_digest(path) for path in self._files_read()],
+                [digest for _, digest in self._programs],
                 list(self._inputs()),
                 [(each["source"], each["target"], str(each["action"])) for each in chosen.get("output_staging", ())],
                 {(self._key_of(uid), int(need)) for uid, need in template.parents},
@@ -124,35 +136,68 @@ class CacheKeys:
         parents = [] if self._given else sorted(map(self._key_of, inputs))
         return key[:_HALF] + _half(self._rest + " ".join(parents).encode())
 
-    def uid(self, key: str) -> str:
+    def with_files(self, key: str, template: Template, inputs: Collection[str]) -> tuple[str, Files | None]:
+        """A unit's key with the paths that `template` declares, and what the service needs to know of its files."""
+        settings, declared = self._settings, template.declared
+        if declared:
+            key = key[:_HALF] + _half(f"{key} {declared!a}".encode())
+        self._parents.update(inputs)
+        if not self._given and not self._traced <= self._parents:
+            # The function holds a unit that it does not wait for, so nothing can tell what that unit will have read.
+            key = key[:_HALF] + unique()
+        # The program may be made by an earlier unit, or be another one on the pilot's host.
+        unknown = any(
+            self._has_remote_pilots() if digest != ABSENT else "/" in (settings.executable or "/") or settings.stdin
+            for _, digest in self._programs
+        )
+        traced = bool(declared or unknown or (self._traced and not self._given))
+        targets = [output_item(each, settings.folder, "", "", None).expanded() for each in settings.output_staging]
+        delivers = [*(_delivered_name(item) for item in targets), *stream_files(settings)]
+        if not (traced or delivers or self._sources or self._programs):
+            return key, None
+        return key, replace(
+            declared_files(declared),
+            delivers=index_names(path for path in delivers if not path.startswith("/dev/")),
+            sources=self._sources,
+            programs={} if unknown else {position: digest for position, (_, digest) in enumerate(self._programs)},
+            traced=traced,
+        )
+
+    def uid(self, key: str, files: Files | None) -> str:
         """The same for the n-th such unit of every run of a script, so that a resumed run meets its earlier units."""
-        run = self._run
+        run, traced = self._run, files is not None and files.traced
+        if traced and self._settings.input_staging:
+            return self._connection.new_unit_uid()  # The earlier unit's sandbox has what it made of other inputs.
+        # A unit that the service keeps as it is may have read other contents, or its outputs may have been replaced.
+        unfit = run.kept_keys if traced else run.kept_done if files is not None and files.delivers else ()
         names = (f"{self._manager} {key} {turn}".encode() for turn in run.turns[key])
         uids = (f"unit.{hashlib.blake2b(name, digest_size=10).hexdigest()}" for name in names)
-        return next(uid for uid in uids if run.kept_keys.get(uid, key) == key)
+        return next(uid for uid in uids if run.kept_keys.get(uid, key) == key and uid not in unfit)
 
     def _key_of(self, uid: str) -> str:
         """A unit without `cache` may do something else each time, so it equals only itself, until a retry alters it."""
-        if uid in self._renewed:
-            return self._renewed[uid]
-        if (record := self._connection.lookup(uid)) is None:
-            return uid
+        record = self._connection.lookup(uid)
+        if record is not None and record.files is not None and record.files.traced:
+            self._traced.add(uid)
+        if uid in self._renewed or record is None:
+            return self._renewed.get(uid, uid)
         return record.cache_key or uid + _half(encode(record.work))
 
     def _path(self, path: str) -> str:
         return os.path.join(self._template.folder, os.path.expanduser(path))
 
-    def _files_read(self) -> list[str]:
-        """The program and its standard input, where this host can tell which files they are."""
-        chosen = self._template.chosen
-        folder = self._path(chosen["cwd"]) if "cwd" in chosen else ""
-        paths = [os.path.join(folder, chosen[name]) for name in ("executable", "stdin") if name in chosen]
-        return [path for path in paths if os.path.isabs(path)]
+    def _has_remote_pilots(self) -> bool:
+        mirror = self._connection.mirror
+        specs = [each.spec for each in self._pilots()] + [rule.spec for rule in mirror.managers[self._manager].rules]
+        return any("://" in spec.resource for spec in specs)
+
+    def _pilots(self) -> list[Pilot]:
+        return [each for each in self._connection.mirror.pilot_records() if each.live and self._manager in each.serves]
 
     def _inputs(self) -> Iterator[object]:
         """In the order in which they are staged, since one may take what another has brought."""
         directives, brought = self._template.chosen.get("input_staging", ()), set()
-        for each in sorted(directives, key=lambda each: each["action"] != Action.TRANSFER):
+        for position, each in sorted(enumerate(directives), key=lambda pair: pair[1]["action"] != Action.TRANSFER):
             source, target, transfer = each["source"], each["target"], each["action"] == Action.TRANSFER
             item = Item(source.name if isinstance(source, UnitFile) else source, target)
             if isinstance(source, UnitFile):
@@ -161,7 +206,9 @@ class CacheKeys:
                 contents = source
             else:
                 found = {path_digest(path) for path in self._copies(item, transfer) if os.path.exists(path)}
-                contents = found.pop() if len(found) == 1 else unique()
+                if len(found) == 1:
+                    self._sources[position] = found.pop()
+                contents = self._sources.get(position) or unique()
             brought.add(os.path.normpath(item.destination))
             yield contents, target, item.name if os.path.basename(target) in ("", ".", "..") else None
 
@@ -170,13 +217,19 @@ class CacheKeys:
         mirror, shared = self._connection.mirror, item.source.startswith(SHARED_AREA)
         if transfer and not shared:
             return [self._path(item.source)]
-        specs = [each.spec for each in mirror.pilot_records() if each.live and self._manager in each.serves]
-        if any("://" in spec.resource for spec in specs + [rule.spec for rule in mirror.managers[self._manager].rules]):
+        if self._has_remote_pilots():
             return []
         if shared:
             return [locate(item.source, "", each.root) for each in mirror.pilot_records() if each.root]
         beside = self._path(os.path.join(self._template.chosen.get("cwd", ""), item.source))
         return [beside if item.source != item.destination and os.path.exists(beside) else self._path(item.source)]
+
+
+def _delivered_name(item: Item) -> str:
+    """Different files that are staged into one folder do not replace each other."""
+    target = os.path.normpath(item.destination)
+    goes_inside = os.path.basename(target) != item.name and os.path.isdir(target)
+    return os.path.join(target, item.name) if goes_inside else target
 
 
 def _half(data: bytes) -> str:
