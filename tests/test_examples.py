@@ -50,6 +50,12 @@ def test_subjects(tmp_path):
     assert found == pytest.approx(16**3, rel=0.35)
 
 
+def test_files(tmp_path):
+    assert output_of(example("files"), tmp_path).strip() == "'to' occurs 4 times; 7 of 7 units ran"
+    (tmp_path / "texts/stein.txt").write_text("rose\n" * 5)
+    assert output_of(example("files"), tmp_path).strip() == "'rose' occurs 5 times; 3 of 7 units ran"
+
+
 def test_sweep_resumes_after_a_kill(tmp_path):
     def done():
         try:
