@@ -18,7 +18,7 @@ from pilot.model.errors import PilotException
 from pilot.values import pickling, worker_state
 from pilot.values.packed import check_python, read_packed
 from pilot.values.scope import scope
-from pilot.values.script_settings import SettingsFollower, raw_environment
+from pilot.values.script_settings import SettingsFollower, changeable_by_imports, raw_environment
 from pilot.values.snapshot import SnapshotFinder, read_snapshot
 
 if TYPE_CHECKING:
@@ -35,6 +35,7 @@ class StoredFunction:
         self.data, self.packed = data, read_packed(data)
         self.function: Callable[..., Any] | None = None
         self.variables: dict[str, Any] = {}
+        self.was_loaded = False
         self.class_fills: list[Callable[[], object]] = []
 
 
@@ -83,6 +84,8 @@ class Script:
         if self._variables is not None:
             self._variables.undo_patches(packed.variables)
         modules, environment = len(sys.modules), raw_environment.copy()
+        # Only the first load of a function imports modules.
+        before, stored.was_loaded = None if stored.was_loaded else changeable_by_imports(), True
         # The script has imported these modules already, perhaps before it made warnings errors.
         is_strict = any(each[0] == "error" for each in warnings.filters)
         with warnings.catch_warnings(action="ignore") if is_strict else contextlib.nullcontext():
@@ -91,7 +94,7 @@ class Script:
                 self._follow_variables(stored)
         if imported := len(sys.modules) != modules:
             self._environment.overrule_imports(environment)
-        self._settings.after_imports(packed.settings, imported)
+        self._settings.after_imports(packed.settings, before if imported else None)
         return function
 
     def _load(self, stored: StoredFunction) -> Callable[..., Any]:

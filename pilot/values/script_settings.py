@@ -134,6 +134,12 @@ def _float_errors() -> dict[str, str]:
     return {} if found == _NUMPY_DEFAULT else found
 
 
+def changeable_by_imports() -> dict[str, object]:
+    """The present state of the settings that a module may change while it is imported."""
+    levels = {f"level of {name}": level for name, level in _logging()[0].items()}
+    return {"warnings": list(warnings.filters), "decimal": _decimal(), "numpy": _float_errors(), **levels}
+
+
 class SettingsFollower:
     """Gives a worker the script's settings. What a call has changed lasts until the script changes that setting."""
 
@@ -152,21 +158,28 @@ class SettingsFollower:
         if new.recursion_limit != old.recursion_limit:
             sys.setrecursionlimit(max(new.recursion_limit, 100))  # The worker itself needs some frames.
 
-    def after_imports(self, new: ScriptSettings, imported: bool) -> None:
-        """Take on the other settings. As in the script, they overrule what a module has set while it was imported."""
+    def after_imports(self, new: ScriptSettings, before: dict[str, object] | None) -> None:
+        """Take on the other settings. As in the script, they overrule what a module has set while it was imported.
+
+        `before` is what `changeable_by_imports` gave, or None if nothing was imported since.
+        """
         old, self._late = self._late, new
-        if imported or new.warning_filters != old.warning_filters:
+        after = {} if before is None else changeable_by_imports()
+        changed = {name for name, value in after.items() if before and before.get(name, 0) != value}
+        if "warnings" in changed or new.warning_filters != old.warning_filters:
             warnings.resetwarnings()
             for action, message, kind, module, line in new.warning_filters:
                 warnings.filterwarnings(action, message, _Named(kind, (Warning,), {}), module, line, append=True)  # type: ignore[arg-type]
-        has_changed = (new.log_levels, new.log_formats) != (old.log_levels, old.log_formats)
-        if new.log_levels and (has_changed or (imported and "logging" in sys.modules)):
+        if new.log_levels and (new.log_levels, new.log_formats) != (old.log_levels, old.log_formats):
             self._follow_logging(old, new)
-        if new.decimal != old.decimal or (imported and "decimal" in sys.modules):
+        for name, level in new.log_levels.items() if changed else ():
+            if f"level of {name}" in changed:
+                sys.modules["logging"].getLogger(name).setLevel(level)
+        if new.decimal != old.decimal or "decimal" in changed:
             import decimal
 
             decimal.getcontext().prec, decimal.getcontext().rounding = new.decimal or (28, decimal.ROUND_HALF_EVEN)
-        if new.float_errors != old.float_errors or (imported and "numpy" in sys.modules):
+        if new.float_errors != old.float_errors or "numpy" in changed:
             __import__("numpy").seterr(**(new.float_errors or _NUMPY_DEFAULT))
 
     def _follow_logging(self, old: ScriptSettings, new: ScriptSettings) -> None:

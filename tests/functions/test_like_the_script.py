@@ -415,13 +415,15 @@ def test_what_the_script_assigns_overrules_the_machine_and_survives_a_retry(run)
 
 def test_the_scripts_settings_overrule_those_that_a_module_makes_on_import(run):
     source = """
-        import logging, warnings, lib
+        import decimal, logging, warnings, lib, later
         os.environ["MODE"] = "script"
         lib.log.setLevel(logging.DEBUG)
         warnings.simplefilter("error")
         start()
         assert (unit := submit(lib.talk)).result() == ("script", "raised", 17 << 20), unit.result()
         assert unit.stderr.count("detail") == 1 and "detail" in pathlib.Path("lib.log").read_text()
+        submit(lambda: setattr(decimal.getcontext(), "prec", 7)).result()
+        assert submit(later.precision).result() == 7  # An import that changes nothing leaves what a call has set.
     """
     lib = """
         import logging, os, warnings
@@ -437,7 +439,7 @@ def test_the_scripts_settings_overrule_those_that_a_module_makes_on_import(run):
             try: warnings.warn("odd")
             except UserWarning: return os.environ["MODE"], "raised", len(HUGE)
     """
-    run(source, lib=lib)
+    run(source, lib=lib, later="import decimal\ndef precision(): return decimal.getcontext().prec")
 
 
 def test_secrets_that_a_module_reads_from_the_environment_stay_out_of_the_store(run, pilot_home, monkeypatch):
