@@ -25,6 +25,7 @@ class Payload(Struct, frozen=True, gc=False):
     function: bytes | None = None
     inputs: tuple[bytes | None, ...] = ()
     snapshot: bytes | None = None  # The source of the user's modules, which the function names.
+    initializer: bytes | None = None
 
 
 Fetched = Payload | str | None  # Text says why the fetch failed. None is for an order that has no work.

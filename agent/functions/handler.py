@@ -7,6 +7,8 @@ import time
 from collections import deque
 from functools import lru_cache
 
+from msgspec.structs import replace
+
 from pilot.model.messages import Run
 from pilot.model.records import INLINE_BYTES, Blob, Outcome
 from pilot.model.work import TAIL_BYTES
@@ -62,7 +64,7 @@ class CallHandler(Handler):
         # Its standard input, or a handler for its checkpoint signal, must not pass to another call.
         self._own_worker = bool(settings.isolate or settings.stdin or profile.checkpoint_signal)
         self._kind, self._function = self._worker_kind(payload.function), payload.function
-        self._snapshot = payload.snapshot
+        self._snapshot, self._initializer = payload.snapshot, payload.initializer
         inputs = self._with_command_outputs(payload.inputs) if order.printed else payload.inputs
         folder, key = os.fsencode(self._folder), payload.work.function.key
         self._call = Call(order.uid, order.number, folder, key, payload.function, False, payload.work.call, inputs)
@@ -92,7 +94,7 @@ class CallHandler(Handler):
     def send_call(self, batch: list[tuple[str, bytes]], start_by: float) -> None:
         call, worker = self._call, self._worker
         call.function, call.forget, call.batch, call.start_by = self._function, False, batch, start_by
-        call.snapshot = None if self._reused else self._snapshot
+        call.snapshot, call.initializer = (None, None) if self._reused else (self._snapshot, self._initializer)
         if not worker.call(call):
             self._close_batch()
             if self._reused:  # A worker that died while it was idle is not this unit's failure.
@@ -326,6 +328,8 @@ class CallHandler(Handler):
 
 @lru_cache(maxsize=4)
 def _lineage_of(function: bytes) -> Lineage:
-    lineage = read_packed(function).lineage
-    assert lineage is not None
-    return lineage
+    packed = read_packed(function)
+    assert packed.lineage is not None
+    if packed.dedication is None:
+        return packed.lineage
+    return replace(packed.lineage, script=f"{packed.lineage.script} {packed.dedication}")

@@ -20,6 +20,10 @@ class Leftovers:
         if threading.active_count() > 1:
             self._join_threads()
 
+    def ignore_present_threads(self) -> None:
+        """An initializer's threads serve all of the worker's calls, so no call waits for them."""
+        self._given_up.update(threading.enumerate())
+
     def _join_threads(self) -> None:
         deadline = time.monotonic() + _THREAD_TIMEOUT
         while thread := next(filter(self._is_at_work, threading.enumerate()), None):

@@ -22,7 +22,7 @@ _CHUNK = 1 << 16
 class WorkerKind(NamedTuple):
     """Calls share a worker only if all this is equal: libraries read their variables once, as they load."""
 
-    script: str  # This names the script's process and its snapshot.
+    script: str  # This names the script's process, its snapshot, and any Executor to which the worker is dedicated.
     optimize: int
     threads: int
     devices: tuple[int, ...]

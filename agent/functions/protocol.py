@@ -34,6 +34,7 @@ class Call(_Message):
     batch: list[tuple[str, bytes]] = []  # The uids and arguments of further calls.
     start_by: float = 0.0  # No call of the batch may start after this time.
     snapshot: bytes | None = None  # The source of the user's modules. It comes only with a worker's first call.
+    initializer: bytes | None = None  # So does this.
 
 
 class Resume(_Message):

@@ -21,6 +21,8 @@ from pilot.values.scope import scope
 from pilot.values.script_settings import SettingsFollower, changeable_by_imports, raw_environment
 from pilot.values.snapshot import SnapshotFinder, read_snapshot
 
+from .initialized import Initialized
+
 if TYPE_CHECKING:
     from pilot.values.module_variables import VariableFollower
 
@@ -48,6 +50,7 @@ class Script:
         self._current: StoredFunction | None = None
         self._settings, self._environment = SettingsFollower(), _EnvironmentFollower(own_environment)
         self._variables: VariableFollower | None = None
+        self._initialized: Initialized | None = None
         self._preparation_data = multiprocessing.spawn.get_preparation_data
         multiprocessing.spawn.get_preparation_data = self._for_child
 
@@ -56,6 +59,13 @@ class Script:
         assert stored.packed.snapshot is not None
         worker_state.snapshot = stored.packed.snapshot, data
         SnapshotFinder(read_snapshot(data)).install()
+
+    def initialize(self, stored: StoredFunction) -> str | None:
+        """Run an Executor's initializer. Return the folder that it has changed to, if any."""
+        self._initialized = Initialized(self.function(stored), stored.variables, stored.packed.variables)
+        if self._variables is not None:
+            self._variables.keep_patches()
+        return self._initialized.folder
 
     def function(self, stored: StoredFunction) -> Callable[..., Any]:
         """The function, with all else as it was in the script when the call was submitted."""
@@ -80,7 +90,8 @@ class Script:
         self._settings.before_imports(packed.settings)
         self._environment.follow(packed.settings.private)
         for name in packed.deleted:
-            self.globals.pop(name, None)
+            if self._initialized is None or name not in self._initialized.names:
+                self.globals.pop(name, None)
         if self._variables is not None:
             self._variables.undo_patches(packed.variables)
         modules, environment = len(sys.modules), raw_environment.copy()
@@ -98,6 +109,13 @@ class Script:
         return function
 
     def _load(self, stored: StoredFunction) -> Callable[..., Any]:
+        if self._initialized is None:
+            return self._unpickle(stored)
+        function = self._initialized.load(lambda: self._unpickle(stored))
+        stored.function = stored.function and function
+        return function
+
+    def _unpickle(self, stored: StoredFunction) -> Callable[..., Any]:
         if (function := stored.function) is not None:
             self.globals.update(stored.variables)
             for fill in stored.class_fills:
@@ -118,7 +136,10 @@ class Script:
             from pilot.values.module_variables import VariableFollower  # it loads `ast` and `argparse`
 
             self._variables = VariableFollower(self._own_environment)
-        self._variables.follow(stored.packed.variables, stored.packed.assigned)
+        variables = stored.packed.variables
+        if self._initialized is not None:
+            variables = self._initialized.without_kept(variables)
+        self._variables.follow(variables, stored.packed.assigned)
 
     def _for_child(self, name: str) -> dict[str, Any]:
         """A process that multiprocessing spawns would run the script's file again. It gets the call's copy instead."""

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
+from pilot.model.errors import InitializerFailed
 from pilot.system import linux
 from pilot.values import pickling, worker_state
 
@@ -129,6 +130,8 @@ class Worker:
         self._flush_c_streams = ctypes.CDLL(None).fflush
         self._place = 0, b""
         self._cpu_time, self._peak, self._calls = _usage()[0], 0, 0
+        self._max_calls = 0  # A worker whose first call could not set it up serves no other.
+        self._folder: str | None = None  # An initializer may choose the folder for all calls.
         worker_state.lender = self._channel.lending
         self._in_call = False
         signal.signal(signal.SIGTERM, self._on_sigterm)
@@ -176,7 +179,7 @@ class Worker:
         # The kernel's peak is the whole process's, so it is this call's only if it has risen.
         reply.cpu_time, reply.peak_memory = cpu_time - self._cpu_time, peak if peak > self._peak else 0
         self._cpu_time, self._peak, self._calls = cpu_time, peak, self._calls + 1
-        reply.last, reply.ended = self._calls == _MOST_CALLS or self._must_exit(), linux.steady_time()
+        reply.last, reply.ended = self._calls >= self._max_calls or self._must_exit(), linux.steady_time()
         return reply
 
     def _answer(self, call: Call) -> Reply:
@@ -217,12 +220,34 @@ class Worker:
         stored = self._functions[call.key]
         if call.snapshot is not None and worker_state.snapshot is None:
             self._script.use_snapshot(stored, call.snapshot)
-        os.chdir(call.folder)
+        os.chdir(self._folder or call.folder)
         os.environ["PILOT_UNIT_ID"] = call.uid
         if self._place != (place := (call.number, call.folder)):
             self._place = place
             os.environ.update(PILOT_ATTEMPT=str(call.number), PWD=os.fsdecode(call.folder))
+        if not self._calls:
+            dedication = stored.packed.dedication
+            if dedication is not None and dedication.initializer is not None:
+                self._initialize(call.initializer)
+            self._max_calls = min((dedication and dedication.max_calls) or _MOST_CALLS, _MOST_CALLS)
         return self._script.function(stored)
+
+    def _initialize(self, initializer: bytes | None) -> None:
+        try:
+            if initializer is None:
+                raise RuntimeError("this pilot's agent is of an earlier version of Pilot. Start a new pilot")
+            self._folder = self._script.initialize(StoredFunction(initializer))
+        except BaseException as error:
+            import logging
+
+            # The standard pool logs this, and an initializer may have directed that logger to the script.
+            if (logger := logging.getLogger("concurrent.futures")).hasHandlers():
+                logger.critical("Exception in initializer:", exc_info=True)
+            raise InitializerFailed(f"the initializer raised {type(error).__name__}: {error}") from error
+        # What the initializer has changed is meant for every call, so it is no reason to end the worker.
+        self._fixed = {name: self._variables[name] for name in self._fixed if name in self._variables}
+        self._streams = sys.stdout, sys.stderr
+        self._leftovers.ignore_present_threads()
 
     def _failure(self, error: BaseException, context: str) -> Reply:
         import traceback

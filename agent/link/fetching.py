@@ -67,8 +67,16 @@ class Fetcher:
             work = decode_work(read(order.work))
             function = None if work.function is None else read(work.function)
             inputs = tuple(None if each is None else read(each) for each in order.inputs)
-            snapshot = function and _snapshot_of(function)
-            return Payload(work, function, inputs, read(snapshot) if snapshot else None)
+            if function is None:
+                return Payload(work, None, inputs)
+            snapshot, initializer = _blobs_of(function)
+            return Payload(
+                work,
+                function,
+                inputs,
+                read(snapshot) if snapshot else None,
+                read(initializer) if initializer else None,
+            )
         except (DoesNotExist, ValueError) as error:
             return f"what it needs cannot be read from the store: {error}"
 
@@ -81,5 +89,7 @@ class Fetcher:
 
 
 @lru_cache(maxsize=4)
-def _snapshot_of(function: bytes) -> Blob | None:
-    return read_packed(function).snapshot
+def _blobs_of(function: bytes) -> tuple[Blob | None, Blob | None]:
+    """The function's snapshot and its worker's initializer."""
+    packed = read_packed(function)
+    return packed.snapshot, packed.dedication.initializer if packed.dedication else None

@@ -60,6 +60,10 @@ class UnitFailed(PilotException):
         self.unit_id = unit_id
 
 
+class InitializerFailed(PilotException):
+    """A call has not run, because its worker's initializer raised the exception that is this one's cause."""
+
+
 class StagingError(PilotException):
     """A file could not be moved."""
 

@@ -26,6 +26,9 @@ class Feature(StrEnum):
     MEMORY_GROWTH = "memory_growth"
     """A unit gets more memory after a try that ran out of it."""
 
+    DEDICATED_WORKERS = "dedicated_workers"
+    """An Executor's calls run on workers of their own, which have an initializer or a limit on their calls."""
+
 
 SUPPORTED: tuple[str, ...] = tuple(feature.value for feature in Feature)
 """The features that this version's agents and services list."""

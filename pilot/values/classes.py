@@ -22,6 +22,12 @@ class _Identity(NamedTuple):
 _identities: WeakKeyDictionary[type, _Identity] = WeakKeyDictionary()
 _classes: WeakValueDictionary[str, type] = WeakValueDictionary()
 _empty: WeakSet[type] = WeakSet()  # made by a load that has yet to give them their members
+_kept: WeakSet[type] = WeakSet()  # their members no longer follow the script
+
+
+def keep_members() -> None:
+    """Let no later call reset the classes that this worker has loaded so far."""
+    _kept.update(_classes.values())
 
 
 def reduce_class(kind: type, reduced: tuple[Any, ...], in_call: bool) -> tuple[Any, ...]:
@@ -47,6 +53,8 @@ def _find_or_make(fields: tuple[Any, ...], in_call: bool, make: Callable[..., ty
 
 def _fill(kind: type, state: tuple[Callable[[type, Any], object], Any, bool]) -> None:
     fill, members, in_call = state
+    if kind in _kept:
+        return
     if in_call and scope.class_fills is not None:  # a worker's copy follows the script, whose class may have changed
         scope.class_fills.append(lambda: fill(kind, members))
     elif kind not in _empty:

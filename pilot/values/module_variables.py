@@ -42,6 +42,10 @@ class VariableFollower:
         self._parts: dict[Path, set[int]] = {}  # These are the ids of the objects that make up each variable.
         self._originals: dict[Path, object] = {}  # The script has patched these definitions, or added these names.
 
+    def keep_patches(self) -> None:
+        """Never undo the patches made so far, which came with an initializer."""
+        self._originals.clear()
+
     def undo_patches(self, variables: Iterable[Variable]) -> None:
         """Undo the patches that are not among these variables. The script sends nothing for one that it has undone."""
         sent = {path for paths, _ in variables for path in paths} if self._originals else set()

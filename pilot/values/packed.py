@@ -14,6 +14,14 @@ Path = tuple[str | int, ...]  # A module's name is followed by the attributes an
 Variable = tuple[list[Path], bytes]  # The paths hold one object, and the bytes are its pickle.
 
 
+class Dedication(msgspec.Struct, frozen=True, array_like=True):
+    """Says that a function runs only on the workers of one Executor."""
+
+    executor: str
+    initializer: Blob | None  # a Packed function that takes no arguments
+    max_calls: int | None  # after which a worker exits
+
+
 class Packed(msgspec.Struct, array_like=True):
     """With `settings`, the function is followed in `pickle` by dicts of the script's variables, and then by None."""
 
@@ -26,6 +34,7 @@ class Packed(msgspec.Struct, array_like=True):
     snapshot: Blob | None = None
     assigned: list[Path] = []  # The script's source assigns to the variables that have these first paths.
     deleted: list[str] = []  # The script has deleted these variables of its own.
+    dedication: Dedication | None = None
 
 
 read_packed = msgspec.msgpack.Decoder(Packed).decode

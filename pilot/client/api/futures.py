@@ -1,5 +1,6 @@
 """Completes futures as their units end, for `await` and the Executor."""
 
+import atexit
 import threading
 from collections import deque
 from concurrent.futures import Future
@@ -19,11 +20,12 @@ class Listener(Protocol):
         """The unit is final, or else `error` says why the wait for it has failed."""
 
 
-class _Notifier:
+class _Notifier(threading.Thread):
     """A thread that calls a Session's listeners, which must not run under the mirror's lock. It ends with the last."""
 
     def __init__(self, connection: Connection) -> None:
-        self._connection = connection
+        super().__init__(name="pilot-futures", daemon=True)
+        self.connection = connection
         self._listeners: dict[Connected[Unit], list[Listener]] = {}  # The mirror's lock guards this and `_changed`.
         self._changed: deque[Connected[Unit]] = deque()
         self._watcher = self._note
@@ -33,46 +35,49 @@ class _Notifier:
             self._listeners[unit].append(listener)
             return
         self._listeners[unit] = [listener]
-        self._connection.mirror.watch(unit, self._watcher)
+        self.connection.mirror.watch(unit, self._watcher)
         if self._changed:
-            self._connection.mirror.changed.notify_all()
+            self.connection.mirror.changed.notify_all()
 
     def run(self) -> None:
-        connection, changed = self._connection, self._changed
-        while True:
-            error = None
-            try:
-                waits.wait_until(connection, lambda: bool(changed), None, self._stall)
-            except Exception as raised:
-                error = raised
-            with connection.mirror.changed:
-                units = dict.fromkeys(self._listeners if error else changed)
-                changed.clear()
-                running = [unit for unit in units if record_of(unit).state not in FINAL]
-                started = [each for unit in running for each in self._listeners.get(unit, ())]
-                ended = [(unit, self._drop(unit)) for unit in units if error or record_of(unit).state in FINAL]
-                if last := not self._listeners:
-                    del _notifiers[connection]
-            for listener in () if error else started:
-                listener.on_start()
-            for unit, listeners in ended:
-                for listener in listeners:
-                    listener.on_end(None if record_of(unit).state in FINAL else error)
-            if last:
-                return
+        while self._notify_next():
+            pass
+
+    def _notify_next(self) -> bool:
+        """Return whether listeners are left. No variable outlasts this call, so none keeps a result alive."""
+        connection, changed, error = self.connection, self._changed, None
+        try:
+            waits.wait_until(connection, lambda: bool(changed), None, self._stall)
+        except Exception as raised:
+            error = raised
+        with connection.mirror.changed:
+            units = dict.fromkeys(self._listeners if error else changed)
+            changed.clear()
+            running = [unit for unit in units if record_of(unit).state not in FINAL]
+            started = [each for unit in running for each in self._listeners.get(unit, ())]
+            ended = deque((unit, self._drop(unit)) for unit in units if error or record_of(unit).state in FINAL)
+            if last := not self._listeners:
+                del _notifiers[connection]
+        for listener in () if error else started:
+            listener.on_start()
+        while ended:
+            unit, listeners = ended.popleft()
+            for listener in listeners:
+                listener.on_end(None if record_of(unit).state in FINAL else error)
+        return not last
 
     def _note(self, unit: Connected[Unit]) -> None:
         if (state := record_of(unit).state) in FINAL or state is State.EXECUTING:
             self._changed.append(unit)
 
     def _drop(self, unit: Connected[Unit]) -> list[Listener]:
-        self._connection.mirror.unwatch(unit, self._watcher)
+        self.connection.mirror.unwatch(unit, self._watcher)
         return self._listeners.pop(unit, [])
 
     def _stall(self) -> str | None:
-        with self._connection.mirror.changed:
+        with self.connection.mirror.changed:
             records = [record_of(unit) for unit in self._listeners]
-        return stalls.stalled_units(self._connection, records)
+        return stalls.stalled_units(self.connection, records)
 
 
 _notifiers: dict[Connection, _Notifier] = {}
@@ -84,8 +89,21 @@ def listen(unit: Connected[Unit], listener: Listener) -> None:
     with connection.mirror.changed:
         if (notifier := _notifiers.get(connection)) is None:
             notifier = _notifiers[connection] = _Notifier(connection)
-            threading.Thread(target=notifier.run, name="pilot-futures", daemon=True).start()
+            notifier.start()
         notifier.add(unit, listener)
+
+
+def is_notifying(connection: Connection) -> bool:
+    """Whether this thread is running a listener of this Session, and so must not wait for others."""
+    return isinstance(thread := threading.current_thread(), _Notifier) and thread.connection is connection
+
+
+@atexit.register
+def _await_last_listeners() -> None:
+    """A Session that ends with the interpreter has closed by now, but its last done callbacks may still be running."""
+    for thread in threading.enumerate():
+        if isinstance(thread, _Notifier) and thread.connection.closed:
+            thread.join()
 
 
 class _FinalFuture(Future[None]):

@@ -22,6 +22,7 @@ from pilot.values.paths import DeclaredPath
 from .argument_text import argument_text
 from .cache.keys import CacheKeys, unique
 from .cache.lookup import attach_outcomes
+from .code.dedication import DedicatedWorkers
 from .code.mending import with_present_code
 from .code.packer import PackedFunction
 from .drafts import Template, chosen_fields
@@ -36,16 +37,34 @@ _FIXED = (*_OF_THE_CALL, "cache")
 class Drafter:
     """Drafts units of one template, and of a function as it is at this moment."""
 
-    __slots__ = ("_connection", "_function", "_keys", "_manager", "_needed", "_packed", "_paths", "_template")
+    __slots__ = (
+        "_connection",
+        "_function",
+        "_keys",
+        "_manager",
+        "_needed",
+        "_packed",
+        "_paths",
+        "_template",
+        "_workers",
+    )
 
     def __init__(
-        self, connection: Connection, manager: str, template: Template, function: Callable[..., Any] | None
+        self,
+        connection: Connection,
+        manager: str,
+        template: Template,
+        function: Callable[..., Any] | None,
+        workers: DedicatedWorkers | None = None,
     ) -> None:
         self._connection, self._manager, self._template, self._function = connection, manager, template, function
         self._packed: PackedFunction | None = None
         self._needed: frozenset[tuple[str, str]] = frozenset()
         self._paths = bound_paths(function)
         self._keys = CacheKeys(connection, manager, template, function) if template.chosen.get("cache") else None
+        self._workers = workers
+        if workers is not None:
+            workers.pack_initializer(connection, manager, self._keys is not None)
 
     def parts(self, calls: Iterable[tuple[Any, ...]], kwargs: Mapping[str, Any]) -> Iterator[Drafts]:
         """Yield the calls in parts, to keep batches small. All are drafted first, so a bad argument submits nothing."""
@@ -69,7 +88,8 @@ class Drafter:
                 template = Template(template.chosen, template.folder, [*self._paths, *paths])
                 work = replace(work, settings=template.settings)
         if keys is not None:
-            key, files = keys.with_files(keys.key(args, kwargs, inputs, self._packed), template, inputs)
+            counted = args if self._workers is None else (*args, *self._workers.cache_arguments)
+            key, files = keys.with_files(keys.key(counted, kwargs, inputs, self._packed), template, inputs)
             uid = uid or keys.uid(key, files)
             drafts.before_sending = attach_outcomes
         if uid is not None:
@@ -101,6 +121,8 @@ class Drafter:
         if packed is None or (references and not references <= packed.covers and not packed.released):
             self._needed = self._needed.union(references) if references else self._needed
             packed = self._packed = packed_function(function, self._connection, self._manager, self._needed)
+            if self._workers is not None:
+                packed = self._packed = self._workers.mark(packed)
         if packed.released:
             call, inputs, _, _ = pickled_arguments(function, args, kwargs, session, released=True)
         drafts.blobs.update(packed.blobs)
@@ -154,6 +176,8 @@ def draft_retries(connection: Connection, units: list[Unit], changes: Mapping[st
         replaced, changed = (changes, checked) if record.uid in asked_for else ({}, {})
         kept = {name: value for name, value in chosen_fields(record, work).items() if name not in replaced}
         function = {"function": work.function} if work.function is not None else {}
+        if Feature.DEDICATED_WORKERS in record.needs.requires:
+            kept["requires"] = (Feature.DEDICATED_WORKERS.value,)
         template = Template(kept | changed | function, settings_of(work.settings).folder)
         inputs = [uid for uid, need in record.parents if need is Need.RESULT]
         stored = work.function

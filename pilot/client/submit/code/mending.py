@@ -32,7 +32,9 @@ def with_present_code(function: Value, read: Callable[[Value], bytes], blobs: di
     # The other variables came from the old source, and would undo the edit.
     variables = [each for each in packed.variables if _was_set_by_script(each, each[0][0] in packed.assigned, old)]
     lineage = replace(packed.lineage, script=f"{packed.lineage.script.partition('.')[0]}.{new[0].key}")
-    data = encode(replace(packed, lineage=lineage, variables=variables, snapshot=new[0]))
+    if (dedication := packed.dedication) is not None and dedication.initializer is not None:
+        dedication = replace(dedication, initializer=with_present_code(dedication.initializer, read, blobs))
+    data = encode(replace(packed, lineage=lineage, variables=variables, snapshot=new[0], dedication=dedication))
     blobs.update([new, (blob := content_blob(data), data)])
     return blob
 

@@ -38,7 +38,7 @@ def pickle_function(function: object, references: References, state_of: Callable
 def script_names(references: References, script: dict[str, Any]) -> set[str]:
     names = {name.partition(".")[0] for module, name in references if module == SCRIPT}
     if "" in names:  # A function of the script may take any variable by a computed name.
-        names.update(name for name, value in list(script.items()) if not name.startswith("_") and _can_travel(value))
+        names.update(name for name, value in list(script.items()) if not name.startswith("_") and can_travel(value))
     if ("", "__subclasses__") in references:
         kinds = [kind for name in names if isinstance(kind := script.get(name), type)]
         for kind in kinds:
@@ -47,7 +47,7 @@ def script_names(references: References, script: dict[str, Any]) -> set[str]:
     return {*names, "__file__", "__package__"} & script.keys()
 
 
-def _can_travel(value: object) -> bool:
+def can_travel(value: object) -> bool:
     with contextlib.suppress(Exception):
         FunctionPickler(BoundedFile(), 5).dump(value)
         return True

@@ -1,0 +1,59 @@
+"""CPython's own tests of `ProcessPoolExecutor`, run against the Executor where the interpreter has them."""
+
+import importlib
+import unittest
+
+import pytest
+
+import pilot
+
+PACKAGE = "test.test_concurrent_futures"
+util = pytest.importorskip(f"{PACKAGE}.util", reason="this interpreter lacks CPython's test package")
+
+CLASSES = {
+    "test_as_completed": ["AsCompletedTests"],
+    "test_wait": ["WaitTests"],
+    "test_init": ["InitializerMixin", "FailingInitializerMixin"],
+    "test_process_pool": ["ProcessPoolExecutorTest"],
+    "test_shutdown": ["ProcessPoolShutdownTest"],
+    "test_deadlock": ["ExecutorDeadlockTest"],
+}
+NOT_RUN = {
+    "they use private parts of the standard pool": """
+        killed_child traceback saturation idle_process_reuse_one idle_process_reuse_multiple max_tasks_per_child
+        max_tasks_per_child_defaults_to_spawn_context python_finalization_error processes_terminate
+        context_manager_shutdown del_shutdown shutdown_no_wait shutdown_deadlock_pickle
+        gh105829_should_not_deadlock_if_wakeup_pipe_full
+    """,
+    "they import the pool from `concurrent.futures` in a new interpreter": """
+        interpreter_shutdown submit_after_interpreter_shutdown hang_gh83386
+    """,
+    "a call that cannot be pickled is refused by `submit`": "error_at_task_pickle",
+    "`sys.exit()` in a call does not end the script": """
+        exit_during_func_exec_on_worker exit_during_result_pickle_on_worker
+    """,
+    "a value that cannot be loaded fails only its call, with that error": """
+        error_at_task_unpickle error_during_result_unpickle_in_result_handler
+    """,
+}
+
+
+class OnPilot(util.ProcessPoolSpawnMixin):
+    executor_type = pilot.Executor
+
+
+def cases():
+    left_out = {f"test_{name}" for names in NOT_RUN.values() for name in names.split()}
+    for module, names in CLASSES.items():
+        for name in names:
+            tests = getattr(importlib.import_module(f"{PACKAGE}.{module}"), name)
+            for method in sorted({each for each in dir(tests) if each.startswith("test_")} - left_out):
+                yield pytest.param(tests, method, id=f"{name}.{method}")
+
+
+@pytest.mark.filterwarnings("ignore:cores=")
+@pytest.mark.parametrize(("tests", "method"), list(cases()))
+def test_standard(tests, method):
+    # Without the suite's BaseTestCase, which reaps every child process of this one.
+    case = type(tests.__name__, (tests, OnPilot, unittest.TestCase), {"__module__": tests.__module__})
+    case(method).debug()
