@@ -44,6 +44,11 @@ def demand_of(profile: Profile, slots_per_gpu: int, ranks: int = 0) -> Demand:
     return Demand(cores, memory)
 
 
+def unit_limit(node: Node, depth: int) -> float:
+    """With this many units, the node takes no more of this depth. Each depth leaves some room for its children."""
+    return node.most_units - (node.most_units >> 2 * (depth + 1)) if node.most_units else math.inf
+
+
 class FreeResources:
     """What is free on one node."""
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from enum import Enum
 
+from .booking import unit_limit
 from .fit import expected_nodes, fits_beside, misfit, nodes_of, time_needed, working_time
 from .history import since_reopening
 from .phrases import ADD_PILOT, Phrase, Phrased, Topic, Wording, reword
@@ -112,7 +113,7 @@ def obstacle(unit: Unit, manager: Manager, pilots: Iterable[Pilot], now: float) 
 
 def crowded_out(unit: Unit, manager: Manager, pilots: Iterable[Pilot], blockers: Sequence[Unit]) -> str | None:
     """Why a unit that fits a pilot can never start, if running `blockers` hold what it needs until the wait ends."""
-    pilots, blocker = list(pilots), None
+    pilots, blocker, full = list(pilots), None, None
     for rule in manager.rules:
         has_room = sum(pilot.live and pilot.rule == rule.uid for pilot in pilots) < rule.max_pilots
         if has_room and rule.can_launch and rule_misfit(unit, rule) is None:
@@ -124,11 +125,17 @@ def crowded_out(unit: Unit, manager: Manager, pilots: Iterable[Pilot], blockers:
             and not misfit(unit.needs, pilot.uid, pilot.spec, nodes_of(pilot))
         ):
             here = [each for each in blockers if each.pilot == pilot.uid and each.assignment is not None]
+            if len(here) >= sum(unit_limit(node, unit.depth) for node in pilot.nodes) > 0:
+                full = pilot
+                continue
             if not here or fits_beside(unit.needs, pilot, here):
                 return None
             blocker = here[0]
     if blocker is None:
-        return None
+        return full and (
+            f"waiting units take all the processes and file descriptors that {full.uid} has. Nest less deeply, raise "
+            "its limits (ulimit -n and -u), or add a pilot"
+        )
     if blocker.needs.held_by is not None:
         return (
             f"a reserve() block around this wait holds what it needs on {blocker.pilot}. Reserve less, or wait after it"

@@ -9,6 +9,7 @@ from pilot.model.records import Ending, Manager, Refusal, Unit, Writer
 from pilot.model.states import FINAL, State
 
 from .autoscale import Autoscaler
+from .crowding import Crowding
 from .dispatch import Dispatch
 from .events import Event, Transferred, TwinEnded
 from .intake import Intake
@@ -29,6 +30,7 @@ class Rules:
         self.dispatch = Dispatch(working_set)
         self.lifecycle = Lifecycle(working_set, self.dispatch)
         self._scheduling = Scheduling(working_set, self.dispatch, make_scheduler)
+        self._crowding = Crowding(working_set, self.dispatch)
         self._reports = Reports(working_set, self.dispatch, self.lifecycle, self._scheduling)
         self._intake = Intake(working_set, self.lifecycle)
         self.pilots = Pilots(working_set, self.dispatch, self.lifecycle, self._scheduling, self._reports)
@@ -115,6 +117,7 @@ class Rules:
 
     def decide(self) -> Step | None:
         """Place what can be placed, and return all that has changed since the last call."""
+        self._crowding.update()
         self.dispatch.serve_queues()
         self._scheduling.run()
         self._autoscaler.run()

@@ -189,6 +189,8 @@ class Intake:
         unit.profile = self._shared.setdefault(unit.profile, unit.profile)
         unit.name = self._shared.setdefault(unit.name, unit.name)
         unit.rank = unit.order
+        if spawner is not None and not unit.priority:  # Otherwise all of its spawner's like would start before it.
+            unit.priority = max(0, spawner.priority)
         if unit.parents or spawner is not None:
             for parent in (spawner, *(working_set.units.get(uid) for uid, _ in unit.parents)):
                 if parent is not None and parent.state not in FINAL:

@@ -3,8 +3,8 @@
 import math
 from typing import NamedTuple
 
-from pilot.model.booking import Demand, FreeResources
-from pilot.model.records import Node
+from pilot.model.booking import Demand, FreeResources, unit_limit
+from pilot.model.records import Node, Unit
 
 BRIEF = 0.15  # Units that take fewer seconds are queued on the agent, so that they never wait for the store.
 _QUEUE_SECONDS = 0.3
@@ -26,11 +26,18 @@ class NodeLoad:
         self.bookings: dict[str, Booking] = {}  # oldest first
         self.queued = 0  # Orders that were sent ahead of a free slot are counted here, and booked when they start.
         self.held: FreeResources | None = None  # what will be left once the unit with the hold starts
+        self.closed_to: set[tuple[bytes, int]] = set()  # the kinds and depths of which enough units wait here
         self._held_until = -math.inf
         self._brief_counts: dict[
             bytes, tuple[float, float]
         ] = {}  # by kind: a decaying count of brief units, and its time
         self._forecasts: dict[Demand, tuple[float, FreeResources]] = {}
+
+    def admits(self, unit: Unit) -> bool:
+        """Whether the node has a process to spare for the unit."""
+        if self.closed_to and (unit.profile, unit.depth) in self.closed_to:
+            return False
+        return len(self.bookings) < unit_limit(self.node, unit.depth)
 
     def available(self, ends: float) -> FreeResources:
         """The resources that a unit which will end at `ends` may take without delaying the unit with the hold."""

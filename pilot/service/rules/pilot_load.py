@@ -56,7 +56,7 @@ class PilotLoad:
     def free_places(self, unit: Unit, now: float) -> tuple[Place, ...] | None:
         """Where a unit that fits could start now."""
         ends = now + unit.estimate if unit.estimate else math.inf
-        node_loads = self.node_loads
+        node_loads = [node_load for node_load in self.node_loads if node_load.admits(unit)]
         if unit.suspect or not unit.needs.restartable:  # Units in the agent's queue would take the free slot first.
             node_loads = [node_load for node_load in node_loads if not node_load.queued]
         if not (demands := self._one_node_demands(unit)):
@@ -84,7 +84,7 @@ class PilotLoad:
             return None
         for node_load in self.node_loads:
             # A kind of unit can be queued only on a node where it has run, so it is known to fit there.
-            if node_load.can_queue(unit.profile, now) and self._one_node_demands(unit):
+            if node_load.can_queue(unit.profile, now) and self._one_node_demands(unit) and node_load.admits(unit):
                 return (Place(node_load.node.index),)
         return None
 
@@ -94,7 +94,11 @@ class PilotLoad:
             return False
         for node_load, demand in self.soonest(unit):
             when, free = node_load.forecast(demand)
-            if free.find(demand) is None or (now < when < math.inf and not self.fits(unit, when)):
+            if (
+                not node_load.admits(unit)
+                or free.find(demand) is None
+                or (now < when < math.inf and not self.fits(unit, when))
+            ):
                 return False
         return True
 

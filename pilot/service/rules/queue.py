@@ -119,6 +119,11 @@ class UnitQueue:
         """How many units of each kind wait, with samples: if any of the kind fits a pilot, one of those does."""
         return ((len(kind.units), kind.samples()) for kind in self._kinds.values())
 
+    def firsts(self) -> Iterator[Unit]:
+        """The next unit of each kind. This ends a walk."""
+        self._rewind()
+        return (kind.units[key] for kind in self._kinds.values() if (key := kind.first()) is not None)
+
     def _push_head(self, kind: _Kind, key: int) -> None:
         if kind.head is None or key < kind.head:
             kind.head = key
