@@ -8,10 +8,10 @@ from functools import lru_cache
 from pilot.launchers.base import AgentTicket
 
 from .core.events import Event
-from .jobs import Jobs
 from .link.link import Link
 from .node.gpus import MASKS
 from .node.machine import Machine
+from .operations import Operations
 from .processes import Processes
 from .reactor import Reactor
 from .sandbox import SandboxPool
@@ -28,7 +28,7 @@ _CODEC = sys.getfilesystemencoding(), sys.getfilesystemencodeerrors()  # Using t
 
 
 class AgentContext:
-    """A job may read the settings here. All else is for the loop's thread."""
+    """An operation may read the settings here. All else is for the loop's thread."""
 
     def __init__(
         self,
@@ -42,7 +42,7 @@ class AgentContext:
         """`tell` gives an event to the core, which has handled it when the call returns."""
         self.ticket, self.ticket_path, self.machine = ticket, ticket_path, machine
         self.reactor, self.link, self.tell = reactor, link, tell
-        self.jobs, self.processes = Jobs(reactor), Processes(reactor)
+        self.operations, self.processes = Operations(reactor), Processes(reactor)
         self.on_shortage: Callable[[], None] = lambda: None  # Frees the processes and descriptors that are idle.
         self.sandboxes = SandboxPool(f"{ticket.root}/.spare.{link.uid}")
         self.hosts: tuple[str, ...] = ()  # The host names of all the pilot's nodes.

@@ -10,22 +10,22 @@ from .capacity import is_shortage
 from .context import AgentContext
 from .core.events import Blocked, Finished, MainProcessExited
 from .core.execution import Execution, Result
-from .jobs import Failure, Job
+from .operations import Failure, Operation
 from .processes import ProcessTree
 from .sandbox import Sandbox
 
-_FIRST_RETRY, _LONGEST_RETRY = 0.05, 1.0  # The pauses between tries of a job that has met a shortage.
+_FIRST_RETRY, _LONGEST_RETRY = 0.05, 1.0  # The pauses between tries of an operation that has met a shortage.
 
 
 class Handler(ABC):
     """It calls `finish` exactly once, when none of the execution's processes runs any more."""
 
     sandbox: Sandbox | None = None
-    in_use: str | None = None  # What the present job waits for, unless that is the sandbox or one of its streams.
-    spawning: ProcessTree | None = None  # The tree that the present job starts.
+    in_use: str | None = None  # What the present operation waits for, unless that is the sandbox or one of its streams.
+    spawning: ProcessTree | None = None  # The tree that the present operation starts.
     given_up = False
-    has_job = False  # This stays set while a job waits to be tried again.
-    _job: Job | None = None
+    has_operation = False  # This stays set while an operation waits to be tried again.
+    _operation: Operation | None = None
 
     def __init__(self, context: AgentContext, execution: Execution) -> None:
         self.context, self.execution = context, execution
@@ -40,28 +40,32 @@ class Handler(ABC):
     def start(self) -> None:
         """An OSError or ValueError from here fails the unit."""
 
-    def run_job(self, work: Callable[[], object], then: Callable[[Failure], None], pause: float = _FIRST_RETRY) -> None:
+    def run_operation(
+        self, work: Callable[[], object], then: Callable[[Failure], None], pause: float = _FIRST_RETRY
+    ) -> None:
         """Run a step that may block, one at a time. It is repeated for as long as it meets a shortage."""
-        self.has_job = True
+        self.has_operation = True
         if self.given_up:
             self._discard()
         else:
-            self._job = self.context.jobs.submit(work, partial(self._on_job_done, work, then, pause), self._on_stuck)
+            self._operation = self.context.operations.submit(
+                work, partial(self._on_operation_done, work, then, pause), self._on_stuck
+            )
 
-    def _on_job_done(
+    def _on_operation_done(
         self, work: Callable[[], object], then: Callable[[Failure], None], pause: float, error: Failure
     ) -> None:
-        context, self._job = self.context, None
+        context, self._operation = self.context, None
         if self.given_up:
             self._discard()
         elif is_shortage(error):
             context.on_shortage()
-            context.reactor.later(pause, partial(self.run_job, work, then, min(2 * pause, _LONGEST_RETRY)))
+            context.reactor.later(pause, partial(self.run_operation, work, then, min(2 * pause, _LONGEST_RETRY)))
             context.tell(
                 Blocked(self.execution, f"its node to have processes, descriptors and memory to spare ({error})")
             )
         else:
-            self.has_job = False
+            self.has_operation = False
             if self.execution.blocked_by is not None:
                 context.tell(Blocked(self.execution, None))
             then(error)
@@ -72,28 +76,28 @@ class Handler(ABC):
             self.context.tell(Blocked(self.execution, f"{path} (a named pipe's other end, or a slow file system)"))
 
     def give_up(self) -> None:
-        """Stop waiting for the present job, and touch none of the unit's files again."""
-        if self.has_job and not self.given_up:
+        """Stop waiting for the present operation, and touch none of the unit's files again."""
+        if self.has_operation and not self.given_up:
             self.given_up = True
             if self.sandbox is not None:
                 self.sandbox.abandoned = True
-            if self._job is not None:
-                self.context.jobs.interrupt(self._job)
+            if self._operation is not None:
+                self.context.operations.interrupt(self._operation)
             if self.spawning is not None:
                 self.context.processes.abort_spawn(self.spawning)
             self.on_given_up()
 
     @abstractmethod
     def on_given_up(self) -> None:
-        """Finish without the job, as soon as no process runs."""
+        """Finish without the operation, as soon as no process runs."""
 
     def _discard(self) -> None:
-        """Release what a job that was given up has opened or started."""
+        """Release what an operation that was given up has opened or started."""
         if self.spawning is not None and self.spawning.pid:
             self.discard_process(self.spawning)
         if self.sandbox is not None:
             self.sandbox.abandoned = True
-            self.context.jobs.submit(self.sandbox.close)
+            self.context.operations.submit(self.sandbox.close)
 
     def discard_process(self, tree: ProcessTree) -> None:
         tree.on_main_exit, tree.on_end = lambda: None, lambda tree: None

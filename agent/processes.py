@@ -96,7 +96,7 @@ class Processes:
         descriptors: Mapping[int, int],
         cores: Sequence[int],
     ) -> None:
-        """Start `argv`. This blocks, so it is for a job. If it succeeds, the loop must then call `follow`."""
+        """Start `argv`. This blocks, so it is for an operation. If it succeeds, the loop must then call `follow`."""
         environment[_TAG_VARIABLE.encode()] = tree.tag.encode()
         tree.started, tree.thread = linux.steady_time(), threading.current_thread().native_id or 0
         self._spawning.add(tree)

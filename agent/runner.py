@@ -96,27 +96,27 @@ class Runner:
         link.reports.flush()
         link.start()
         self._pace_heartbeat()
-        return context.jobs.run_loop(self._loop)
+        return context.operations.run_loop(self._loop)
 
     def _loop(self) -> None:
         """Another thread may take over during `run_waiting`, and then starts from the top."""
         core, context, reports = self._core, self._context, self._link.reports
-        jobs = context.jobs
+        operations = context.operations
         while True:
-            jobs.run_waiting()
+            operations.run_waiting()
             while actions := core.start_next(linux.steady_time()):
                 self._perform(actions)
-                jobs.run_waiting()
+                operations.run_waiting()
             context.sandboxes.wanted = queued = bool(core.queue)
             if self._urgent and not queued:  # The agent may run out of work, so the service should know at once.
                 self._urgent = False
                 if context.sandboxes:
                     self._remove(context.sandboxes.clear)
-                    jobs.run_waiting()
+                    operations.run_waiting()
                 reports.flush()
             if core.done and not context.processes and self._wind_up():
                 return
-            if not jobs.waiting:
+            if not operations.waiting:
                 self._reactor.turn()
 
     def _wind_up(self) -> bool:
@@ -175,7 +175,7 @@ class Runner:
             self._tell(e.SessionChecked(self._folder_removed, time.monotonic() - self._link.service_seen))
             self._reactor.later(_SESSION_CHECK_INTERVAL, self._check_session)
 
-        self._context.jobs.submit(look, tell)
+        self._context.operations.submit(look, tell)
 
     def _on_supervisor_gone(self, descriptor: int) -> None:
         self._reactor.unwatch(descriptor)
@@ -239,7 +239,7 @@ class Runner:
                 staged = e.Staged(execution, f"its staging failed: {failure!r}")
             self._reactor.post(partial(self._tell, staged))
 
-        self._context.jobs.submit_slow(work)
+        self._context.operations.submit_slow(work)
 
     def _sample_memory(self, action: a.SampleMemory) -> None:
         handlers = filter(None, map(self._handlers.get, action.executions))
@@ -255,14 +255,14 @@ class Runner:
             self._tell(e.MemorySampled(execution, used))
 
     def _remove(self, work: Callable[[], None], then: Callable[[], None] = lambda: None) -> None:
-        """Run a job that removes files. `then` is called when it is done, and also earlier if it takes long."""
+        """Run an operation that removes files. `then` is called when it is done, and also earlier if it takes long."""
 
         def done(_: object) -> None:
             self._removals, self._last_removal = self._removals - 1, time.monotonic()
             then()
 
         self._removals, self._last_removal = self._removals + 1, time.monotonic()
-        self._context.jobs.submit(work, done, then)
+        self._context.operations.submit(work, done, then)
 
     def _remove_sandbox(self, action: a.RemoveSandbox) -> None:
         held = [self._pending.popleft()] if self._pending and type(self._pending[0]) is a.SendReport else []

@@ -1,4 +1,4 @@
-"""A unit's folder and its output files. All that touches them may block, and so is for jobs."""
+"""A unit's folder and its output files. All that touches them may block, and so is for operations."""
 
 import contextlib
 import itertools
@@ -73,7 +73,7 @@ class SandboxPool:
 
     def _pop(self) -> tuple[str, int, int] | None:
         try:
-            return self._kept.pop()  # Jobs on several threads may be here at once.
+            return self._kept.pop()  # Operations on several threads may be here at once.
         except IndexError:
             return None
 
@@ -90,7 +90,7 @@ class Sandbox:
         self._parked: set[int] = set()  # The streams whose descriptors only name their files.
         self._made = self._recycled = False
         self.in_use = path  # What is being opened, read or written.
-        self.abandoned = False  # The loop sets this to have a job stop as soon as it can.
+        self.abandoned = False  # The loop sets this to have an operation stop as soon as it can.
 
     def make(self) -> None:
         if self._made:

@@ -18,8 +18,8 @@ from ..context import encoded
 from ..core.events import Spawned
 from ..core.execution import Result
 from ..handler import Handler
-from ..jobs import Failure
 from ..node.allocation import NODES
+from ..operations import Failure
 from ..processes import ProcessTree
 from ..sandbox import Sandbox, last_line
 from . import mpi
@@ -29,7 +29,7 @@ from .diagnosis import folder_fault, why_not_started, why_shell_failed
 
 class CommandHandler(Handler):
     sandbox: Sandbox
-    _result: Result | None = None  # A job leaves it here.
+    _result: Result | None = None  # An operation leaves it here.
     _exit_code: int | None = None
 
     def start(self) -> None:
@@ -49,7 +49,7 @@ class CommandHandler(Handler):
         )
         self._folder = self._settings.cwd or self.sandbox.path
         self.spawning = self.context.processes.new_tree(self._folder, self.on_main_exit, self._ended)
-        self.run_job(self._open_and_spawn, self._on_spawned)
+        self.run_operation(self._open_and_spawn, self._on_spawned)
 
     def on_given_up(self) -> None:
         self.finish(Result(Outcome(self._exit_code), has_sandbox=True))
@@ -83,7 +83,7 @@ class CommandHandler(Handler):
             self.context.processes.follow(tree)
             self.context.tell(Spawned(self.execution))
         elif error is not None:
-            self.run_job(partial(self._close, Outcome(), f"it cannot be started: {error}"), self._on_closed)
+            self.run_operation(partial(self._close, Outcome(), f"it cannot be started: {error}"), self._on_closed)
         else:
             self._on_closed(None)
 
@@ -136,7 +136,7 @@ class CommandHandler(Handler):
     def _ended(self, tree: ProcessTree) -> None:
         self.tree, self._exit_code = None, tree.code
         self.on_main_exit()
-        self.run_job(partial(self._collect, tree), self._on_closed)
+        self.run_operation(partial(self._collect, tree), self._on_closed)
 
     def _collect(self, tree: ProcessTree) -> None:
         self.sandbox.recycle()

@@ -24,7 +24,7 @@ from ..core import events as e
 from ..core.batching import next_batch_limit
 from ..core.execution import Execution, Result
 from ..handler import Handler
-from ..jobs import Failure
+from ..operations import Failure
 from ..processes import ProcessTree
 from ..sandbox import Sandbox, last_line
 from .pool import WorkerKind, WorkerPool, WorkerProcess
@@ -52,7 +52,7 @@ class CallHandler(Handler):
         self._unwritten: deque[tuple[int, bytes]] = deque()
 
     def start(self) -> None:
-        self.run_job(self._prepare, self._on_prepared)
+        self.run_operation(self._prepare, self._on_prepared)
 
     def _prepare(self) -> None:
         execution = self.execution
@@ -153,13 +153,13 @@ class CallHandler(Handler):
             self._use_files()
 
     def _use_files(self) -> None:
-        """Start the next job: write the output, and then, if the call is over, close the files."""
-        if self.has_job:
+        """Start the next operation: write the output, and then, if the call is over, close the files."""
+        if self.has_operation:
             return
         if self._unwritten:
-            self.run_job(self._write_output, self._on_written)
+            self.run_operation(self._write_output, self._on_written)
         elif self._ending is not None:
-            self.run_job(self._close_sandbox, self._on_closed)
+            self.run_operation(self._close_sandbox, self._on_closed)
 
     def _write_output(self) -> None:
         sandbox = self._open_sandbox()
@@ -194,7 +194,7 @@ class CallHandler(Handler):
         else:
             self._worker, self._reused = self._pool.add(self._kind, cores), False
             self.spawning, self.in_use = self._worker.tree, sys.executable
-            self.run_job(self._spawn_worker, self._on_worker_spawned)
+            self.run_operation(self._spawn_worker, self._on_worker_spawned)
 
     def _spawn_worker(self) -> None:
         sandbox = self.sandbox if self.execution.settings.stdin else None
@@ -281,7 +281,7 @@ class CallHandler(Handler):
     def _conclude(self, reply: Reply, code: int | None) -> None:
         """The call is over, and its worker has ended or may be running another."""
         self._has_worker, self.tree = False, None
-        if self.given_up or not (self.sandbox or self.has_job):
+        if self.given_up or not (self.sandbox or self.has_operation):
             self._finish(reply, code)
         else:
             self._ending = reply, code

@@ -61,7 +61,7 @@ class WorkerProcess:
         self._paused = False
 
     def spawn(self, stdin: int | None) -> None:
-        """This blocks, so it is for a job. If it succeeds, the loop must then call `follow`."""
+        """This blocks, so it is for an operation. If it succeeds, the loop must then call `follow`."""
         context, kind = self._context, self.kind
         self._socket, theirs = socket.socketpair()
         self._socket.setblocking(False)

@@ -1,7 +1,7 @@
-"""Runs the steps that may block, such as opening a user's file, so that they cannot hold up the loop.
+"""Runs the operations that may block, such as opening a user's file, so that they cannot hold up the loop.
 
-Nearly all such jobs take microseconds, and passing each to another thread would cost more than the job. So the loop's
-thread runs them itself, between two turns, and the main thread watches. If a job takes long, its thread is left to
+Nearly all take microseconds, and passing each to another thread would cost more than the operation. So the loop's
+thread runs them itself, between two turns, and the main thread watches. If one takes long, its thread is left to
 finish it, and a new thread takes over the loop.
 """
 
@@ -20,21 +20,21 @@ from .reactor import Reactor
 log = logging.getLogger(__name__)
 _WATCH_INTERVAL = 0.1
 _STUCK_AFTER = 1.0
-_DETACH_FOR = 1.0  # After a slow job, more are likely. For this long, each job gets a thread of its own at once.
+_DETACH_FOR = 1.0  # After a slow operation, more are likely. For this long, each gets a thread of its own at once.
 _INTERRUPT = signal.SIGURG
 _INTERRUPTIONS = 5  # A signal is missed if it comes just before the system call, so it is repeated.
 
 Failure = OSError | ValueError | None
 
 
-class Job:
+class Operation:
     __slots__ = ("done", "error", "on_stuck", "then", "thread", "work")
 
     def __init__(
         self, work: Callable[[], object], then: Callable[[Failure], None] | None, on_stuck: Callable[[], None] | None
     ) -> None:
         self.work, self.then, self.on_stuck = work, then, on_stuck
-        self.thread: threading.Thread | None = None  # It is set while the job runs.
+        self.thread: threading.Thread | None = None  # It is set while the operation runs.
         self.error: Failure = None
         self.done = False
 
@@ -43,11 +43,13 @@ class _LoopTakenOver(Exception):
     pass
 
 
-class Jobs:
+class Operations:
     def __init__(self, reactor: Reactor) -> None:
-        self.waiting: deque[Job] = deque()
+        self.waiting: deque[Operation] = deque()
         self._reactor = reactor
-        self._on_loop: list[Job] = []  # Whoever removes the running job from here decides which thread has the loop.
+        self._on_loop: list[
+            Operation
+        ] = []  # Whoever removes the running operation from here decides which thread has the loop.
         self._count, self._detach_until = 0, 0.0
         self._watcher_asleep = False
         self._news: queue.SimpleQueue[int | None] = queue.SimpleQueue()  # An exit code, or None to wake the watcher.
@@ -59,46 +61,46 @@ class Jobs:
         work: Callable[[], object],
         then: Callable[[Failure], None] | None = None,
         on_stuck: Callable[[], None] | None = None,
-    ) -> Job:
+    ) -> Operation:
         """Have `work` run. It may be on any thread, so it must leave the loop's state alone.
 
         The loop calls `then` with the error that `work` raised, if any, and before that `on_stuck` if it takes long.
         """
-        self.waiting.append(job := Job(work, then, on_stuck))
-        return job
+        self.waiting.append(operation := Operation(work, then, on_stuck))
+        return operation
 
     def submit_slow(self, work: Callable[[], object]) -> None:
         """Have `work` run on a thread of its own."""
-        self._detach(Job(work, None, None))
+        self._detach(Operation(work, None, None))
 
-    def interrupt(self, job: Job, times: int = _INTERRUPTIONS) -> None:
-        """Signal the job's thread, which ends a wait in `libc.open_once`."""
+    def interrupt(self, operation: Operation, times: int = _INTERRUPTIONS) -> None:
+        """Signal the operation's thread, which ends a wait in `libc.open_once`."""
         with self._thread_lock:
-            if job.thread is not None and job.thread.ident is not None:
-                signal.pthread_kill(job.thread.ident, _INTERRUPT)
-        if times and not job.done:
-            self._reactor.later(_WATCH_INTERVAL, partial(self.interrupt, job, times - 1))
+            if operation.thread is not None and operation.thread.ident is not None:
+                signal.pthread_kill(operation.thread.ident, _INTERRUPT)
+        if times and not operation.done:
+            self._reactor.later(_WATCH_INTERVAL, partial(self.interrupt, operation, times - 1))
 
     def run_waiting(self) -> None:
         """Only the top of the loop may call this, since the thread may not come back."""
         while self.waiting:
-            job = self.waiting.popleft()
+            operation = self.waiting.popleft()
             if self._detach_until:
                 if time.monotonic() < self._detach_until:
-                    self._watch_for_stuck(job)
-                    self._detach(job)
+                    self._watch_for_stuck(operation)
+                    self._detach(operation)
                     continue
                 self._detach_until = 0.0
             self._count += 1
-            self._on_loop.append(job)
+            self._on_loop.append(operation)
             if self._watcher_asleep:
                 self._watcher_asleep = False
                 self._news.put(None)
-            self._run(job)
-            if not self._claim(job):
-                self._reactor.post(partial(self._conclude, job))
+            self._run(operation)
+            if not self._claim(operation):
+                self._reactor.post(partial(self._conclude, operation))
                 raise _LoopTakenOver
-            self._conclude(job)
+            self._conclude(operation)
 
     def run_loop(self, loop: Callable[[], None]) -> int:
         """Run `loop` on one thread after another until it returns, and return the exit code for the process."""
@@ -114,7 +116,7 @@ class Jobs:
                 seen = self._count
             elif not running:
                 self._watcher_asleep = True
-                if seen != self._count:  # A job has begun meanwhile, and may not have seen the flag.
+                if seen != self._count:  # An operation has begun meanwhile, and may not have seen the flag.
                     self._watcher_asleep = False
             elif self._claim(running[0]):
                 self._detach_until = time.monotonic() + _DETACH_FOR
@@ -130,38 +132,38 @@ class Jobs:
         while not _start_thread(run, "loop"):
             time.sleep(_WATCH_INTERVAL)
 
-    def _claim(self, job: Job) -> bool:
+    def _claim(self, operation: Operation) -> bool:
         try:
-            self._on_loop.remove(job)
+            self._on_loop.remove(operation)
         except ValueError:
             return False
         return True
 
-    def _detach(self, job: Job) -> None:
+    def _detach(self, operation: Operation) -> None:
         def run() -> None:
-            self._run(job)
-            self._reactor.post(partial(self._conclude, job))
+            self._run(operation)
+            self._reactor.post(partial(self._conclude, operation))
 
-        if not _start_thread(run, "job"):
-            self._reactor.later(_WATCH_INTERVAL, partial(self._detach, job))
+        if not _start_thread(run, "operation"):
+            self._reactor.later(_WATCH_INTERVAL, partial(self._detach, operation))
 
-    def _run(self, job: Job) -> None:
-        job.thread = threading.current_thread()
+    def _run(self, operation: Operation) -> None:
+        operation.thread = threading.current_thread()
         try:
-            job.work()
+            operation.work()
         except (OSError, ValueError) as error:
-            job.error = error
+            operation.error = error
         with self._thread_lock:
-            job.thread = None
+            operation.thread = None
 
-    def _conclude(self, job: Job) -> None:
-        job.done = True
-        if job.then is not None:
-            job.then(job.error)
+    def _conclude(self, operation: Operation) -> None:
+        operation.done = True
+        if operation.then is not None:
+            operation.then(operation.error)
 
-    def _watch_for_stuck(self, job: Job) -> None:
-        if (on_stuck := job.on_stuck) is not None:
-            self._reactor.later(_STUCK_AFTER, lambda: None if job.done else on_stuck())
+    def _watch_for_stuck(self, operation: Operation) -> None:
+        if (on_stuck := operation.on_stuck) is not None:
+            self._reactor.later(_STUCK_AFTER, lambda: None if operation.done else on_stuck())
 
     def _on_thread_death(self, death: threading.ExceptHookArgs) -> None:
         try:
