@@ -237,12 +237,11 @@ class Processes:
                     self._leave_behind(tree)
                     continue
                 tree.killed = tree.known
-            elif not tree.warned or tree.code is not None:
-                # New members are spared while the main process lives, since it may have started them to clean up.
-                fresh = [member for member in members if member.pid not in tree.warned]
-                tree.warned.update(member.pid for member in fresh)
-                linux.send_signal(fresh, signal.SIGTERM)
-                linux.send_signal(fresh, signal.SIGCONT)
+            elif tree.warned.isdisjoint(member.pid for member in members):
+                # New members are spared while a warned one lives, since it may have started them to clean up.
+                tree.warned.update(member.pid for member in members)
+                linux.send_signal(members, signal.SIGTERM)
+                linux.send_signal(members, signal.SIGCONT)
             if not members and tree.code is not None and tree not in exited and not orphan_ended:
                 self._finish(tree)
         self._terminating = any(tree.kill_at is not None for tree in self._trees.values())
