@@ -34,7 +34,7 @@ class Operation:
         self, work: Callable[[], object], then: Callable[[Failure], None] | None, on_stuck: Callable[[], None] | None
     ) -> None:
         self.work, self.then, self.on_stuck = work, then, on_stuck
-        self.thread: threading.Thread | None = None  # It is set while the operation runs.
+        self.thread: int | None = None  # It is set while the operation runs.
         self.error: Failure = None
         self.done = False
 
@@ -76,8 +76,8 @@ class Operations:
     def interrupt(self, operation: Operation, times: int = _INTERRUPTIONS) -> None:
         """Signal the operation's thread, which ends a wait in `libc.open_once`."""
         with self._thread_lock:
-            if operation.thread is not None and operation.thread.ident is not None:
-                signal.pthread_kill(operation.thread.ident, _INTERRUPT)
+            if operation.thread is not None:
+                signal.pthread_kill(operation.thread, _INTERRUPT)
         if times and not operation.done:
             self._reactor.later(_WATCH_INTERVAL, partial(self.interrupt, operation, times - 1))
 
@@ -148,7 +148,7 @@ class Operations:
             self._reactor.later(_WATCH_INTERVAL, partial(self._detach, operation))
 
     def _run(self, operation: Operation) -> None:
-        operation.thread = threading.current_thread()
+        operation.thread = threading.get_ident()
         try:
             operation.work()
         except (OSError, ValueError) as error:

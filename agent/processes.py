@@ -98,7 +98,7 @@ class Processes:
     ) -> None:
         """Start `argv`. This blocks, so it is for an operation. If it succeeds, the loop must then call `follow`."""
         environment[_TAG_VARIABLE.encode()] = tree.tag.encode()
-        tree.started, tree.thread = linux.steady_time(), threading.current_thread().native_id or 0
+        tree.started, tree.thread = linux.steady_time(), threading.get_native_id()
         self._spawning.add(tree)
         narrowed = 0 < len(cores) < len(self._mask)
         if narrowed:  # posix_spawn cannot set the affinity, but the child inherits it from this thread.

@@ -49,8 +49,10 @@ class Reactor:
         descriptor = libc.signal_descriptor(signal.SIGCHLD)
 
         def handle() -> None:
-            with contextlib.suppress(BlockingIOError):
+            try:  # noqa: SIM105 (suppress() is slow for a call that is made for every unit)
                 os.read(descriptor, 4096)
+            except BlockingIOError:
+                pass
             callback()
 
         # The wake-up pipe is polled first, so a SIGTERM for a whole batch job is seen before the exits that it caused.

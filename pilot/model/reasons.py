@@ -126,14 +126,14 @@ def crowded_out(unit: Unit, manager: Manager, pilots: Iterable[Pilot], blockers:
         ):
             here = [each for each in blockers if each.pilot == pilot.uid and each.assignment is not None]
             if len(here) >= sum(unit_limit(node, unit.depth) for node in pilot.nodes) > 0:
-                full = pilot
+                full = pilot.uid
                 continue
             if not here or fits_beside(unit.needs, pilot, here):
                 return None
             blocker = here[0]
     if blocker is None:
         return full and (
-            f"waiting units take all the processes and file descriptors that {full.uid} has. Nest less deeply, raise "
+            f"waiting units take all the processes and file descriptors that {full} has. Nest less deeply, raise "
             "its limits (ulimit -n and -u), or add a pilot"
         )
     if blocker.needs.held_by is not None:

@@ -6,7 +6,9 @@ import os
 import signal
 import threading
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cache
+from functools import cache, lru_cache
+from itertools import compress
+from operator import is_not
 
 _blocking = ctypes.CDLL(None, use_errno=True)  # Its calls let other threads run.
 _quick = ctypes.PyDLL(None, use_errno=True)  # Its calls keep the GIL, which is cheaper.
@@ -24,7 +26,7 @@ def spawn(argv: Sequence[str], environment: Mapping[bytes, bytes], descriptors: 
 
     `os.posix_spawn` holds the GIL until the program is loaded, so a stalled file system would stop every thread.
     """
-    words, variables = _strings(list(map(os.fsencode, argv))), _strings(list(map(b"=".join, environment.items())))
+    words, variables = _strings(list(map(os.fsencode, argv))), _variables(environment)
     actions, pid = _Opaque(), ctypes.c_int()
     arguments = ctypes.byref(pid), words[0], actions, _attributes(), words, variables
     _check(_quick.posix_spawn_file_actions_init(actions))
@@ -82,6 +84,26 @@ def _signal_set(numbers: Iterable[int]) -> "ctypes.Array[ctypes.c_uint64]":
     for number in numbers:
         _quick.sigaddset(found, int(number))
     return found
+
+
+def _variables(environment: Mapping[bytes, bytes]) -> "ctypes.Array[ctypes.c_char_p]":
+    """Successive environments differ in a few values, so the array of an earlier one is copied and patched."""
+    names, values = tuple(environment), list(environment.values())
+    if not (earlier := _earlier_variables(names)):
+        earlier.append((values, _strings(list(map(b"=".join, environment.items())))))
+    earlier_values, earlier_array = earlier[0]
+    array = type(earlier_array).from_buffer_copy(earlier_array)
+    array.strings_owner = earlier_array  # type: ignore[attr-defined]
+    for at in compress(range(len(names)), map(is_not, values, earlier_values)):
+        if 0 in values[at]:
+            raise ValueError("embedded null byte")
+        array[at] = b"%b=%b" % (names[at], values[at])
+    return array
+
+
+@lru_cache(maxsize=16)
+def _earlier_variables(names: tuple[bytes, ...]) -> "list[tuple[list[bytes], ctypes.Array[ctypes.c_char_p]]]":
+    return []
 
 
 def _strings(items: list[bytes]) -> "ctypes.Array[ctypes.c_char_p]":
