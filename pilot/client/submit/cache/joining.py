@@ -52,4 +52,4 @@ def _leaves_same_files(own: Settings, theirs: Settings) -> bool:
     """Each Session has its own shared area, and a relative path leads elsewhere from another folder."""
     if any(each.target.startswith(SHARED_AREA) for each in own.output_staging):
         return False
-    return own.folder == theirs.folder or not (own.output_staging or getattr(own, "outputs", None))
+    return own.folder == theirs.folder or not (own.output_staging or own.outputs)
