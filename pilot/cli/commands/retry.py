@@ -49,7 +49,9 @@ def retry(
                 selections.append(Selection(manager, left))
         if not place.are_given:
             last = next((pilot.description.chosen() for pilot in reversed(pilots_of(session))), {})
-            started = ensure_pilot(session, [selection.manager for selection in selections], place, last)
+            # Another manager than those selected may be computing a dropped result again.
+            busy = [each for each in session.get_unit_managers() if any(state not in FINAL for state in each.counts())]
+            started = ensure_pilot(session, busy, place, last)
         count = counted(sum(len(selection.units or ()) for selection in selections), "unit")
         if detach and selections:
             announce_detached(store, session, f"{count} queued", as_json)
