@@ -236,7 +236,9 @@ class AgentCore:
             execution.blocked_by = event.by
             waits = event.by and _printable(f"waits for {event.by}")
             self._report(m.Started(*execution.key, execution.started, execution.booking.place, waits))
-        if event.by is not None and execution.stopped_for is not None:
+        # A unit that is checkpointing is not being ended yet, so its output is still waited for.
+        stopped_for = execution.stopped_for
+        if event.by and stopped_for and (stopped_for[0] is not m.Cause.CHECKPOINTED or self.leaving is not None):
             self._actions.append(a.GiveUp(execution))
 
     # Batches

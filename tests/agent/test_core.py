@@ -179,3 +179,37 @@ def test_the_batch_for_a_dead_worker_returns_to_the_queue():
     assert core.handle(e.WorkerReady(execution), 0) == [a.SendCall(execution)]
     assert core.handle(e.Finished(execution, OK), 0.1) == [ended("a", 0, 0.1)]
     assert core.start_next(0.1) == [started("b", 0.1), a.StartCall(core.executions["b", 1])]
+
+
+def test_a_blocked_start_says_so_and_is_given_up_at_its_timeout():
+    core = new_core()
+    execution = start(core, run("a", timeout=5))
+    assert core.handle(e.Blocked(execution, "/pipe"), 1) == [
+        a.SendReport(m.Started("a", 1, 0, PLACE, "waits for /pipe"))
+    ]
+    assert core.handle(e.Tick(), 4) == []
+    assert core.handle(e.Tick(), 6) == [a.GiveUp(execution)]
+    reason = "it ran longer than its timeout of 5 s, while it waited for /pipe"
+    assert core.handle(e.Finished(execution, OK), 6) == [ended("a", 0, 6, m.Cause.FAILED, OK, reason)]
+
+
+def test_staging_that_outlasts_a_cancel_is_not_waited_for():
+    core = new_core()
+    execution = start(core, run("a", profile=Profile(stages_in=True), input_staging=COPY))
+    (timer,) = core.handle(cancel("a"), 1)
+    assert core.handle(timer.event, 4) == [ended("a", 0, 4, m.Cause.CANCELED, Result(Outcome()), "it was cancelled")]
+    assert core.handle(e.Staged(execution), 9) == []
+
+
+def test_an_order_that_is_cancelled_while_it_is_fetched_never_starts():
+    core = new_core()
+    order, payload = run("a")
+    assert core.handle(e.FetchBegan(order), 0) == []
+    assert core.handle(cancel("a"), 1) == [returned("a")]
+    assert core.handle(e.FetchEnded(order, payload), 2) == core.start_next(2) == []
+
+
+def test_a_long_grace_ends_before_the_wall_time():
+    core = new_core(wall_time_end=100)
+    execution = start_command(core, run("a", profile=Profile(grace=600)))
+    assert core.handle(e.LeaveRequested("why"), 70)[1:] == [a.Terminate(execution, 25), a.ShutDown("why", 25)]
