@@ -219,7 +219,7 @@ class Executor(concurrent.futures.Executor):
         with self._lock:
             if self._calls.failure is not None:
                 raise BrokenPool.after(self._calls.failure)
-            if self._shut_down or self._connection.closed:
+            if self._shut_down or (self._connection.closed and not self._connection.inherited):
                 why = "this Executor has been shut down" if self._shut_down else "its Session has ended"
                 raise ShutDown(f"cannot schedule new futures after shutdown: {why}.")
             try:

@@ -13,7 +13,7 @@ from pilot import DONE, FAILED, Executor, IncorrectState, Session, Stalled, Unit
 from pilot.client.connection import connection, health
 from pilot.client.connection.callbacks import CallbackThread
 from pilot.client.connection.mirror import Mirror
-from pilot.functions.executor import UnitFuture
+from pilot.functions.executor_calls import UnitFuture
 from pilot.store import inbox
 from tests.faults.tools import Gate, write_lock
 from tests.servers.mongo import Mongod

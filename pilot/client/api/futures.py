@@ -1,6 +1,7 @@
 """Completes futures as their units end, for `await` and the Executor."""
 
 import atexit
+import contextlib
 import threading
 from collections import deque
 from concurrent.futures import Future
@@ -28,6 +29,7 @@ class _Notifier(threading.Thread):
         self.connection = connection
         self._listeners: dict[Connected[Unit], list[Listener]] = {}  # The mirror's lock guards this and `_changed`.
         self._changed: deque[Connected[Unit]] = deque()
+        self._ended: deque[tuple[Connected[Unit], list[Listener]]] = deque()  # These have yet to be told.
         self._watcher = self._note
 
     def add(self, unit: Connected[Unit], listener: Listener) -> None:
@@ -40,12 +42,26 @@ class _Notifier(threading.Thread):
             self.connection.mirror.changed.notify_all()
 
     def run(self) -> None:
-        while self._notify_next():
-            pass
+        try:
+            while self._notify_next():
+                pass
+        except BaseException as error:
+            self._fail_all(self.connection.health.fail(error))
+
+    def _fail_all(self, failure: BaseException) -> None:
+        """This thread is dying, and no other would complete these futures."""
+        with self.connection.mirror.changed:
+            if _notifiers.get(self.connection) is self:
+                del _notifiers[self.connection]
+            self._ended.extend((unit, self._drop(unit)) for unit in list(self._listeners))
+        for _, listeners in self._ended:
+            for listener in listeners:
+                with contextlib.suppress(BaseException):  # It may be the one that raised, or be complete already.
+                    listener.on_end(failure)
 
     def _notify_next(self) -> bool:
         """Return whether listeners are left. No variable outlasts this call, so none keeps a result alive."""
-        connection, changed, error = self.connection, self._changed, None
+        connection, changed, ended, error = self.connection, self._changed, self._ended, None
         try:
             waits.wait_until(connection, lambda: bool(changed), None, self._stall)
         except Exception as raised:
@@ -55,15 +71,16 @@ class _Notifier(threading.Thread):
             changed.clear()
             running = [unit for unit in units if record_of(unit).state not in FINAL]
             started = [each for unit in running for each in self._listeners.get(unit, ())]
-            ended = deque((unit, self._drop(unit)) for unit in units if error or record_of(unit).state in FINAL)
+            ended.extend((unit, self._drop(unit)) for unit in units if error or record_of(unit).state in FINAL)
             if last := not self._listeners:
                 del _notifiers[connection]
         for listener in () if error else started:
             listener.on_start()
         while ended:
-            unit, listeners = ended.popleft()
+            unit, listeners = ended[0]
             for listener in listeners:
                 listener.on_end(None if record_of(unit).state in FINAL else error)
+            ended.popleft()
         return not last
 
     def _note(self, unit: Connected[Unit]) -> None:

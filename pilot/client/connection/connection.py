@@ -85,7 +85,7 @@ class Connection(Generic[U, P]):
         self.error: DatabaseError | DoesNotExist | None = None  # The journal thread's last round raised this.
         self._opened = time.time()
         self._serial = itertools.count()
-        self._inherited = False  # Whether this is a copy in a forked child.
+        self.inherited = False  # Whether this is a copy in a forked child.
         self._sends_at_once = forks.may_skip_exit_handlers()
         self._wakeup = Wakeup(self.uid)
         self.mirror = Mirror(self.store, self.uid, self.health, partial(unit_type, self), partial(pilot_type, self))
@@ -143,7 +143,7 @@ class Connection(Generic[U, P]):
     def require_open(self) -> None:
         if self.closed:
             uid = self.store.uid
-            if self._inherited:
+            if self.inherited:
                 url = url_unless_default(self.address)
                 reconnect = f"Session({f'{url!r}, ' if url else ''}uid={uid!r})"
                 raise IncorrectState(f"A Session cannot cross a fork. In the child, use {reconnect}.")
@@ -214,7 +214,7 @@ class Connection(Generic[U, P]):
 
     def refresh(self) -> None:
         """Do as `settle` does, and also read what other processes have done meanwhile."""
-        if not self.closed or self._inherited:
+        if not self.closed or self.inherited:
             self.settle()
             self.mirror.catch_up()
 
@@ -335,7 +335,7 @@ class Connection(Generic[U, P]):
     def _leave_to_parent(self) -> None:
         """The child must not send the parent's batches, run its callbacks, or make it seem attached."""
         if not self.closed:
-            self.closed = self._inherited = True
+            self.closed = self.inherited = True
             self.mirror.callbacks.stop()
             self.mirror.unanswered.clear()
             self._wakeup.close()
