@@ -86,6 +86,15 @@ def test_long_output_and_removed_sandboxes(place, printed, count, cleanup):
     assert printed()[0].splitlines() == [str(number) for number in range(count + 1)]
 
 
+def test_tries_on_a_host_whose_files_come_by_ssh(mongo_url, serve_ssh, printed, monkeypatch):
+    monkeypatch.setattr(echo, "_is_visible", lambda pilot: False)  # The test's host shares this one's disk.
+    serve_ssh()
+    printed()
+    with start(database_url=mongo_url, resource="ssh://testhost", cores=1, echo=True):
+        shell.with_options(retries=1).distribute("seq 20000; [ $PILOT_ATTEMPT = 2 ]").wait()
+        assert printed()[0].splitlines() == [str(number) for number in range(1, 20001)] * 2
+
+
 def test_a_cancelled_unit_has_printed_what_it_wrote(printed):
     printed()
     with start(cores=1, echo=True):
@@ -103,6 +112,17 @@ def test_what_did_not_run_or_went_to_a_file_is_not_printed(printed, tmp_path):
     with start(cores=1):
         talk.distribute(2)
     assert printed() == ("", "err 1\n")
+
+
+def test_a_unit_with_files_prints_only_when_it_runs_again(printed, tmp_path):
+    printed()
+    line = "cat in; sleep 0.3; cp in out"
+    for text in ("one\n", "one\n", "two\n"):
+        (tmp_path / "in").write_text(text)
+        with start("again", cores=1, echo=True):
+            files = {"inputs": tmp_path / "in", "outputs": tmp_path / "out"}
+            shell.with_options(cache=True, cwd=tmp_path, **files).distribute(line)
+    assert printed()[0] == "one\ntwo\n"
 
 
 def test_a_resumed_session_prints_its_running_unit_from_the_start(printed, tmp_path):

@@ -61,10 +61,14 @@ class _Lines:
 
 
 class _Stream:
-    """Follows "stdout" or "stderr" of one unit through its tries, from the try numbered `first`."""
+    """Follows "stdout" or "stderr" of one unit, through the `tries` that it has just started and all later ones."""
 
-    def __init__(self, connection: Connection, name: str, first: int) -> None:
-        self._connection, self._name, self._first = connection, name, first
+    def __init__(self, connection: Connection, name: str, unit: Unit, tries: int) -> None:
+        self._connection, self._name, self._first = connection, name, unit.tries - tries + 1
+        # An earlier run's file keeps the plain name while the agent checks the unit's inputs. It is told by its age.
+        earlier = unit.attempts[: self._first - 1]
+        began = unit.attempts[len(earlier)].started if len(unit.attempts) > len(earlier) else unit.start_time
+        self._since = (earlier[-1].stopped + began) / 2 if earlier and began else 0.0
         self._files: dict[int, _Lines] = {}  # The key is the inode, since each try renames the file of the last one.
         self._newest: _Lines | None = None  # This is the file that was last seen under the plain name.
 
@@ -81,7 +85,7 @@ class _Stream:
     def finish(self, unit: Unit) -> None:
         """Print all that is left of a final unit."""
         try:
-            if not (pilots := self._pilots(unit)):
+            if unit.cached or not (pilots := self._pilots(unit)):
                 return
             self._fetch_earlier_tries(unit, pilots)
             size = getattr(unit.outcome, f"{self._name}_size", 0)
@@ -107,7 +111,7 @@ class _Stream:
         lines = None
         with contextlib.suppress(OSError):
             # An empty file is not opened, because the agent may hand it on to another unit.
-            if os.stat(path).st_size:
+            if (found := os.stat(path)).st_size and found.st_mtime > self._since:
                 with open(path, "rb") as file:
                     found = os.fstat(file.fileno())
                     lines = self._files.setdefault(found.st_ino, _Lines(self._name))
@@ -207,7 +211,7 @@ class Echo:
         elif started and not _printed_nothing(unit, started):
             settings = settings_of(decode_work(self._connection.read(unit, unit.work)).settings)
             names = [name for name in ("stdout", "stderr") if getattr(settings, name) is None]
-            streams = [_Stream(self._connection, name, unit.tries - started + 1) for name in names]
+            streams = [_Stream(self._connection, name, unit, started) for name in names]
         else:
             streams = []
         if unit.state in FINAL:
