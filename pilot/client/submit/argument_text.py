@@ -15,6 +15,7 @@ from pilot.client.connection.mirror import record_of
 MOST_CHARACTERS = 200
 _MOST_TEXT, _MOST_ITEMS, _MOST_DEPTH = 80, 8, 3
 _BRACKETS: dict[type, str] = {list: "[]", tuple: "()", set: "{}", frozenset: "{}"}
+_BRIEF = frozenset({float, bool, complex, type(None)})
 _PLAIN_MODULES = ("datetime", "decimal", "fractions", "uuid")
 
 
@@ -23,17 +24,18 @@ def argument_text(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str | Non
     if not kwargs and len(args) == 1 and type(args[0]) is int and args[0].bit_length() < 256:
         return str(args[0])  # This is the common case in a large `map`.
     try:
-        text = ", ".join([*(_shown(each, 0) for each in args[:MOST_CHARACTERS]), *_named(kwargs.items(), 0)])
+        texts = list(map(_shown, args[:MOST_CHARACTERS]))
+        text = ", ".join([*texts, *_named(kwargs.items(), 0)] if kwargs else texts)
     except Exception:  # An object's attribute may raise, and the call must not fail for that.
         return "..."
     return (text if len(text) <= MOST_CHARACTERS else f"{text[: MOST_CHARACTERS - 3]}...") or None
 
 
-def _shown(value: Any, depth: int) -> str:
+def _shown(value: Any, depth: int = 0) -> str:
     kind = type(value)
-    if kind in (str, bytes):
+    if kind is str or kind is bytes:
         return repr(value) if len(value) <= _MOST_TEXT else f"{value[:30]!r}...{value[-45:]!r}"
-    if value is None or kind in (float, bool, complex, range) or (kind is int and value.bit_length() < 256):
+    if kind in _BRIEF or (kind is int and value.bit_length() < 256):
         return repr(value)
     if isinstance(value, Connected):
         return f"<{record_of(value).uid}>"
@@ -43,7 +45,7 @@ def _shown(value: Any, depth: int) -> str:
         return _shown(str.__str__(value if isinstance(value, str) else str(value)), depth)
     if isinstance(value, type | FunctionType | BuiltinFunctionType):
         return value.__name__
-    if kind.__module__ in _PLAIN_MODULES:
+    if kind is range or kind.__module__ in _PLAIN_MODULES:
         return str(value)
     if kind.__module__ == "numpy" and (isinstance(value, numbers.Number) or kind.__name__.startswith("bool")):
         return str(value)

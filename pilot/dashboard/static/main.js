@@ -100,7 +100,9 @@ function showUnits({ rows, total: found, page: shown, size }) {
   fill("units", table(["Unit", "State", "Command", "Started", "Took", "Reason"], rows.map((unit) => [
     unitLink(unit),
     badge(unit.state),
-    unit.command === null ? span("muted", "Python function") : clipped(unit.command, "code"),
+    unit.command === null
+      ? clipped(`Python function${unit.arguments ? ` (${unit.arguments})` : ""}`, "muted")
+      : clipped(unit.command, "code"),
     clock(unit.start_time),
     duration(unit.duration),
     clipped(unit.reason),

@@ -16,6 +16,7 @@ function show(unit) {
   const facts = {
     State: [badge(unit.state), unit.cached && span("muted", " from the cache")],
     Runs: unit.command === null ? "a Python function" : element("code", {}, unit.command),
+    Arguments: unit.arguments,
     "Exit code": unit.exit_code,
     Needs: [counted(unit.cores, "core"), unit.gpus > 0 && `, ${counted(unit.gpus, "GPU")}`],
     Used: unit.peak_memory ? `${duration(unit.cpu_time)} of CPU, ${bytes(unit.peak_memory)} of memory` : null,
