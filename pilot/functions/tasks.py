@@ -25,6 +25,7 @@ from pilot.client.submit.submission import Drafter
 from pilot.model.errors import BadParameter, suggest
 from pilot.values.picklers import is_importable
 
+from .autoreload import follow_reloads
 from .context import default_target, send
 
 P = ParamSpec("P")
@@ -282,6 +283,7 @@ def task(function: Any = None, /, call_policy: CallPolicy | str = CallPolicy.LOC
 
     def decorate(function: Callable[..., Any]) -> Task[..., Any]:
         check_function(function)
+        follow_reloads(Task)
         return Task(function, chosen, call_policy)
 
     return decorate if function is None else decorate(function)

@@ -42,13 +42,22 @@ def reduce_class(kind: type, reduced: tuple[Any, ...], in_call: bool) -> tuple[A
 def _find_or_make(fields: tuple[Any, ...], in_call: bool, make: Callable[..., type], args: tuple[Any, ...]) -> type:
     identity = _Identity(*fields)
     if (known := _classes.get(identity.token)) is not None:
-        return known
+        return _latest_definition(known, identity) if scope.cached else known
     # A result of an earlier run of the script, such as a cached one, is of this run's class if that is the same.
     if not in_call and isinstance(own := _in_script(identity.name), type) and _shape(own) == identity.shape:
         return own
     _remember(made := make(*args), identity)
     _empty.add(made)
     return made
+
+
+def _latest_definition(known: type, identity: _Identity) -> type:
+    """A cell that is run again makes an equal class, and a plain call would now return objects of that one."""
+    own = _in_script(identity.name)
+    if own is known or not isinstance(own, type) or _shape(own) != identity.shape:
+        return known
+    old, new = ({name: it for name, it in vars(each).items() if type(it) in _PRINTABLE} for each in (known, own))
+    return own if old == new else known
 
 
 def _fill(kind: type, state: tuple[Callable[[type, Any], object], Any, bool]) -> None:

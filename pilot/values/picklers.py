@@ -11,7 +11,7 @@ import os
 import pickle
 import sys
 from importlib import import_module
-from types import CodeType, FunctionType, ModuleType, TracebackType
+from types import CodeType, FunctionType, MethodType, ModuleType, TracebackType
 from typing import IO, Any, NewType, cast
 
 import cloudpickle
@@ -89,6 +89,8 @@ class ResultPickler(ReleasedPickler):
             return self._function(value)
         if kind is object and (place := place_of(value)) is not None:
             return self._sentinel(*place)
+        if kind is MethodType and getattr(value, "__name__", None) == "get_ipython":
+            raise TypeError("it contains a %magic or a !command, and a worker has no IPython (use os or subprocess)")
         if kind is NewType and not is_importable(value):
             return NewType, (value.__name__, value.__supertype__)
         if issubclass(kind, type):

@@ -14,6 +14,7 @@ class _Scope(threading.local):
     script: dict[str, Any] | None = None  # The script's functions get these globals when a call is loaded.
     class_fills: list[Callable[[], object]] | None = None  # These set the classes of the call being loaded again.
     paths: list[Any] | None = None  # This collects the Input and Output paths among the arguments being pickled.
+    cached = False  # A cached result is being loaded, and the script may have defined its classes again since.
 
 
 scope = _Scope()

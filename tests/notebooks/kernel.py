@@ -20,6 +20,7 @@ class Cell:
     stderr: str = ""
     value: str | None = None
     error: str | None = None
+    traceback: str = ""
     done: bool = False
 
 
@@ -60,6 +61,7 @@ class Kernel:
                     cell.value = content["data"]["text/plain"]
                 case "error":
                     cell.error = f"{content['ename']}: {content['evalue']}"
+                    cell.traceback = "\n".join(content["traceback"])
                 case "status":
                     cell.done = content["execution_state"] == "idle"
 

@@ -11,6 +11,7 @@ from pilot.model.records import Unit, Value
 from pilot.model.work import Work
 from pilot.values import pickling
 from pilot.values.packed import python_version, read_packed
+from pilot.values.scope import scope
 
 
 def call_fields(connection: Connection, work: Work, read: Callable[[Value], bytes]) -> dict[str, Any]:
@@ -45,11 +46,14 @@ class _Unavailable:
 
 
 def load_result(unit: Unit, data: bytes) -> Any:
+    scope.cached = unit.cached
     try:
         return pickle.loads(data)
     except Exception as error:
         error.add_note(f"The result of {label(unit)} is stored, but cannot be loaded in this process.")
         raise
+    finally:
+        scope.cached = False
 
 
 def raise_error(unit: Unit, data: bytes, stderr: Callable[[], str]) -> NoReturn:

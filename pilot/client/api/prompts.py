@@ -22,7 +22,8 @@ def after_each_interrupt(explain: Callable[[], None]) -> None:
         from asyncio import CancelledError  # IPython has loaded it. An interrupt raises it in a cell with `await`.
 
         def after_cell(result: Any) -> None:
-            if isinstance(getattr(result, "error_in_exec", None), KeyboardInterrupt | CancelledError):
+            error = result and (result.error_in_exec or result.error_before_exec)
+            if isinstance(error, KeyboardInterrupt | CancelledError):
                 explain()
 
         shell.events.register("post_run_cell", after_cell)
