@@ -73,7 +73,7 @@ class MongoBackend:
         """MongoDB makes a dropped collection again at the next write, without a word but with a new UUID."""
         if self._lost is None and self._collections:
             present = self._list_collections()
-            changed = [name for name, uuid in self._collections.items() if present.get(name, False) != uuid]
+            changed = [name for name, uuid in self._collections.items() if present.get(name) != uuid]
             if "meta" in changed:
                 self._lost = str(self._dropped())
             elif changed:
@@ -94,7 +94,8 @@ class MongoBackend:
         if found := self._db.meta.find_one({"_id": "format"}):
             # A role may lack the right to list collections. The store then works, and its loss is noticed later.
             with contextlib.suppress(OperationFailure):
-                self._collections = self._collections or dict.fromkeys(_COLLECTIONS) | self._list_collections()
+                # A store that was restored from an export may lack the collections that were empty.
+                self._collections = self._collections or self._list_collections()
             if found["version"] <= FORMAT_VERSION:
                 self.verify()
             return int(found["version"])
