@@ -50,6 +50,7 @@ class Script:
         self._current: StoredFunction | None = None
         self._settings, self._environment = SettingsFollower(), _EnvironmentFollower(own_environment)
         self._variables: VariableFollower | None = None
+        self._following = False
         self._initialized: Initialized | None = None
         self._preparation_data = multiprocessing.spawn.get_preparation_data
         multiprocessing.spawn.get_preparation_data = self._for_child
@@ -58,7 +59,7 @@ class Script:
         """Import the user's modules from the snapshot that came with a function. A worker serves only one."""
         assert stored.packed.snapshot is not None
         worker_state.snapshot = stored.packed.snapshot, data
-        SnapshotFinder(read_snapshot(data)).install()
+        SnapshotFinder(read_snapshot(data), self._on_import).install()
 
     def initialize(self, stored: StoredFunction) -> str | None:
         """Run an Executor's initializer. Return the folder that it has changed to, if any."""
@@ -132,14 +133,26 @@ class Script:
         return function
 
     def _follow_variables(self, stored: StoredFunction) -> None:
-        if self._variables is None:
-            from pilot.values.module_variables import VariableFollower  # it loads `ast` and `argparse`
+        from pilot.values import module_variables  # It loads `ast` and `argparse`, which most calls do not need.
 
-            self._variables = VariableFollower(self._own_environment)
-        variables = stored.packed.variables
+        self._variables = self._variables or module_variables.VariableFollower(self._own_environment)
+        variables, packed = stored.packed.variables, stored.packed
         if self._initialized is not None:
             variables = self._initialized.without_kept(variables)
-        self._variables.follow(variables, stored.packed.assigned)
+        modules = 0
+        while modules != len(sys.modules):  # Loading a variable may import more modules.
+            modules = len(sys.modules)
+            due = module_variables.of_imported_modules(variables) if packed.on_import else variables
+            self._variables.follow(due, packed.assigned)
+
+    def _on_import(self) -> None:
+        """Set the variables of a module that the running call has just imported."""
+        if (stored := self._current) is not None and stored.packed.on_import and not self._following:
+            self._following = True
+            try:
+                self._follow_variables(stored)
+            finally:
+                self._following = False
 
     def _for_child(self, name: str) -> dict[str, Any]:
         """A process that multiprocessing spawns would run the script's file again. It gets the call's copy instead."""

@@ -14,6 +14,7 @@ from typing import Any
 
 from pilot.model.errors import PilotException
 
+from .own_modules import members
 from .packed import Path, Variable
 from .picklers import VariablePickler, definition_name, is_singledispatch
 from .secrets import MissingSecret, load_with_secrets
@@ -118,6 +119,13 @@ class VariableFollower:
         texts = tuple(each.text for each in loaders if isinstance(each, SnapshotLoader))
         found = machine_variables(texts, self._own_environment)
         return any(len(path) == 2 and path[1] in found for path in paths)
+
+
+def of_imported_modules(variables: list[Variable]) -> list[Variable]:
+    """The variables, each with only its places in modules that this process has imported to their end."""
+    modules = {path[0] for paths, _ in variables for path in paths}
+    ready = {name for name in modules if getattr(members(str(name)).get("__loader__"), "has_run", False)}
+    return [(here, pickled) for paths, pickled in variables if (here := [path for path in paths if path[0] in ready])]
 
 
 _UNSET = object()

@@ -4,9 +4,10 @@ import io
 import linecache
 import os
 import sys
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import decode_source, spec_from_file_location
-from types import CodeType
+from types import CodeType, ModuleType
 
 import msgspec
 
@@ -31,9 +32,15 @@ read_snapshot = msgspec.msgpack.Decoder(Snapshot).decode
 class SnapshotLoader(SourceFileLoader):
     """Loads a module from its stored source. `__file__` is the original path, so data files beside it are found."""
 
-    def __init__(self, name: str, source: Source) -> None:
+    def __init__(self, name: str, source: Source, on_import: Callable[[], None]) -> None:
         super().__init__(name, os.fsdecode(source.path))
-        self.text = source.text
+        self.text, self._on_import = source.text, on_import
+        self.has_run = False
+
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        self.has_run = True
+        self._on_import()
 
     def get_data(self, path: str) -> bytes:
         return self.text if path == self.path else super().get_data(path)
@@ -48,8 +55,9 @@ class SnapshotLoader(SourceFileLoader):
 class SnapshotFinder:
     """Finds the modules of a snapshot before any other importer is asked."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._snapshot = snapshot
+    def __init__(self, snapshot: Snapshot, on_import: Callable[[], None]) -> None:
+        """`on_import` is called each time that one of the modules has run."""
+        self._snapshot, self._on_import = snapshot, on_import
 
     def install(self) -> None:
         # The worker may have loaded a standard module of the same name, and keeps its own reference to that.
@@ -59,7 +67,8 @@ class SnapshotFinder:
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if (source := self._snapshot.modules.get(name)) is not None:
-            return spec_from_file_location(name, os.fsdecode(source.path), loader=SnapshotLoader(name, source))
+            loader = SnapshotLoader(name, source, self._on_import)
+            return spec_from_file_location(name, loader.path, loader=loader)
         if (folders := self._snapshot.namespaces.get(name)) is None:
             return None
         spec = ModuleSpec(name, None, is_package=True)

@@ -250,6 +250,18 @@ def test_variables_travel_for_code_that_a_library_or_an_unsendable_object_holds(
     run(source, lib=lib)
 
 
+def test_a_computed_import_gets_the_scripts_variables_and_imports_nothing_else(run):
+    source = """
+        import importlib, config, plotting
+        def read(name): return getattr(importlib.import_module(name), "RATE"), "plotting" in sys.modules
+        start()
+        for config.RATE in (5, 6):
+            assert submit(read, "config").result() == (config.RATE, False)
+        assert submit(read, "late").result() == (12, False)
+    """
+    run(source, config="RATE = 1", plotting="RATE = 2", late="from config import RATE\nRATE *= 2")
+
+
 def test_settings_follow_the_script_and_its_environment_stays_out_of_the_store(run, pilot_home, monkeypatch):
     source = """
         import decimal, logging, multiprocessing, warnings, numpy

@@ -105,6 +105,10 @@ class ModuleState:
         self.assigned = assigned_by_script(self.variables)
         self.size, self.module_count = sum(len(each[1]) for each in self.variables), len(sys.modules)
 
+    @property
+    def reaches_any_module(self) -> bool:
+        return bool(self.references & BY_COMPUTED_IMPORT) or ANY_LOADED_MODULE in self.references
+
     def is_current(self) -> bool:
         """Whether collecting the variables again would give the same."""
         try:
@@ -129,7 +133,7 @@ class ModuleState:
         ):
             self._unloaded |= unloaded
             references.update(*map(mentioned_in_unloaded, unloaded))
-        if references & BY_COMPUTED_IMPORT or ANY_LOADED_MODULE in references:
+        if self.reaches_any_module:
             references.update((module, "") for module in list(sys.modules) if is_own(module))
         if ("", "__subclasses__") in references:
             for kind in self.classes:

@@ -110,6 +110,7 @@ class _Packer:
             variables, name = reached.state.variables, snapshot and snapshot[0]
             stored = packed.Packed(packed.python_version(), [], memoryview(pickled), lineage, settings, variables, name)
             stored.assigned, stored.deleted = reached.state.assigned, self._deleted_names(reached.state.references)
+            stored.on_import = reached.state.reaches_any_module
             data = encode(stored)
             blobs = dict([(blob := content_blob(data), data), *([snapshot] if snapshot else [])])
             result = PackedFunction(blob, blobs, reached.state.references, reached.state, snapshot and snapshot[1])
