@@ -34,6 +34,7 @@ MOVED = {
     "pilot.client.session:list_sessions": "pilot.client.api.session",
     "pilot.client.unit_handle:ComputeUnit": "pilot.client.api.unit_handle",
     "pilot.client.unit_manager:UnitManager": "pilot.client.api.session",
+    "pilot.functions.executor:UnitFuture": "pilot.functions.executor_calls",
     "pilot.launchers.allocation:AllocationLauncher": "pilot.launchers.batch.allocation",
     "pilot.launchers.files_remote:_Unreachable": "pilot.staging.remote",
     "pilot.launchers.shells:NoAnswer": "pilot.launchers.ssh.shell",
