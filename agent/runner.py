@@ -228,7 +228,7 @@ class Runner:
         self._stage(action.execution, lambda files: files.collect(lend))
 
     def _stage(self, execution: Execution, step: Callable[[UnitFiles], Candidate | Trace | None]) -> None:
-        files = self._files.setdefault(execution, UnitFiles(execution.order, execution.settings, self._ticket.root))
+        files = self._files.setdefault(execution, UnitFiles(execution.order, execution.settings, self._ticket))
 
         def work() -> None:
             try:

@@ -4,7 +4,9 @@ import os
 import time
 from collections.abc import Callable
 from functools import partial
+from urllib.parse import urlsplit
 
+from pilot.launchers.base import AgentTicket
 from pilot.model.errors import StagingError
 from pilot.model.messages import Run
 from pilot.model.records import Candidate, Files, Listing, Trace
@@ -14,6 +16,7 @@ from pilot.staging import traces
 from pilot.staging.collisions import Copy, refuse_collisions
 from pilot.staging.digests import ABSENT, path_digest, path_stamp
 from pilot.staging.local import STREAMS, Item, LocalStager, appears, locate, output_item, remove, unit_item
+from pilot.staging.remote import FileSystem
 
 _CLOCK_TICK = 0.011  # The kernel gives all changes within one tick the same time.
 
@@ -21,9 +24,10 @@ _CLOCK_TICK = 0.011  # The kernel gives all changes within one tick the same tim
 class UnitFiles:
     """The files of one try. `prepare` and `collect` raise StagingError with the reason why the try fails."""
 
-    def __init__(self, order: Run, settings: Settings, root: str) -> None:
-        self._order, self._settings, self._root = order, settings, root
-        self._files, self._sandbox = order.files or Files(), sandbox_path(root, order.uid, order.order)
+    def __init__(self, order: Run, settings: Settings, ticket: AgentTicket) -> None:
+        self._order, self._settings, self._root = order, settings, ticket.root
+        self._host = FileSystem(urlsplit(ticket.spec.resource).netloc or None)  # as the submitter names it
+        self._files, self._sandbox = order.files or Files(), sandbox_path(ticket.root, order.uid, order.order)
         self._watch = traces.Watch({*settings.outputs, *traces.stream_files(settings)})
         self._inputs = b""
         self._stale: dict[str, bytes] = {}  # The stamps of the outputs that existed before the try.
@@ -49,7 +53,7 @@ class UnitFiles:
                 return found
         if not self._order.resumed:
             self._note_stale_outputs()
-            if files.traced and self._order.number > 1 and not settings.input_staging:
+            if self._order.number == files.clears_sandbox_at:
                 self._clear_sandbox()
         return None
 
@@ -170,7 +174,7 @@ class UnitFiles:
                 listings[directive] = moved[item.source]
                 continue
             if not (item.optional or appears(partial(os.path.exists, item.source), item.source, on_waiting)):
-                raise StagingError(f"{item.source!r} does not exist")
+                raise StagingError(f"{self._host.show(item.source)} does not exist")
             listings[directive] = traces.listing(item.source) if self._settings.cache else {}
             if directive.action is Action.MOVE:
                 moved[item.source] = listings[directive]

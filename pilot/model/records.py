@@ -150,7 +150,7 @@ class Candidate(Struct, frozen=True, array_like=True, gc=False):
 
 
 class Files(Struct, frozen=True, omit_defaults=True, gc=False):
-    """What ordering and caching a unit need to know of its files. Paths are as `work.index_name` gives them."""
+    """What ordering and caching a unit need to know of its files. Paths are percent-encoded, as in a URL."""
 
     reads: tuple[str, ...] = ()  # its `inputs`
     writes: tuple[str, ...] = ()  # its `outputs`
@@ -163,6 +163,7 @@ class Files(Struct, frozen=True, omit_defaults=True, gc=False):
     # The service writes these:
     added: tuple[Edge, ...] = ()  # those of its `parents` that follow from its paths
     reused_at_once: bool = False  # It took an outcome when it was submitted, so it has changed no file.
+    clears_sandbox_at: int = 0  # This try follows those of an earlier run, which may have had other inputs.
 
 
 class Unit(Struct, array_like=True, omit_defaults=True, gc=False):

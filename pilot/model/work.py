@@ -1,7 +1,6 @@
 """The part of a unit that says what to run. The service stores it unread."""
 
 import json
-import os
 import re
 from functools import lru_cache
 from typing import Any
@@ -14,7 +13,7 @@ from .records import Value
 from .states import Action
 
 TAIL_BYTES = 64 * 1024
-LastWriters = dict[str, tuple[int, str]]  # by `index_name`: the `write_serial`, and the unit's uid
+LastWriters = dict[str, tuple[int, str]]  # by path: the `write_serial`, and the unit's uid
 
 
 class Directive(Struct, frozen=True):
@@ -87,11 +86,6 @@ def file_name(text: str) -> str:
         return text
     name = quote(text, safe="[],")
     return "%2E" + name[1:] if name.startswith(".") else name
-
-
-def index_name(path: str) -> str:
-    """A path as ASCII text, which every store can hold and compare."""
-    return quote(os.fsencode(path))
 
 
 def folders_of(name: str) -> list[str]:

@@ -156,7 +156,10 @@ def apply_on(file_system: FileSystem, action: Action, item: Item) -> None:
     elif action is Action.LINK:
         missing = shlex.quote(f"{file_system.show(item.source)} does not exist")
         file_system.run(_LINK.format(source=source, target=target, inside=inside, missing=missing))
-    else:
+    # A folder that is copied onto itself would change while tar reads it.
+    elif not file_system.run(f"[[ ! -d {source} || ! {source} -ef {target} ]] || echo {_MARKER}").count(
+        _MARKER.encode()
+    ):
         copy_files([item], file_system, file_system, LocalStager())
         if action is Action.MOVE:
             file_system.run(f"[[ {source} -ef {target} || {source} -ef {inside} ]] || rm -rf -- {source}")

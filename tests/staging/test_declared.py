@@ -131,6 +131,21 @@ def test_folders_and_links_connect_units(manager, written, made, read, used):
     assert reader.result() == "new\n"
 
 
+def test_a_program_and_its_streams_may_be_declared(manager):
+    def run(word):
+        build = f"printf '#!/bin/sh\\necho {word}; cat' >program; chmod +x program; echo in >in"
+        manager.submit_units({"command": build, "outputs": ["program", "in"], "cache": True})
+        fields = {"executable": Input("program"), "stdin": Input("in"), "stdout": Output("logs/out"), "cache": True}
+        unit = manager.submit_units(fields)
+        return unit.wait(), unit.cached, Path("logs/out").read_text().split()
+
+    assert [run(word) for word in "aab"] == [
+        ("Done", False, ["a", "in"]),
+        ("Done", True, ["a", "in"]),
+        ("Done", False, ["b", "in"]),
+    ]
+
+
 def test_units_that_reuse_a_path_keep_their_order(manager):
     readers = []
     for word in "abc":

@@ -82,7 +82,7 @@ class ComputeUnitDescription(Description):
     is refused raises BadParameter.
     """
 
-    executable: Attribute[f.NonEmptyText | None, h.Path] = None
+    executable: Attribute[f.FileName | None, h.Path] = None
     """The program to run. It is started without a shell."""
     arguments: Attribute[f.Arguments, h.Texts] = Field(default_factory=list)
     """Arguments for the `executable` or `kernel`. They arrive unchanged, and numbers and paths become text."""
@@ -129,11 +129,11 @@ class ComputeUnitDescription(Description):
 
     Default: its sandbox for a command, and the submitter's folder for a function.
     """
-    stdin: Attribute[f.NonEmptyText | None, h.Path] = None
+    stdin: Attribute[f.FileName | None, h.Path] = None
     """A file to read standard input from, relative to `cwd`. Default: no input."""
-    stdout: Attribute[f.NonEmptyText | None, h.Path] = None
+    stdout: Attribute[f.FileName | None, h.Path] = None
     """A file to write standard output to, relative to `cwd`. Default: STDOUT in its sandbox."""
-    stderr: Attribute[f.NonEmptyText | None, h.Path] = None
+    stderr: Attribute[f.FileName | None, h.Path] = None
     """A file to write standard error to, relative to `cwd`. Default: STDERR in its sandbox."""
     cleanup: Attribute[bool, bool] = False
     """Whether to remove its sandbox once it is Done. Default: False."""

@@ -50,6 +50,11 @@ def _argument(value: object) -> str | DeclaredPath:
     return value if isinstance(value, DeclaredPath) else text
 
 
+def _file_name(value: object) -> str | DeclaredPath:
+    text = _non_empty_text(value)
+    return value if isinstance(value, DeclaredPath) else text
+
+
 def _path(value: object) -> str:
     if not isinstance(value, str | bytes | os.PathLike):
         raise ValueError(f"expected a path, not a {type(value).__name__}")
@@ -183,6 +188,7 @@ NonEmptyText = Annotated[str, PlainValidator(_non_empty_text)]
 Label = Annotated[str, PlainValidator(_label)]
 Uid = Annotated[str, PlainValidator(_uid)]
 Texts = Annotated[list[str], PlainValidator(lambda value: [_text(each) for each in _items(value)])]
+FileName = Annotated[str, PlainValidator(_file_name)]
 Arguments = Annotated[list[str], PlainValidator(lambda value: [_argument(each) for each in _items(value)])]
 Paths = Annotated[list[str], PlainValidator(lambda value: [_path(each) for each in _items(value)])]
 Labels = Annotated[list[str], PlainValidator(lambda value: [_label(each) for each in _items(value)])]

@@ -3,22 +3,26 @@
 import os
 from collections.abc import Iterable, Sequence
 from typing import Any
+from urllib.parse import quote
 
 from pilot.model.errors import BadParameter
 from pilot.model.records import Files
-from pilot.model.work import index_name
 from pilot.values.paths import DeclaredPath, Input, Output, absolute_path
 
 _FIELDS = {"inputs": Input, "outputs": Output}
+_FILE_FIELDS = ("executable", "stdin", "stdout", "stderr")
 _MOST_LINKS = 40  # as in Linux
 
 
 def with_absolute_paths(chosen: dict[str, Any], folder: str, in_call: Sequence[DeclaredPath] = ()) -> dict[str, Any]:
     """The fields with every declared path in `inputs` or `outputs`, made absolute. `folder` is the submitter's."""
-    marked = [*in_call, *(each for each in chosen.get("arguments", ()) if isinstance(each, DeclaredPath))]
+    named = {name: chosen[name] for name in _FILE_FIELDS if isinstance(chosen.get(name), DeclaredPath)}
+    marked = [*in_call, *named.values()]
+    marked += [each for each in chosen.get("arguments", ()) if isinstance(each, DeclaredPath)]
     if not marked and "inputs" not in chosen and "outputs" not in chosen:
         return chosen
-    changed, start = dict(chosen), absolute_path(chosen.get("cwd", ""), folder)
+    changed = chosen | {name: absolute_path(path, folder) for name, path in named.items()}
+    start = absolute_path(chosen.get("cwd", ""), folder)
     for name, kind in _FIELDS.items():
         paths = [absolute_path(each, start) for each in chosen.get(name, ())]
         if paths := paths + [absolute_path(each, folder) for each in marked if isinstance(each, kind)]:
@@ -52,4 +56,4 @@ def index_names(paths: Iterable[str]) -> tuple[str, ...]:
             if not os.path.islink(path):
                 break
             path = absolute_path(os.path.join(".", os.readlink(path)), os.path.dirname(path))
-    return tuple(map(index_name, names))
+    return tuple(quote(os.fsencode(name)) for name in names)

@@ -70,6 +70,7 @@ class Intake:
             self._open(unit, earlier, spawner)
             if unit.files is not None and unit.files.traced:
                 unit.resumes = None  # A checkpoint of the earlier run may come from other inputs.
+                unit.files = replace(unit.files, clears_sandbox_at=unit.tries and unit.tries + 1)
             if working_set.session.closed:
                 lifecycle.finish(unit, State.CANCELED, CLOSE_REASON)
             elif found is not None:

@@ -75,7 +75,7 @@ class CacheKeys:
         self._function = function
         self._call: CallDigest | None = None
         self._settings = settings_of(template.settings)
-        self._programs: list[tuple[str, bytes]] = []  # the executable and stdin, each with its digest
+        self._programs: list[bytes] = []  # the digests of the executable and stdin
         self._sources: dict[int, bytes] = {}  # the digests of staged inputs, by position
         # The keys have used these units: those that are traced, and those that are parents.
         self._traced, self._parents = set[str](), {uid for uid, _ in template.parents}
@@ -84,11 +84,14 @@ class CacheKeys:
             rest: object = chosen["cache"], chosen.get("executable") or chosen.get("kernel")
         else:
             code = None
-            self._programs = [(path, path_digest(path)) for path in program_files(self._settings)]
+            # One that is among the `inputs` may not be written yet. Its contents count through the trace.
+            self._programs = [
+                b"" if path in self._settings.inputs else path_digest(path) for path in program_files(self._settings)
+            ]
             rest = (
                 {name: chosen[name] for name in (*_COUNTED, *_FILES) if name in chosen},
                 self._path(chosen["cwd"]) if "cwd" in chosen else None,
-                [digest for _, digest in self._programs],
+                self._programs,
                 list(self._inputs()),
                 [(each["source"], each["target"], str(each["action"])) for each in chosen.get("output_staging", ())],
                 {(self._key_of(uid), int(need)) for uid, need in template.parents},
@@ -148,7 +151,7 @@ class CacheKeys:
         # The program may be made by an earlier unit, or be another one on the pilot's host.
         unknown = any(
             self._has_remote_pilots() if digest != ABSENT else "/" in (settings.executable or "/") or settings.stdin
-            for _, digest in self._programs
+            for digest in self._programs
         )
         traced = bool(declared or unknown or (self._traced and not self._given))
         targets = [output_item(each, settings.folder, "", "", None).expanded() for each in settings.output_staging]
@@ -159,7 +162,7 @@ class CacheKeys:
             declared_files(declared),
             delivers=index_names(path for path in delivers if not path.startswith("/dev/")),
             sources=self._sources,
-            programs={} if unknown else {position: digest for position, (_, digest) in enumerate(self._programs)},
+            programs={} if unknown else dict(enumerate(self._programs)),
             traced=traced,
         )
 

@@ -30,6 +30,7 @@ class _Twin(NamedTuple):
     outcome: Outcome
     pilot: Pilot
     sandbox: str
+    borrowed: bool  # The sandbox is another unit's, which may have run again there with other inputs.
 
     @property
     def out_of_sight(self) -> bool:
@@ -81,8 +82,9 @@ def attach_outcomes(store: SessionStore, drafts: Drafts) -> None:
     for session, done in found:
         pilot = pilots(session).get(done.pilot)  # A Session that is being deleted may have none.
         if done.outcome is not None and not done.outcome.dropped and pilot is not None:
-            sandbox = done.sandbox or sandbox_path(pilot.root or "", done.uid, done.order)
-            twins[done.cache_key].append(_Twin(session, done.outcome, pilot, sandbox))
+            own = sandbox_path(pilot.root or "", done.uid, done.order)
+            sandbox = done.sandbox or own
+            twins[done.cache_key].append(_Twin(session, done.outcome, pilot, sandbox, sandbox != own))
     roots = {pilot.root for pilot in pilots(store.uid).values() if pilot.root} if found else set()
     unserved: dict[str | None, list[Unit]] = {}
     for unit in keyed:
@@ -113,7 +115,7 @@ def _choose(twins: list[_Twin], unit: Unit, work: Work, roots: set[str], session
     chosen: dict[object, tuple[_Twin, bool]] = {}
     for twin in twins:
         trace = twin.outcome.trace
-        if (keeps_files and twin.swept) or (trace is not None and trace.parents and not traced):
+        if (keeps_files and (twin.swept or twin.borrowed)) or (trace is not None and trace.parents and not traced):
             continue
         if (checked := _check(twin, settings, roots, twin.session == session)) and not traced:
             return [(twin, True)]
