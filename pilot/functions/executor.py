@@ -19,7 +19,7 @@ from pilot.client.connection.waits import Deadline
 from pilot.client.describe.descriptions import ComputePilotDescription
 from pilot.client.describe.hints import Duration, PilotFields, UnitOptions, UntypedFields
 from pilot.client.describe.quantities import timeout_seconds
-from pilot.client.submit.code.dedication import DedicatedWorkers
+from pilot.client.submit.dedication import DedicatedWorkers
 from pilot.client.submit.drafts import Template
 from pilot.client.submit.function_packing import BadCall, check_function
 from pilot.client.submit.submission import Drafter

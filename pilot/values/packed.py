@@ -35,9 +35,7 @@ class Packed(msgspec.Struct, array_like=True):
     assigned: list[Path] = []  # The script's source assigns to the variables that have these first paths.
     deleted: list[str] = []  # The script has deleted these variables of its own.
     dedication: Dedication | None = None
-    on_import: bool = (
-        False  # The call computes module names, so a module gets its variables only if it is imported.
-    )
+    on_import: bool = False  # The call computes module names, so a module gets its variables only if it is imported.
 
 
 read_packed = msgspec.msgpack.Decoder(Packed).decode

@@ -22,9 +22,9 @@ from pilot.values.paths import DeclaredPath
 from .argument_text import argument_text
 from .cache.keys import CacheKeys, unique
 from .cache.lookup import attach_outcomes
-from .code.dedication import DedicatedWorkers
 from .code.mending import with_present_code
 from .code.packer import PackedFunction
+from .dedication import DedicatedWorkers
 from .drafts import Template, chosen_fields
 from .function_packing import bound_paths, packed_function, pickled_arguments
 from .retries import dropped_inputs

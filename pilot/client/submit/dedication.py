@@ -6,8 +6,6 @@ from msgspec.msgpack import encode
 from msgspec.structs import replace
 
 from pilot.client.connection.connection import Connection
-from pilot.client.submit.cache.call_digest import CallDigest
-from pilot.client.submit.function_packing import packed_function
 from pilot.model.errors import IncorrectState
 from pilot.model.records import Blob
 from pilot.store.blobs import content_blob
@@ -15,8 +13,10 @@ from pilot.system.uids import new_uid
 from pilot.values.packed import Dedication, read_packed
 from pilot.values.picklers import SCRIPT
 
-from .aliases import aliases_of
-from .packer import PackedFunction
+from .cache.call_digest import CallDigest
+from .code.aliases import aliases_of
+from .code.packer import PackedFunction
+from .function_packing import packed_function
 
 
 class DedicatedWorkers:
