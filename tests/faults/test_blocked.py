@@ -1,14 +1,16 @@
 """Paths that block, large inputs, and an agent whose own threads fail."""
 
+import contextlib
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
 
 import pytest
 
-from pilot import ACTIVE, CANCELED, DONE, EXECUTING, FAILED
-from tests.faults.tools import Gate, agent_of, require_namespaces
+from pilot import ACTIVE, CANCELED, DONE, EXECUTING, FAILED, DatabaseError, Session
+from tests.faults.tools import Gate, agent_of, require_namespaces, service_of
 from tests.servers import require
 from tests.support import eventually, is_running, manager_with
 
@@ -205,3 +207,21 @@ def test_a_stuck_loop_or_a_dead_thread_fails_the_pilot(short_lease, tamper, open
     assert pilot.wait() == FAILED
     assert said in f"{pilot.reason} {pilot.log}"
     assert not is_running(agent.pid)
+
+
+def test_an_agent_leaves_when_its_store_is_deleted(short_lease, tmp_path):
+    (folder := tmp_path / "store").mkdir()
+    session = Session(f"sqlite:///{folder}/pilot.db")
+    manager, gate = manager_with(session), Gate(tmp_path)
+    manager.submit_units(gate.unit())
+    pid, agent, service = gate.await_try(), agent_of(manager.get_pilots()[0]), service_of(session)
+    for process in (service.parent(), service):  # The service would cancel the pilot.
+        process.suspend()
+    try:
+        shutil.rmtree(folder)
+        eventually(lambda: not is_running(agent.pid) and not is_running(pid))
+    finally:
+        for process in (service.parent(), service):
+            process.kill()
+        with contextlib.suppress(DatabaseError):
+            session.detach()
