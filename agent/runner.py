@@ -103,7 +103,8 @@ class Runner:
         core, context, reports = self._core, self._context, self._link.reports
         operations = context.operations
         while True:
-            operations.run_waiting()
+            if operations.waiting:
+                operations.run_waiting()
             while actions := core.start_next(linux.steady_time()):
                 self._perform(actions)
                 operations.run_waiting()

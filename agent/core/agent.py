@@ -124,7 +124,7 @@ class AgentCore:
     # Orders
 
     def _on_orders(self, event: e.OrdersArrived) -> None:
-        if self._postponed or any(not isinstance(order, m.Run | m.Grant) for order, _ in event.deliveries):
+        if self._postponed or any(not isinstance(order, (m.Run, m.Grant)) for order, _ in event.deliveries):
             self._after_batches(partial(self._obey, event.deliveries))
         else:
             self._obey(event.deliveries)

@@ -17,6 +17,7 @@ _Opaque = ctypes.c_uint64 * 64  # This is large enough for a signal set, spawn a
 _SETPGROUP, _SETSIGDEF, _SETSIGMASK, _SETSID = 0x02, 0x04, 0x08, 0x80
 _CLONE_FS = 0x200
 _DEFAULT_SIGNALS = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGQUIT)  # Python or a shell may have ignored these.
+_add_dup2 = _quick.posix_spawn_file_actions_adddup2
 _add_chdir = getattr(_quick, "posix_spawn_file_actions_addchdir_np", None)  # glibc has it from 2.29.
 _shared_folder = threading.Lock()
 
@@ -26,16 +27,16 @@ def spawn(argv: Sequence[str], environment: Mapping[bytes, bytes], descriptors: 
 
     `os.posix_spawn` holds the GIL until the program is loaded, so a stalled file system would stop every thread.
     """
-    words, variables = _strings(list(map(os.fsencode, argv))), _variables(environment)
+    (program, words), variables = _words(tuple(argv)), _variables(environment)
     actions, pid = _Opaque(), ctypes.c_int()
-    arguments = ctypes.byref(pid), words[0], actions, _attributes(), words, variables
+    arguments = ctypes.byref(pid), program, actions, _attributes(), words, variables
     _check(_quick.posix_spawn_file_actions_init(actions))
     try:
         for theirs, ours in descriptors.items():
-            _check(_quick.posix_spawn_file_actions_adddup2(actions, ours, theirs))
+            if error := _add_dup2(actions, ours, theirs):
+                _check(error)
         if _add_chdir is not None:
-            _check(_add_chdir(actions, os.fsencode(folder)))
-            _check(_blocking.posix_spawnp(*arguments))
+            _check(_add_chdir(actions, os.fsencode(folder)) or _blocking.posix_spawnp(*arguments))
         else:
             # A container may refuse a thread its own working folder. Spawns then have to take turns.
             with _shared_folder if _quick.unshare(_CLONE_FS) else contextlib.nullcontext():
@@ -84,6 +85,12 @@ def _signal_set(numbers: Iterable[int]) -> "ctypes.Array[ctypes.c_uint64]":
     for number in numbers:
         _quick.sigaddset(found, int(number))
     return found
+
+
+@lru_cache(maxsize=1)
+def _words(argv: tuple[str, ...]) -> "tuple[bytes, ctypes.Array[ctypes.c_char_p]]":
+    words = list(map(os.fsencode, argv))
+    return words[0], _strings(words)
 
 
 def _variables(environment: Mapping[bytes, bytes]) -> "ctypes.Array[ctypes.c_char_p]":

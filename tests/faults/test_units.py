@@ -41,17 +41,14 @@ def test_a_units_whole_family_gets_term_then_kill_before_its_slot_is_free(url, s
         assert (unit.stop_time - unit.start_time).total_seconds() >= 3  # the grace
 
 
+# The C library refuses this flag, as glibc before 2.26 refuses the real one.
 WITHOUT_SETSID = """
-import os
-def posix_spawnp(*args, setsid=False, _real=os.posix_spawnp, **options):
-    if setsid:
-        raise NotImplementedError("posix_spawnp: setsid unavailable on this platform")
-    return _real(*args, **options)
-os.posix_spawnp = posix_spawnp
+from pilot.system import libc
+libc._SETSID = 0x4000
 """
 
 
-def test_a_python_that_cannot_spawn_into_a_session_still_keeps_units_apart(session, tmp_path):
+def test_a_c_library_that_cannot_spawn_into_a_session_still_keeps_units_apart(session, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(WITHOUT_SETSID)
     manager = manager_with(session, {"cores": 2, "pre_bootstrap": f"export PYTHONPATH={tmp_path}:$PYTHONPATH"})
     neighbour = manager.submit_units({"command": "sleep 600", "cwd": tmp_path})
