@@ -56,9 +56,22 @@ class AttemptEntry(_Fields):
     exit_code: int | None
     reason: str | None
     locations: list["Location"]
-    memory: int
-    memory_limit: int | None
-    out_of_memory: bool
+
+    # These are items only where they are set, so that other tries stay equal to those that the first release pickled.
+    @property
+    def memory(self) -> int:
+        """The bytes of memory that it booked."""
+        return int(self.get("memory", 0))
+
+    @property
+    def memory_limit(self) -> int | None:
+        """The memory use above which it would be killed; None for no limit."""
+        return self.get("memory_limit")
+
+    @property
+    def out_of_memory(self) -> bool:
+        """Whether it failed for lack of memory."""
+        return bool(self.get("out_of_memory"))
 
 
 class Location(_Fields):

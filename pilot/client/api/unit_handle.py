@@ -33,6 +33,7 @@ from .details import AttemptEntry, Location, Usage, moment
 
 T = TypeVar("T", default=Any, covariant=True)
 _NO_OUTCOME = Outcome()
+_MEMORY_FIELDS = ("memory", "memory_limit", "out_of_memory")
 
 
 class ComputeUnit(Handle[Unit], Generic[T]):
@@ -117,8 +118,8 @@ class ComputeUnit(Handle[Unit], Generic[T]):
         record = self._record
         found: list[Any] = [astuple(each) for each in record.attempts]
         if (running := record.assignment) is not None and running.started is not None:
-            memory = record.needs.memory, record.needs.memory_limit, False
-            found.append((record.pilot, running.started, None, running.places, None, None, *memory))
+            booked = record.needs.memory, record.needs.memory_limit, False
+            found.append((record.pilot, running.started, None, running.places, None, None, *booked))
         return [
             AttemptEntry(
                 pilot_id=pilot,
@@ -127,11 +128,9 @@ class ComputeUnit(Handle[Unit], Generic[T]):
                 exit_code=code,
                 reason=reason,
                 locations=[Location.of(place, self._pilot(pilot)) for place in places],
-                memory=booked,
-                memory_limit=limit,
-                out_of_memory=ran_out,
+                **{name: value for name, value in zip(_MEMORY_FIELDS, memory, strict=True) if value},
             )
-            for pilot, started, stopped, places, code, reason, booked, limit, ran_out in found
+            for pilot, started, stopped, places, code, reason, *memory in found
         ]
 
     @property

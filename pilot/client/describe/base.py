@@ -53,6 +53,11 @@ class Description(BaseModel):
         except ValidationError as error:
             raise self._bad_parameter(error) from None
 
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        """A description that an earlier version pickled lacks the newer fields, so they get their defaults."""
+        defaults = {name: copy.copy(value) for name, value in self._defaults.items()}
+        super().__setstate__(state | {"__dict__": defaults | state["__dict__"]})
+
     def _assign(self, name: str, value: Any) -> None:
         self._require_field(name)
         if value is None:
