@@ -13,6 +13,7 @@ from pilot.client.submit.code.packer import PackedFunction
 from pilot.client.submit.code.script_function import script_names
 from pilot.client.submit.code.sources import may_be_unloaded_own
 from pilot.model.records import Unit
+from pilot.staging.digests import combine
 from pilot.values import pickling, script_settings
 from pilot.values.code_names import used_whole
 from pilot.values.own_modules import is_own, members
@@ -20,7 +21,7 @@ from pilot.values.packed import python_version
 from pilot.values.picklers import ANY_LOADED_MODULE, SCRIPT
 
 from .fingerprint import WIDENING, AnyOrder, Walk, any_order, sees_keyword_order
-from .modules import Sources, combine
+from .modules import Sources
 
 _SEES_ARGV = frozenset({"argv", "parse_args", "parse_known_args"})
 _SET_FOR_WORKERS = ("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")

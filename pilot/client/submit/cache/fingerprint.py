@@ -18,6 +18,7 @@ from weakref import WeakSet
 
 from pilot.client.connection.mirror import Tracked, record_of
 from pilot.model.records import Unit
+from pilot.staging.digests import combine
 from pilot.values import pickling
 from pilot.values.code_names import Names, absolute_names, names_in, used_whole
 from pilot.values.picklers import (
@@ -30,7 +31,7 @@ from pilot.values.picklers import (
     wrapper_attributes,
 )
 
-from .modules import Sources, combine, is_users
+from .modules import Sources, is_users
 
 # Bookkeeping that Python adds to a class, some of it only on first use, and where its source stands.
 _INCIDENTAL = frozenset(

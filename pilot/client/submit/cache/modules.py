@@ -21,14 +21,6 @@ from pilot.values.picklers import SCRIPT
 from pilot.values.snapshot import Source, read_snapshot
 
 
-def combine(kind: str, parts: Iterable[bytes]) -> bytes:
-    digest = hashlib.blake2b(kind.encode(), digest_size=20)
-    for part in parts:
-        digest.update(len(part).to_bytes(8))
-        digest.update(part)
-    return digest.digest()
-
-
 def is_users(module: str | None) -> bool:
     if module is None or module.partition(".")[0] == "pilot":
         return False
