@@ -1,14 +1,37 @@
 """CPython's own tests of `ProcessPoolExecutor`, run against the Executor where the interpreter has them."""
 
-import importlib
+import importlib.util
+import os
+import sys
 import unittest
+from pathlib import Path
 
 import pytest
 
 import pilot
 
 PACKAGE = "test.test_concurrent_futures"
-util = pytest.importorskip(f"{PACKAGE}.util", reason="this interpreter lacks CPython's test package")
+DEBIAN_FILE = Path("/usr/lib/python{}.{}/test/test_concurrent_futures.py".format(*sys.version_info))
+
+
+def is_installed():
+    return bool(importlib.util.find_spec("test") and importlib.util.find_spec(PACKAGE))
+
+
+if not is_installed() and not DEBIAN_FILE.exists():
+    assert not os.environ.get("CI"), "CPython's test package is missing"
+    pytest.skip("this interpreter lacks CPython's test package", allow_module_level=True)
+
+
+def part(name):
+    """In Debian's Python 3.11 the package is still one module. It is loaded by its path, so it travels to workers."""
+    if is_installed():
+        return importlib.import_module(f"{PACKAGE}.{name}")
+    if DEBIAN_FILE.stem not in sys.modules:
+        spec = importlib.util.spec_from_file_location(DEBIAN_FILE.stem, DEBIAN_FILE)
+        spec.loader.exec_module(sys.modules.setdefault(spec.name, importlib.util.module_from_spec(spec)))
+    return sys.modules[DEBIAN_FILE.stem]
+
 
 CLASSES = {
     "test_as_completed": ["AsCompletedTests"],
@@ -38,7 +61,7 @@ NOT_RUN = {
 }
 
 
-class OnPilot(util.ProcessPoolSpawnMixin):
+class OnPilot(part("util").ProcessPoolSpawnMixin):
     executor_type = pilot.Executor
 
 
@@ -46,7 +69,7 @@ def cases():
     left_out = {f"test_{name}" for names in NOT_RUN.values() for name in names.split()}
     for module, names in CLASSES.items():
         for name in names:
-            tests = getattr(importlib.import_module(f"{PACKAGE}.{module}"), name)
+            tests = getattr(part(module), name)
             for method in sorted({each for each in dir(tests) if each.startswith("test_")} - left_out):
                 yield pytest.param(tests, method, id=f"{name}.{method}")
 
