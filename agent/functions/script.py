@@ -1,14 +1,13 @@
 """Makes a worker like the script that submitted its calls: its `__main__`, modules, settings and environment."""
 
 import contextlib
-import multiprocessing.spawn
 import os
 import pickle
 import sys
-import traceback
 import warnings
 from collections import deque
 from collections.abc import Callable, Collection
+from functools import partial
 from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -21,10 +20,12 @@ from pilot.values.scope import scope
 from pilot.values.script_settings import SettingsFollower, changeable_by_imports, raw_environment
 from pilot.values.snapshot import SnapshotFinder, read_snapshot
 
-from .initialized import Initialized
+from .import_hooks import when_imported
 
 if TYPE_CHECKING:
     from pilot.values.module_variables import VariableFollower
+
+    from .initialized import Initialized
 
 # These describe the script's own job or slots, which are not the worker's.
 _OF_THE_JOB = ("PILOT_", "SLURM_", "PMI", "OMPI_", "PWD", "GPU_DEVICE_ORDINAL")
@@ -52,8 +53,7 @@ class Script:
         self._variables: VariableFollower | None = None
         self._following = False
         self._initialized: Initialized | None = None
-        self._preparation_data = multiprocessing.spawn.get_preparation_data
-        multiprocessing.spawn.get_preparation_data = self._for_child
+        when_imported("multiprocessing.spawn", self._prepare_children)
 
     def use_snapshot(self, stored: StoredFunction, data: bytes) -> None:
         """Import the user's modules from the snapshot that came with a function. A worker serves only one."""
@@ -63,6 +63,8 @@ class Script:
 
     def initialize(self, stored: StoredFunction) -> str | None:
         """Run an Executor's initializer. Return the folder that it has changed to, if any."""
+        from .initialized import Initialized  # It loads cloudpickle, which a plain call may not need.
+
         self._initialized = Initialized(self.function(stored), stored.variables, stored.packed.variables)
         if self._variables is not None:
             self._variables.keep_patches()
@@ -154,9 +156,12 @@ class Script:
             finally:
                 self._following = False
 
-    def _for_child(self, name: str) -> dict[str, Any]:
+    def _prepare_children(self, spawn: Any) -> None:
+        spawn.get_preparation_data = partial(self._for_child, spawn.get_preparation_data)
+
+    def _for_child(self, standard: Callable[[str], dict[str, Any]], name: str) -> dict[str, Any]:
         """A process that multiprocessing spawns would run the script's file again. It gets the call's copy instead."""
-        data = {key: value for key, value in self._preparation_data(name).items() if not key.startswith("init_main")}
+        data = {key: value for key, value in standard(name).items() if not key.startswith("init_main")}
         if self._current is not None:
             snapshot = worker_state.snapshot and worker_state.snapshot[1]
             data["pilot"] = _ChildSetup(snapshot, self._current.data, list(self._own_environment))
@@ -178,7 +183,7 @@ def _set_up_child(snapshot: bytes | None, function: bytes, own_environment: list
             script.use_snapshot(stored, snapshot)
         script.function(stored)
     except Exception:  # The child may need none of it, and a pool replaces a child that dies here for ever.
-        traceback.print_exc()
+        sys.excepthook(*sys.exc_info())
 
 
 class _EnvironmentFollower:
@@ -200,7 +205,8 @@ class _EnvironmentFollower:
         with contextlib.suppress(FileNotFoundError, PermissionError):  # The files are on another host.
             script, key = pickle.loads(_read(path))
             if key is not None:
-                multiprocessing.current_process().authkey = key  # A `multiprocessing.Manager` demands the script's.
+                # A `multiprocessing.Manager` demands the script's key.
+                when_imported("multiprocessing.process", lambda it: setattr(it.current_process(), "authkey", key))
             if origin := msgspec.msgpack.decode(_read(worker_state.ticket_path))["spec"].get("origin"):
                 self._apply(pickle.loads(_read(origin))[0], script)
 

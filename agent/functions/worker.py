@@ -35,6 +35,7 @@ from .protocol import (
 from .script import Script, StoredFunction
 
 _MOST_CALLS = 200_000  # Each call sets an environment variable, whose text the C library never frees.
+_FILE_SYSTEM_CODEC = sys.getfilesystemencoding(), sys.getfilesystemencodeerrors()
 _MOST_REASON = 500
 _MOST_TRACEBACK = 32 << 10
 
@@ -201,7 +202,7 @@ class Worker:
                     self._flush()
                     _die_of_sigterm()
             context = "its result cannot be sent back: "
-            if isinstance(value, GeneratorType | AsyncGeneratorType):
+            if isinstance(value, (GeneratorType, AsyncGeneratorType)):
                 raise TypeError("a generator cannot leave its process. Return a list")
             reply = Reply(pickling.dumps(value, released=worker_state.settings is None))
             if len(reply.value or b"") >= 1 << 32:
@@ -221,7 +222,8 @@ class Worker:
         if call.snapshot is not None and worker_state.snapshot is None:
             self._script.use_snapshot(stored, call.snapshot)
         os.chdir(self._folder or call.folder)
-        os.environ["PILOT_UNIT_ID"] = call.uid
+        self._variables[b"PILOT_UNIT_ID"] = uid = call.uid.encode(*_FILE_SYSTEM_CODEC)
+        os.putenv(b"PILOT_UNIT_ID", uid)
         if self._place != (place := (call.number, call.folder)):
             self._place = place
             os.environ.update(PILOT_ATTEMPT=str(call.number), PWD=os.fsdecode(call.folder))
@@ -271,7 +273,8 @@ class Worker:
         return Reply(pickled, f"{context or 'it raised '}{summary}".encode(errors="backslashreplace").decode())
 
     def _flush(self) -> None:
-        for stream in (sys.stdout, sys.stderr, *self._streams):
+        own = self._streams
+        for stream in own if sys.stdout is own[0] and sys.stderr is own[1] else (sys.stdout, sys.stderr, *own):
             try:  # noqa: SIM105 (suppress() would take longer than the flush)
                 stream.flush()
             except Exception:

@@ -61,7 +61,8 @@ def fail_at_exit() -> None:
 
 def is_drained(pipe: int) -> bool:
     """Whether all that was written to a pipe has been read. Either end will do."""
-    return fcntl.ioctl(pipe, termios.FIONREAD, b"\0\0\0\0") == b"\0\0\0\0"
+    fcntl.ioctl(pipe, termios.FIONREAD, unread := bytearray(4))  # With `bytes`, the call takes four times as long.
+    return unread == b"\0\0\0\0"
 
 
 def affinity() -> list[int]:
