@@ -1,6 +1,7 @@
 PYTHON ?= python3
 JOBS ?= 3
 PYTEST_ARGS ?=
+CHAOS_ARGS ?=
 
 BIN := .venv/bin
 # The parts of the suite that say the most for their time. The others need servers, or start many processes.
@@ -25,7 +26,7 @@ lint: .venv/.installed-test
 	$(BIN)/mypy
 
 chaos: mongod compiled
-	$(BIN)/python -m tests.chaos
+	$(BIN)/python -m tests.chaos $(CHAOS_ARGS)
 
 bench: mongod compiled
 	$(BIN)/python -m benchmarks
