@@ -11,6 +11,7 @@ from typing import Any, Self, TypeVar
 from pilot.client.api.futures import is_notifying, listen
 from pilot.client.api.handles import ComputeUnit, SessionConnection
 from pilot.client.api.session import Session
+from pilot.client.connection.condition import Condition
 from pilot.client.connection.mirror import record_of
 from pilot.model.errors import IncorrectState, InitializerFailed, PilotException, UnitFailed
 from pilot.model.messages import CancelUnits
@@ -42,6 +43,7 @@ class UnitFuture(Future[T]):
 
     def __init__(self, calls: "PendingCalls", unit: ComputeUnit[T], call: object) -> None:
         super().__init__()
+        self._condition = Condition()  # type: ignore[assignment]
         self.unit, self._calls = unit, calls
         self._call = call  # An argument may own what the call needs, as a `multiprocessing.Manager`'s proxy does.
         self._started: bool | None = None  # This becomes False if the call is cancelled before it starts.

@@ -46,6 +46,8 @@ _FULL_DISK_TIMEOUT = 5.0
 _TIMEOUT = 90.0  # How long to wait for an unreachable store, or for a journal that does not move.
 # The journal keeps only a writer's latest few refusals, so only this many requests may follow an unread answer.
 _MOST_AHEAD = 8
+# After this many reads of the journal that nothing waited for, a pause makes the next reads fewer and larger.
+_READS_BEFORE_PAUSE, _READ_PAUSE = 50, 0.003
 
 
 class Connected(Tracked[R]):
@@ -432,6 +434,8 @@ class Connection(Generic[U, P]):
                 if isinstance(error, DoesNotExist):
                     return
                 time.sleep(0.25)
+            if moved and self.mirror.unawaited_reads > _READS_BEFORE_PAUSE:
+                time.sleep(_READ_PAUSE)
             gets_wakeups = self._attached and not self._remote
             if not self.closed and self._wakeup.wait(1.0 if gets_wakeups else backoff.after(moved)):
                 backoff.after(True)

@@ -21,6 +21,7 @@ from pilot.store.session_store import SessionStore
 from pilot.system import forks
 
 from .callbacks import Callback, CallbackThread
+from .condition import Condition
 from .health import Health
 
 log = logging.getLogger("pilot")
@@ -43,9 +44,10 @@ class Hooks:
     __slots__ = ("blobs", "callbacks", "called", "watchers")
 
     def __init__(self) -> None:
-        self.callbacks: list[tuple[Callback, int]] = []  # Each has been told of the journal up to this entry.
-        self.watchers: list[Callable[[Any], None]] = []  # They run under the mirror's lock, so they must be quick.
-        self.called: list[tuple[State, float]] = []  # The states that callbacks were called with, and when.
+        # Every future has hooks, and empty tuples cost the garbage collector nothing.
+        self.callbacks: tuple[tuple[Callback, int], ...] = ()  # Each has been told of the journal up to this entry.
+        self.watchers: tuple[Callable[[Any], None], ...] = ()  # They run under the mirror's lock, and must be quick.
+        self.called: tuple[tuple[State, float], ...] = ()  # The states that callbacks were called with, and when.
         self.blobs: dict[Blob, bytes] = {}  # These were copied from the store before the Session was deleted.
 
 
@@ -105,10 +107,11 @@ class Mirror(Generic[U, P]):
         self.observer: Observer | None = None
         self.unanswered: deque[tuple[int, list[Unit]]] = deque()  # The background batches, with their numbers.
         self.unsubmitted: dict[str, tuple[int, str]] = {}  # By manager: how many units never got there, and why.
+        self.unawaited_reads = 0  # So many reads in a row have ended no wait and caused no callback.
         self.catch_up()
 
     def _make_locks(self) -> None:
-        self.changed = threading.Condition(threading.RLock())  # Its lock guards the mirror's records and hooks.
+        self.changed = Condition()  # It guards the mirror's records and hooks.
         self._reading = threading.RLock()  # It is taken before `changed`, and held while the store is read.
 
     def require_same(self, session: Session | None) -> None:
@@ -126,9 +129,11 @@ class Mirror(Generic[U, P]):
             before = self.position
             while (entries := self._next_entries()) != []:
                 with self.changed:
+                    posted = self.callbacks.posted
                     for entry in entries:
                         self._apply(entry)
-                    self.changed.notify_all()
+                    awaited = self.changed.notify_ready() or posted != self.callbacks.posted
+                    self.unawaited_reads = 0 if awaited else self.unawaited_reads + 1
                 if entries.is_last:
                     break
             return self.position != before
@@ -204,7 +209,7 @@ class Mirror(Generic[U, P]):
                         if entry > since:
                             self.callbacks.post(callback, tracked, state)
         if hooks is not None:
-            for watcher in tuple(hooks.watchers):
+            for watcher in hooks.watchers:
                 watcher(tracked)
             if tracked._record.state in FINAL and tracked._record.entry <= number:
                 self._watched.pop(record.uid, None)
@@ -234,7 +239,7 @@ class Mirror(Generic[U, P]):
                 if not unit._record.entry:
                     self.units.pop(unit._record.uid, None)
                     unit._record = replace(unit._record, state=state, reason=reason)
-                    for watcher in tuple(self.hooks(unit).watchers):
+                    for watcher in self.hooks(unit).watchers:
                         watcher(unit)
             self.changed.notify_all()
 
@@ -261,19 +266,20 @@ class Mirror(Generic[U, P]):
     def add_callback(self, tracked: Tracked[Any], callback: Callback) -> None:
         """Have the callback thread call `callback` with the present state, and then with each new one."""
         with self.changed:
-            self._keep(tracked).callbacks.append((callback, tracked._record.entry))
+            self._keep(tracked).callbacks += ((callback, tracked._record.entry),)
             self.callbacks.post(callback, tracked, tracked._record.state)
 
     def watch(self, tracked: T, watcher: Callable[[T], None]) -> None:
         """Call `watcher` now and on every change, under the mirror's lock."""
         with self.changed:
-            self._keep(tracked).watchers.append(watcher)
+            self._keep(tracked).watchers += (watcher,)
             watcher(tracked)
 
     def unwatch(self, tracked: T, watcher: Callable[[T], None]) -> None:
         with self.changed:
-            if watcher in (watchers := self.hooks(tracked).watchers):
-                watchers.remove(watcher)
+            if (hooks := tracked._hooks) is not None and watcher in hooks.watchers:
+                place = hooks.watchers.index(watcher)
+                hooks.watchers = hooks.watchers[:place] + hooks.watchers[place + 1 :]
 
     def _keep(self, tracked: Tracked[Any]) -> Hooks:
         """Keep it alive until it is final, and return its hooks."""
@@ -283,9 +289,9 @@ class Mirror(Generic[U, P]):
 
     def _note_callback(self, subject: object, value: Any) -> None:
         if isinstance(subject, Tracked):  # Managers keep no history of their callbacks.
-            called = self.hooks(subject).called
-            if not called or called[-1][0] != value:
-                called.append((value, time.time()))
+            hooks = self.hooks(subject)
+            if not hooks.called or hooks.called[-1][0] != value:
+                hooks.called += ((value, time.time()),)
 
     def flush_observer(self, entry: int = 0) -> None:
         """Let the observer act on all changes up to now, and at least on those up to the journal entry `entry`."""

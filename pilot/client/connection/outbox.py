@@ -19,7 +19,7 @@ _GATHER = 0.005  # The pause after a batch, which lets a loop of calls make a fe
 _MOST_HELD = 20_000
 
 
-@dataclass
+@dataclass(slots=True)
 class Drafts:
     """Units on their way to the store, with the blobs that they name."""
 

@@ -44,7 +44,8 @@ def parse_states(state: object, of_units: bool) -> frozenset[State]:
 
 def reached(state: object, of_units: bool) -> Callable[[Unit | Pilot], bool]:
     """Return a test of whether a record is in one of these states, has passed one, or is final."""
-    earliest = min(POSITION[each] for each in parse_states(FINAL if state is None else state, of_units))
+    states = [State.DONE] if state is None or state is FINAL else parse_states(state, of_units)
+    earliest = min(POSITION[each] for each in states)
     if earliest >= POSITION[State.DONE]:
         return lambda record: record.state in FINAL
     return lambda record: (
@@ -59,7 +60,7 @@ def wait_until(
     stall: Callable[[], str | None] = lambda: None,
     on_progress: Callable[[], None] | None = None,
 ) -> bool:
-    """Return whether `done` came true in time. It runs under the mirror's lock.
+    """Return whether `done` came true in time. It runs under the mirror's lock, on any thread, and must not raise.
 
     Without a timeout, `stall` is asked now and then why the wait can never end, and its answer is raised as Stalled.
     """
@@ -75,13 +76,13 @@ def wait_until(
     connection.attach()
     now = time.monotonic()
     deadline, check_at, suspected = now + (timeout or float("inf")), now + _CHECK_INTERVAL, False
-    position, checked = mirror.position, now
+    position, checked, ready = mirror.position, now, done if on_progress is None else None
     with worker_state.lending():
         while True:
             with mirror.changed:
                 if not done():
                     connection.require_open()
-                    mirror.changed.wait(max(0.0, min(deadline, check_at) - time.monotonic()))
+                    mirror.changed.wait(max(0.0, min(deadline, check_at) - time.monotonic()), ready)
                 _raise_exit(connection)
                 if done():
                     return True

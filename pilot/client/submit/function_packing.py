@@ -55,10 +55,8 @@ def packed_function(
         ) from error.__cause__
 
 
-def bound_paths(function: object) -> Sequence[DeclaredPath]:
+def bound_paths(function: "functools.partial[Any]") -> Sequence[DeclaredPath]:
     """The declared paths among the arguments that a partial holds."""
-    if not isinstance(function, functools.partial):
-        return ()
     with collecting_paths() as paths, contextlib.suppress(Exception):  # Packing the function reports that.
         pickling.dumps((function.args, function.keywords))
     return paths
@@ -75,17 +73,22 @@ def pickled_arguments(
         with collecting_paths() as paths:
             if released:
                 data, references = pickling.dumps((args, kwargs), inputs, released), None
+            elif not kwargs and all(type(each) in pickling.SCALARS or isinstance(each, Connected) for each in args):
+                with pickling.pickling_units(inputs):
+                    data, references = pickle.dumps((args, {}), 5), set()
             else:
                 pickler = CallPickler(file := io.BytesIO(), 5)
                 with pickling.pickling_units(inputs):
                     pickler.dump((args, kwargs))
-                # A parent's result may hold objects of the user's classes, whose methods need their variables.
-                data, references = file.getvalue(), pickler.references | (packer.classes_sent() if inputs else set())
+                data, references = file.getvalue(), pickler.references
     except Exception as error:
         raise BadCall(
             f"The arguments of {name_of(function)} cannot be sent to a worker: {error}. "
             "Pass plain data, and make such objects inside the function."
         ) from error
+    if inputs and references is not None:
+        # A parent's result may hold objects of the user's classes, whose methods need their variables.
+        references |= packer.classes_sent()
     for uid, (_, unit) in inputs.items():
         if isinstance(unit, Connected) and (other := connection_of(unit).store.uid) != session:
             raise BadParameter(f"The argument {uid} is a unit of another Session, {other!r}. Pass its result().")

@@ -60,14 +60,20 @@ class Drafter:
         self._connection, self._manager, self._template, self._function = connection, manager, template, function
         self._packed: PackedFunction | None = None
         self._needed: frozenset[tuple[str, str]] = frozenset()
-        self._paths = bound_paths(function)
+        self._paths = bound_paths(function) if isinstance(function, partial) else ()
         self._keys = CacheKeys(connection, manager, template, function) if template.chosen.get("cache") else None
         self._workers = workers
         if workers is not None:
             workers.pack_initializer(connection, manager, self._keys is not None)
 
-    def parts(self, calls: Iterable[tuple[Any, ...]], kwargs: Mapping[str, Any]) -> Iterator[Drafts]:
-        """Yield the calls in parts, to keep batches small. All are drafted first, so a bad argument submits nothing."""
+    def parts(self, calls: Iterable[tuple[Any, ...]], kwargs: Mapping[str, Any]) -> Iterable[Drafts]:
+        """Give the calls in parts, to keep batches small. All are drafted first, so a bad argument submits nothing."""
+        if type(calls) is not list or len(calls) != 1:
+            return self._many(calls, kwargs)
+        self.add(drafts := Drafts(), calls[0], kwargs)
+        return (drafts,)
+
+    def _many(self, calls: Iterable[tuple[Any, ...]], kwargs: Mapping[str, Any]) -> Iterator[Drafts]:
         parts: deque[Drafts] = deque()
         end = 0
         for position, args in enumerate(calls):
@@ -81,8 +87,10 @@ class Drafter:
     def add(self, drafts: Drafts, args: tuple[Any, ...], kwargs: Mapping[str, Any], uid: str | None = None) -> None:
         """Append one unit to `drafts`. A command ignores `args` and `kwargs`."""
         connection, template, keys, key = self._connection, self._template, self._keys, None
-        work, inputs = Work(template.settings), list[str]()
-        if self._function is not None:
+        inputs: list[str]
+        if self._function is None:
+            work, inputs = Work(template.settings), []
+        else:
             work, inputs, paths = self._call(self._function, drafts, args, kwargs)
             if paths or self._paths:
                 template = Template(template.chosen, template.folder, [*self._paths, *paths])
