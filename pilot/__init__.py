@@ -8,11 +8,19 @@ from . import released  # noqa: F401 (it makes the released module paths importa
 
 __version__ = "0.1.0"
 
-# These names load only their own module, so that the `pilot` command starts quickly.
+# These names load only their own module, so that the `pilot` command starts quickly, and a script without
+# descriptions never imports Pydantic.
 _LIGHT = {
     **dict.fromkeys(("BadParameter", "DoesNotExist", "IncorrectState", "PilotException", "Stalled"), ".model.errors"),
     **dict.fromkeys(("FINAL", "State"), ".model.states"),
     "Overview": ".client.views.overview",
+    **dict.fromkeys(("Session", "PilotManager", "UnitManager", "list_sessions"), ".client.api.session"),
+    "start": ".client.api.starting",
+    **dict.fromkeys(("task", "shell", "Task", "CallPolicy"), ".functions.tasks"),
+    **dict.fromkeys(("batch", "finish"), ".functions.context"),
+    "Executor": ".functions.executor",
+    "spawn": ".functions.spawning",
+    **dict.fromkeys(("Input", "Output"), ".values.paths"),
 }
 
 if TYPE_CHECKING:

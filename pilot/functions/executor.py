@@ -16,7 +16,7 @@ from pilot.client.api.echo import echo_of
 from pilot.client.api.session import PilotManager, Session, UnitManager, new_private_session, state_of
 from pilot.client.connection.addresses import resolve_address
 from pilot.client.connection.waits import Deadline
-from pilot.client.describe.descriptions import ComputePilotDescription
+from pilot.client.describe import lazy
 from pilot.client.describe.hints import Duration, PilotFields, UnitOptions, UntypedFields
 from pilot.client.describe.quantities import timeout_seconds
 from pilot.client.submit.dedication import DedicatedWorkers
@@ -248,7 +248,7 @@ def _cores_per_worker(max_workers: Any, cores: object) -> float:
     """The cores that each call books at least, so that no more than `max_workers` calls fit the pilot."""
     whole = int(max_workers) if isinstance(max_workers, float) and max_workers.is_integer() else max_workers
     _check_count("max_workers", whole, "greater than 0")
-    share: float = ComputePilotDescription.checked({"cores": cores}).get("cores", whole) / int(whole)
+    share: float = lazy.checked_pilot({"cores": cores}).get("cores", whole) / int(whole)
     return int(share) if share.is_integer() else share
 
 

@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar, Unpack
 from pilot.client.api.handles import ComputeUnit
 from pilot.client.connection.connection import Connection
 from pilot.client.connection.outbox import Drafts
+from pilot.client.describe import lazy
 from pilot.client.describe.arguments import uids_of
-from pilot.client.describe.descriptions import ComputeUnitDescription
 from pilot.client.describe.hints import Uids, UnitOptions
 from pilot.client.submit.drafts import Template
 from pilot.client.submit.function_packing import BadCall, check_function, name_of
@@ -56,7 +56,7 @@ def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """Check the unit fields for a function's calls, and return those that differ from their defaults."""
     if wrong := [name for name in _NOT_OPTIONS if name in options]:
         raise BadParameter(f"{wrong[0]} is not an option here: the function and its call say what to run.")
-    return ComputeUnitDescription.checked(options) if options else {}
+    return lazy.ComputeUnitDescription.checked(options) if options else {}
 
 
 class Task(Generic[P, R]):
@@ -302,7 +302,7 @@ class _Shell(Task[[Any], str]):
             else:
                 given = {"command": command}
             chosen = {"name": "shell"} | ({} if staged else {"cwd": "."}) | self.options
-            template = Template(chosen | ComputeUnitDescription.checked(given))
+            template = Template(chosen | lazy.ComputeUnitDescription.checked(given))
             Drafter(connection, manager, template, None).add(drafts, (), {})
         return [drafts]
 

@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import Any
 
 from pilot.client.connection import stalls
-from pilot.client.describe.descriptions import ComputePilotDescription
+from pilot.client.describe import lazy
 from pilot.client.describe.hints import Directives
 from pilot.client.views.notebook import pilot_html
 from pilot.launchers import launcher_for
@@ -49,9 +49,9 @@ class ComputePilot(Handle[Pilot]):
         return self._record.spec.name
 
     @property
-    def description(self) -> ComputePilotDescription:
+    def description(self) -> "lazy.ComputePilotDescription":
         """A new copy of the description that it was submitted with."""
-        return ComputePilotDescription.restored(json.loads(self._record.spec.description))
+        return lazy.ComputePilotDescription.restored(json.loads(self._record.spec.description))
 
     @property
     def resource(self) -> str:

@@ -5,13 +5,13 @@
 
 import time
 from collections.abc import Iterable
-from typing import Any, TypeAlias, overload
+from typing import Any, TypeAlias, Union, overload
 
 from pilot.client.connection import stalls, waits
 from pilot.client.connection.callbacks import NO_DATA, Callback
 from pilot.client.connection.mirror import record_of
+from pilot.client.describe import lazy
 from pilot.client.describe.arguments import as_list, like
-from pilot.client.describe.descriptions import ComputePilotDescription
 from pilot.client.describe.hints import Duration, PilotFields, Uid, Uids, UntypedFields
 from pilot.client.describe.quantities import timeout_seconds
 from pilot.client.views.notebook import pilot_manager_html
@@ -26,7 +26,7 @@ from .base_handle import CallbackFunction, States
 from .base_manager import BaseManager
 from .handles import ComputePilot
 
-PilotDescription: TypeAlias = ComputePilotDescription | PilotFields | UntypedFields
+PilotDescription: TypeAlias = Union["lazy.ComputePilotDescription", PilotFields, UntypedFields]
 
 
 class BasePilotManager(BaseManager):

@@ -162,6 +162,9 @@ class Session:
                 state.connection.request(messages.Reopen())
             elif state.is_new or state.connection.has_work():
                 state.connection.attach()
+            if state.is_new:
+                # The first pilot needs this slow import, and there is time for it while the service starts.
+                import importlib.metadata  # noqa: F401
         except BaseException:
             self._abandon()
             raise

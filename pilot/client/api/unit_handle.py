@@ -12,7 +12,7 @@ from typing_extensions import TypeVar
 from pilot.client.connection import stalls
 from pilot.client.connection.connection import connection_of
 from pilot.client.connection.mirror import record_of
-from pilot.client.describe.descriptions import ComputeUnitDescription
+from pilot.client.describe import lazy
 from pilot.client.describe.directives import UnitFile
 from pilot.client.describe.hints import Duration
 from pilot.client.describe.quantities import timeout_seconds
@@ -64,11 +64,11 @@ class ComputeUnit(Handle[Unit], Generic[T]):
         return self._record.name
 
     @property
-    def description(self) -> ComputeUnitDescription:
+    def description(self) -> "lazy.ComputeUnitDescription":
         """A new copy of its description. For a function unit, this unpickles the function and its arguments."""
         work = self._work()
         call = calls.call_fields(self._connection, work, self._read)
-        return ComputeUnitDescription.restored(chosen_fields(self._record, work) | call)
+        return lazy.ComputeUnitDescription.restored(chosen_fields(self._record, work) | call)
 
     @property
     def reason(self) -> str | None:

@@ -5,14 +5,14 @@
 
 import warnings
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeAlias, TypeVar, Unpack, overload
+from typing import Any, TypeAlias, TypeVar, Union, Unpack, overload
 
 from pilot.client.connection import waits
 from pilot.client.connection.callbacks import NO_DATA, Callback
 from pilot.client.connection.connection import connection_of
 from pilot.client.connection.mirror import record_of
+from pilot.client.describe import lazy
 from pilot.client.describe.arguments import as_list, is_single, like, uids_of
-from pilot.client.describe.descriptions import ComputeUnitDescription
 from pilot.client.describe.hints import Duration, Uid, Uids, UnitFields, UntypedFields
 from pilot.client.describe.quantities import timeout_seconds
 from pilot.client.submit import retries, submission
@@ -32,13 +32,13 @@ from .handles import ComputePilot, ComputeUnit
 from .pilot_manager import PilotDescription
 
 T = TypeVar("T")
-UnitDescription: TypeAlias = ComputeUnitDescription | UnitFields | UntypedFields
+UnitDescription: TypeAlias = Union["lazy.ComputeUnitDescription", UnitFields, UntypedFields]
 
 
 class BaseUnitManager(BaseManager):
     """The methods of `UnitManager`, which session.py defines beside the Session that it names."""
 
-    _unit_description = ComputeUnitDescription
+    _unit_description: "type[lazy.ComputeUnitDescription] | None" = None  # `pilot.radical` has its own class.
 
     def __repr__(self) -> str:
         counts = ", ".join(f"{count} {state}" for state, count in self._record.counts.items()) or "no units"
@@ -148,7 +148,8 @@ class BaseUnitManager(BaseManager):
         `raise_insufficient` for a unit that is too large for all its pilots.
         """
         connection = self._open()
-        drafts = submission.draft_new(connection, self.uid, as_list(unit_descriptions), self._unit_description)
+        kind = self._unit_description or lazy.ComputeUnitDescription
+        drafts = submission.draft_new(connection, self.uid, as_list(unit_descriptions), kind)
         unit_waits.wait_for_pilot_sizes(self._connection, self.uid, drafts.units)
         return like(unit_descriptions, connection.submit(drafts) if drafts.units else [])
 

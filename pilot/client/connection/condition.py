@@ -30,7 +30,11 @@ class Condition(_thread.RLock):  # type: ignore[misc]
         """Wake the threads that have something to do, and return whether there were any."""
         woken = False
         for waiter, ready in self._waiting:
-            if ready is None or ready():
-                waiter.notify()
-                woken = True
+            try:
+                if ready is not None and not ready():
+                    continue
+            except Exception:  # The waiter runs the same test, and so gets the error on its own thread.
+                pass
+            waiter.notify()
+            woken = True
         return woken

@@ -60,7 +60,7 @@ def wait_until(
     stall: Callable[[], str | None] = lambda: None,
     on_progress: Callable[[], None] | None = None,
 ) -> bool:
-    """Return whether `done` came true in time. It runs under the mirror's lock, on any thread, and must not raise.
+    """Return whether `done` came true in time. It runs under the mirror's lock, also on other threads.
 
     Without a timeout, `stall` is asked now and then why the wait can never end, and its answer is raised as Stalled.
     """

@@ -5,7 +5,6 @@ import copy
 import datetime
 import os
 import shlex
-import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,9 +14,8 @@ import msgspec
 from pilot.model.errors import BadParameter, DoesNotExist, suggest
 from pilot.model.records import Kernel
 
-from .descriptions import ComputePilotDescription, ComputeUnitDescription
+from . import lazy
 
-_KEYS = (*ComputePilotDescription.model_fields, "kernels", "mpi_launch")
 # UTF-32 comes first, because its little-endian byte-order mark begins with that of UTF-16.
 _MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32"}
 _MARKS |= {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
@@ -55,7 +53,13 @@ def read_configs(given: object) -> dict[str, Config]:
     return configs
 
 
+def _keys() -> tuple[str, ...]:
+    return (*lazy.ComputePilotDescription.model_fields, "kernels", "mpi_launch")
+
+
 def _read(path: Path) -> dict[str, Any]:
+    import tomllib  # It is slow to import, and most users have no such file.
+
     try:
         data = path.read_bytes()
         text = data.decode(next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig"))
@@ -84,7 +88,7 @@ def _labelled(label: str, table: Mapping[str, Any], base: dict[str, Any]) -> Ite
     inner = {
         key: value
         for key, value in table.items()
-        if isinstance(value, Mapping) and key not in _KEYS and str(key).lower() not in ("kernel", "kernels")
+        if isinstance(value, Mapping) and key not in _keys() and str(key).lower() not in ("kernel", "kernels")
     }
     own = {key: value for key, value in table.items() if key not in inner}
     whole = base | own
@@ -97,7 +101,7 @@ def _labelled(label: str, table: Mapping[str, Any], base: dict[str, Any]) -> Ite
 
 
 def _config(table: dict[str, Any], where: str) -> Config:
-    _require_keys(table, _KEYS)
+    _require_keys(table, _keys())
     fields = {
         key: str(value) if isinstance(value, datetime.time) else value  # TOML reads runtime = 01:30:00 as a time.
         for key, value in table.items()
@@ -106,7 +110,7 @@ def _config(table: dict[str, Any], where: str) -> Config:
     if not isinstance(kernels, Mapping):
         raise ValueError("kernels must hold one table for each kernel, as in [LABEL.kernels.NAME].")
     kernels = {str(name): _kernel(name, each) for name, each in kernels.items()}
-    return Config(copy.deepcopy(table), ComputePilotDescription.checked(fields), kernels, _launch_words(launch), where)
+    return Config(copy.deepcopy(table), lazy.checked_pilot(fields), kernels, _launch_words(launch), where)
 
 
 def _kernel(name: object, table: object) -> Kernel:
@@ -114,7 +118,7 @@ def _kernel(name: object, table: object) -> Kernel:
         if not isinstance(table, Mapping):
             raise ValueError("it must be a table, as in [LABEL.kernels.NAME].")
         _require_keys(table, Kernel.__struct_fields__)
-        if "executable" not in (fields := ComputeUnitDescription.checked(table)):
+        if "executable" not in (fields := lazy.ComputeUnitDescription.checked(table)):
             raise ValueError("it needs an executable.")
         return msgspec.convert(fields, Kernel)
     except ValueError as error:

@@ -20,7 +20,7 @@ from pilot.model.records import PilotSpec
 from pilot.store.address import Address
 from pilot.system import linux, plugins
 
-from .descriptions import ComputePilotDescription
+from .lazy import checked_pilot
 from .resource_files import Config, read_configs
 
 _LOCALHOST = ("localhost", "local.localhost")
@@ -62,7 +62,7 @@ class Resources:
 
     def spec(self, description: object, address: Address) -> PilotSpec:
         """Complete a description from its config and the contexts, for a Session that is stored at `address`."""
-        given = ComputePilotDescription.checked(description)
+        given = checked_pilot(description)
         label = given.get("resource", "localhost")
         config = self._find(label)
         stated = _stated(description)  # A field that was set overrules the config, even at its default value.
@@ -131,8 +131,8 @@ def _is_over_ssh(resource: str) -> bool:
 
 
 def _stated(description: Any) -> set[str]:
-    if isinstance(description, ComputePilotDescription):
-        return description.model_fields_set
+    if not isinstance(description, Mapping):
+        return set(description.model_fields_set)
     return {name for name, value in description.items() if value is not None}
 
 

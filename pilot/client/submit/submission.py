@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from pilot.client.connection.connection import Connection
 from pilot.client.connection.outbox import Drafts
-from pilot.client.describe.descriptions import ComputeUnitDescription
+from pilot.client.describe import lazy
 from pilot.model.errors import BadParameter
 from pilot.model.features import Feature
 from pilot.model.records import Need, Unit, Value, profile_of
@@ -20,9 +20,7 @@ from pilot.values.packed import read_packed
 from pilot.values.paths import DeclaredPath
 
 from .argument_text import argument_text
-from .cache.keys import CacheKeys, unique
 from .cache.lookup import attach_outcomes
-from .code.mending import with_present_code
 from .code.packer import PackedFunction
 from .dedication import DedicatedWorkers
 from .drafts import Template, chosen_fields
@@ -61,7 +59,11 @@ class Drafter:
         self._packed: PackedFunction | None = None
         self._needed: frozenset[tuple[str, str]] = frozenset()
         self._paths = bound_paths(function) if isinstance(function, partial) else ()
-        self._keys = CacheKeys(connection, manager, template, function) if template.chosen.get("cache") else None
+        self._keys = None
+        if template.chosen.get("cache"):
+            from .cache.keys import CacheKeys  # It is slow to import, and most scripts cache nothing.
+
+            self._keys = CacheKeys(connection, manager, template, function)
         self._workers = workers
         if workers is not None:
             workers.pack_initializer(connection, manager, self._keys is not None)
@@ -109,6 +111,8 @@ class Drafter:
         if keys is not None:
             unit.files = files
         if keys is not None and keys.may_run_other_code and not self._is_met(unit, drafts):
+            from .cache.keys import unique
+
             unit.cache_key, unit.joins = unique(), None
         drafts.units.append(unit)
 
@@ -145,7 +149,7 @@ def _with_snapshot(profile: bytes) -> bytes:
 
 
 def draft_new(
-    connection: Connection, manager: str, descriptions: list[Any], kind: type[ComputeUnitDescription]
+    connection: Connection, manager: str, descriptions: list[Any], kind: "type[lazy.ComputeUnitDescription]"
 ) -> Drafts:
     """Check descriptions as instances of `kind`, and draft a unit for each. An error says which one is wrong."""
     drafts = Drafts()
@@ -170,9 +174,12 @@ def draft_retries(connection: Connection, units: list[Unit], changes: Mapping[st
 
     Units whose dropped results they need are drafted too, without the changes.
     """
+    from .cache.keys import CacheKeys, unique  # Both are slow to import, and most scripts retry nothing.
+    from .code.mending import with_present_code
+
     if fixed := [name for name in _FIXED if name in changes]:
         raise BadParameter(f"A retry cannot change {fixed[0]}. Submit a new unit instead.")
-    checked, asked_for = ComputeUnitDescription.checked(changes), {unit.uid for unit in units}
+    checked, asked_for = lazy.ComputeUnitDescription.checked(changes), {unit.uid for unit in units}
     units = [*units, *dropped_inputs(connection, units)]
     drafts = Drafts()
     # A unit's key matches nothing until the loop below has worked out the new one.
