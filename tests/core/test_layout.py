@@ -145,3 +145,13 @@ def test_importing_pilot_is_light(tmp_path):
         "pilot.released",
     }
     assert agent.isdisjoint({"pydantic", "pymongo", "rich", "pilot.client"})
+
+
+def test_a_script_without_descriptions_never_imports_pydantic(tmp_path):
+    source = """
+        import sys, typing, pilot
+        with pilot.start(cores=1):
+            print(pilot.task(abs).distribute(-2).result(), "pydantic" in sys.modules)
+        print(typing.get_type_hints(pilot.ComputeUnit.description.fget)["return"] is pilot.ComputeUnitDescription)
+    """
+    assert run_script(tmp_path, source).split() == ["2", "False", "True"]
