@@ -106,6 +106,8 @@ class Script:
             function = self._load(stored)
             if packed.variables:
                 self._follow_variables(stored)
+        if self._variables is not None:
+            self._variables.clear_stale_caches()
         if imported := len(sys.modules) != modules:
             self._environment.overrule_imports(environment)
         self._settings.after_imports(packed.settings, before if imported else None)

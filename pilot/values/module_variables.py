@@ -14,6 +14,7 @@ from typing import Any
 
 from pilot.model.errors import PilotException
 
+from .memoized import clear_caches_that_use
 from .own_modules import members
 from .packed import Path, Variable
 from .picklers import VariablePickler, definition_name, is_singledispatch
@@ -42,6 +43,7 @@ class VariableFollower:
         self._followed: dict[Path, bytes] = {}
         self._parts: dict[Path, set[int]] = {}  # These are the ids of the objects that make up each variable.
         self._originals: dict[Path, object] = {}  # The script has patched these definitions, or added these names.
+        self._changed: set[Path] = set()  # These have had other values since the caches were last emptied.
 
     def keep_patches(self) -> None:
         """Never undo the patches made so far, which came with an initializer."""
@@ -52,6 +54,7 @@ class VariableFollower:
         sent = {path for paths, _ in variables for path in paths} if self._originals else set()
         for path in [each for each in self._originals if each not in sent]:
             self._followed.pop(path, None)
+            self._changed.add(path)
             with contextlib.suppress(AttributeError, PilotException):  # A call may have removed it.
                 if (original := self._originals.pop(path)) is _UNSET:
                     delattr(_owner(path), str(path[-1]))
@@ -68,6 +71,12 @@ class VariableFollower:
                 self._followed.update(dict.fromkeys(paths, pickled))
             # Changing one variable in place may have changed another, which is then set again.
             stale = [each for each in variables if any(path not in self._followed for path in each[0])]
+
+    def clear_stale_caches(self) -> None:
+        """Empty the `functools` caches that may have been filled from a variable's earlier value."""
+        if self._changed:
+            clear_caches_that_use({key for path in self._changed for key in path[1:] if isinstance(key, str)})
+            self._changed.clear()
 
     def _set(self, paths: list[Path], pickled: bytes, assigned: bool, taken: set[int]) -> None:
         owners = [_owner(path) for path in paths]
@@ -93,6 +102,7 @@ class VariableFollower:
             return
         else:
             parts.clear()
+            self._changed.update(paths)
             if id(own) not in taken and _overwrite(own, value):
                 value = own
                 self._forget_holders_of(own)

@@ -4,11 +4,13 @@ import os
 import re
 import sys
 import warnings
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import msgspec
 
+from . import library_settings
 from .own_modules import is_installed
 
 _Filter = tuple[str, str, str, str, int]  # The parts are the action, message, category, module and line.
@@ -27,6 +29,7 @@ class ScriptSettings(msgspec.Struct, frozen=True, omit_defaults=True):
     decimal: tuple[int, str] | None = None  # The parts are the precision and the rounding.
     float_errors: dict[str, str] = {}  # This is `numpy.geterr()`, or empty for NumPy's default.
     private: bytes | None = None  # This file has the script's environment, which never enters the store.
+    libraries: dict[str, library_settings.Changes] = {}
 
 
 _NUMPY_DEFAULT = {"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn"}
@@ -40,9 +43,11 @@ class SettingsWatch:
     def __init__(self) -> None:
         self._copies = sys.argv.copy(), sys.path.copy(), list(warnings.filters), raw_environment.copy()
         self._numbers = len(sys.modules), sys.getrecursionlimit()
-        self._others = [
+        self._others: list[tuple[Callable[[], object], object]] = [
             (look, look()) for name, look in (("decimal", _decimal), ("numpy", _float_errors)) if name in sys.modules
         ]
+        if library_settings.any_loaded():
+            self._others.append((library_settings.changed_settings, library_settings.changed_settings()))
         # Setting any logger's level empties the root's cache of levels, so the loggers need not be walked.
         self._root: Any = getattr(sys.modules.get("logging"), "root", None)
         self._levels = {} if self._root is None else vars(self._root)["_cache"]
@@ -77,6 +82,7 @@ def capture(argv: list[str], private: bytes | None) -> ScriptSettings:
         _decimal(),
         _float_errors(),
         private,
+        library_settings.changed_settings(),
     )
 
 
@@ -84,7 +90,7 @@ def affecting_results() -> dict[str, object]:
     """The settings that can change a call's outcome whatever its code says, where they are not Python's defaults."""
     raising = sorted(name for name, action in _float_errors().items() if action == "raise")
     found = {"optimize": sys.flags.optimize, "decimal": _decimal(), "float_errors": raising}
-    return {name: value for name, value in found.items() if value}
+    return {name: value for name, value in [*found.items(), *library_settings.changed_settings().items()] if value}
 
 
 def own_path() -> tuple[list[bytes], list[bytes]]:
@@ -137,7 +143,8 @@ def _float_errors() -> dict[str, str]:
 def changeable_by_imports() -> dict[str, object]:
     """The present state of the settings that a module may change while it is imported."""
     levels = {f"level of {name}": level for name, level in _logging()[0].items()}
-    return {"warnings": list(warnings.filters), "decimal": _decimal(), "numpy": _float_errors(), **levels}
+    numerical = {"decimal": _decimal(), "numpy": _float_errors(), "libraries": library_settings.changed_settings()}
+    return {"warnings": list(warnings.filters), **numerical, **levels}
 
 
 class SettingsFollower:
@@ -181,6 +188,8 @@ class SettingsFollower:
             decimal.getcontext().prec, decimal.getcontext().rounding = new.decimal or (28, decimal.ROUND_HALF_EVEN)
         if new.float_errors != old.float_errors or "numpy" in changed:
             __import__("numpy").seterr(**(new.float_errors or _NUMPY_DEFAULT))
+        if new.libraries != old.libraries or "libraries" in changed:
+            library_settings.take_on(new.libraries)
 
     def _follow_logging(self, old: ScriptSettings, new: ScriptSettings) -> None:
         import logging  # Most workers never need it, and start sooner without it.

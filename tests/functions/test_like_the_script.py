@@ -297,6 +297,59 @@ def test_settings_follow_the_script_and_its_environment_stays_out_of_the_store(r
     assert not any(b"secret-token" in path.read_bytes() for path in pilot_home.glob("pilot.db*"))
 
 
+def test_a_cache_in_a_module_is_emptied_when_a_variable_that_it_used_changes(run):
+    model = """
+        import functools, uuid
+        WEIGHTS, RATE = [1, 1], 1
+        def total(): return sum(WEIGHTS)
+        STEPS = {"total": total}
+        @functools.cache
+        def table(n): return STEPS["total"]() * n
+        class Fit:
+            def __init__(self): self.rate = RATE
+            @staticmethod
+            @functools.lru_cache
+            def default(): return Fit().rate
+        @functools.cache
+        def loaded(): return uuid.uuid4()
+        def look(): return table(2), Fit.default(), loaded()
+    """
+    source = """
+        import model
+        start()
+        first = submit(model.look).result()
+        model.WEIGHTS[0] = 9
+        second = submit(model.look, cache=True).result()
+        model.RATE = 5
+        third = submit(model.look).result()
+        assert [first, second, third] == [(4, 1, first[2]), (20, 1, first[2]), (20, 5, first[2])], (second, third)
+    """
+    run(source, model=model)
+
+
+@pytest.mark.parametrize(
+    ("library", "change", "undo", "look"),
+    [
+        ("mpmath", "mp.dps = 40", "mp.prec = 53", "mpf(1).__truediv__(3).man"),
+        ("sklearn", "set_config(assume_finite=True)", "set_config(assume_finite=False)", "get_config()"),
+        ("torch", "set_default_dtype(torch.float64)", "set_default_dtype(torch.float32)", "ones(1).div(3).item()"),
+    ],
+    ids=["mpmath", "sklearn", "torch"],
+)
+def test_the_numerical_settings_of_a_library_travel_and_count_in_the_key(run, library, change, undo, look):
+    pytest.importorskip(library)
+    run(f"""
+        import {library}
+        start()
+        def look(): return {library}.{look}
+        before = submit(look, cache=True).result()
+        {library}.{change}
+        assert submit(look, cache=True).result() == look() != before
+        {library}.{undo}
+        assert submit(look).result() == look() == before
+    """)
+
+
 def test_a_patch_or_a_variable_that_the_script_has_removed_is_gone_from_the_worker(run):
     source = """
         from unittest import mock
