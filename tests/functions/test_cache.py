@@ -166,6 +166,23 @@ def test_a_retry_is_keyed_by_what_it_runs(name):
         assert (parent.wait(), second.distribute(parent).wait()) == ("Failed", "Canceled")
 
 
+@pytest.mark.parametrize("together", [True, False])
+def test_a_retry_of_a_function_that_holds_a_retried_unit_is_not_taken_for_the_original(name, together):
+    def submit(manager):
+        held = manager.submit_units({"command": f"echo {name} $WORD", "cache": True})
+        return held, task(lambda: held.result().split()[1:], cache=True).distribute()
+
+    with Session(name=name) as session:
+        held, holder = submit(manager := manager_with(session))
+        assert holder.result() == []
+        manager.retry_units([held, holder] if together else held, environment={"WORD": "changed"})
+        if not together:
+            manager.retry_units(holder)
+        assert holder.result() == ["changed"]
+    with Session(name=f"{name}-other") as session:
+        assert submit(manager_with(session))[1].result() == []
+
+
 MENDING = """
     import pathlib, sys, pilot, model
 

@@ -5,8 +5,10 @@ from pilot.client.connection.mirror import record_of
 from pilot.model import history
 from pilot.model.records import CLOSED, Need, Unit
 from pilot.model.states import State
+from pilot.values.packed import read_packed
 
 _AFTER_A_BAD_TRY = (State.SCHEDULING, State.FAILED, State.CANCELED)
+_UNIT_LOADERS = (b"unit_named", b"TaskName")  # A pickle that holds a unit names one of these.
 
 
 def retried_by_default(connection: Connection, ended: list[Unit]) -> set[str]:
@@ -32,6 +34,15 @@ def _is_replaced(unit: Unit, known: dict[str, Unit]) -> bool:
 
 def _has_entered(unit: Unit, states: tuple[State, ...], after_entry: int = -1) -> bool:
     return any(state in states for state, _, _ in history.steps(unit.history, after_entry))
+
+
+def may_be_other_work(function: bytes) -> bool:
+    """Whether a stored function may no longer do what its cache key says, although it is unchanged.
+
+    One in the first release's form imports whatever the files hold now. One that holds a unit, as in a closure, takes
+    the result of that unit's latest retry.
+    """
+    return read_packed(function).settings is None or any(name in function for name in _UNIT_LOADERS)
 
 
 def dropped_inputs(connection: Connection, units: list[Unit]) -> list[Unit]:

@@ -16,7 +16,6 @@ from pilot.model.features import Feature
 from pilot.model.records import Need, Unit, Value, profile_of
 from pilot.model.states import FINAL
 from pilot.model.work import Work, decode_work, settings_of
-from pilot.values.packed import read_packed
 from pilot.values.paths import DeclaredPath
 
 from .argument_text import argument_text
@@ -25,7 +24,7 @@ from .code.packer import PackedFunction
 from .dedication import DedicatedWorkers
 from .drafts import Template, chosen_fields
 from .function_packing import bound_paths, packed_function, pickled_arguments
-from .retries import dropped_inputs
+from .retries import dropped_inputs, may_be_other_work
 
 _FIRST_PART, _LARGEST_PART = 5000, 20_000  # A small first part starts soon. Large ones keep many agents busy.
 _OF_THE_CALL = ("function", "args", "kwargs")
@@ -185,7 +184,7 @@ def draft_retries(connection: Connection, units: list[Unit], changes: Mapping[st
     # A unit's key matches nothing until the loop below has worked out the new one.
     renewed = {unit.uid: unique() for unit in units}
     mended: dict[Value, Value] = {}
-    from_disk: set[Value] = set()  # Functions in the first release's form import whatever the files hold then.
+    unknown: set[Value] = set()
     for record in sorted(units, key=lambda each: each.order):
         work = decode_work(connection.read(record, record.work))
         replaced, changed = (changes, checked) if record.uid in asked_for else ({}, {})
@@ -198,7 +197,7 @@ def draft_retries(connection: Connection, units: list[Unit], changes: Mapping[st
         stored = work.function
         if stored is not None and stored not in mended:
             mended[stored] = with_present_code(stored, partial(connection.read, record), drafts.blobs)
-            from_disk.update([stored] if read_packed(connection.read(record, stored)).settings is None else [])
+            unknown.update([stored] if may_be_other_work(connection.read(record, stored)) else [])
         work = Work(template.settings, stored and mended[stored], work.call)
         drafts.units.append(unit := template.unit(record.uid, record.manager, work, drafts.blobs, inputs))
         unit.arguments = record.arguments
@@ -207,10 +206,10 @@ def draft_retries(connection: Connection, units: list[Unit], changes: Mapping[st
         if record.cache_key is not None:
             keys = CacheKeys(connection, record.manager, template, renewed=renewed)
             # The key of edited code cannot be worked out without loading it, and the old key must not name its outcome.
-            same = work.function == stored and stored not in from_disk
+            same = work.function == stored and stored not in unknown
             key = record.cache_key if same or isinstance(template.chosen["cache"], str) else unique()
             key, unit.files = keys.with_files(keys.renew(key, inputs), template, inputs)
             unit.cache_key = renewed[record.uid] = key
-        elif not replaced and work.function == stored and stored not in from_disk:
+        elif not replaced and work.function == stored and stored not in unknown:
             del renewed[record.uid]
     return drafts
