@@ -41,6 +41,16 @@ def test_neither_supervisor_nor_service_cuts_a_long_grace_short(manager, tmp_pat
     assert "its pilot ended" in unit.attempts[0].reason
 
 
+def test_close_waits_for_a_grace_that_is_longer_than_its_own_timeout(manager, tmp_path, monkeypatch):
+    monkeypatch.setattr("pilot.client.api.closing._CLOSE_TIMEOUT", 0.2)
+    unit = manager.submit_units(slow_to_stop(tmp_path, 2, grace=60))
+    eventually((tmp_path / "ready").exists)
+    unit.wait("Executing")
+    manager.session.close()
+    assert (tmp_path / "saved").exists()
+    assert unit.state == CANCELED
+
+
 def tidy(folder, how):
     try:
         try:

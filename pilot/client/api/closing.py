@@ -30,7 +30,7 @@ def terminate(connection: SessionConnection, cleanup: bool) -> None:
         connection.refresh()
         if not connection.mirror.session.closed or connection.has_work():
             connection.request(messages.Close())
-        if not _await_pilots(connection, _CLOSE_TIMEOUT):
+        if not (_await_pilots(connection, _CLOSE_TIMEOUT) or _await_pilots(connection, _longest_grace(connection))):
             _say(connection, f"some pilots are still stopping. To check: {_command(connection, 'status')}")
         waits.await_callbacks(connection, None)
         if cleanup:
@@ -98,6 +98,12 @@ def print_failures(connection: Connection) -> None:
 def _await_pilots(connection: Connection, timeout: float, only_local: bool = False) -> bool:
     pilots = [each for each in list(connection.mirror.pilots.values()) if record_of(each).spec.local or not only_local]
     return waits.wait_until(connection, lambda: all(record_of(pilot).state in FINAL for pilot in pilots), timeout)
+
+
+def _longest_grace(connection: Connection) -> float:
+    connection.mirror.fold()
+    running = connection.store.records.units(state=[str(State.EXECUTING)])
+    return max((unit.needs.grace or 0.0 for unit in running), default=0.0)
 
 
 def keep_handles_readable(connection: SessionConnection) -> None:
