@@ -193,11 +193,12 @@ Report: TypeAlias = Hello | Started | Lending | Ended | Returned | Leaving
 
 
 class Batch(Struct, frozen=True):
-    """One inbox item. `messages` is None if it cannot be read."""
+    """One inbox item. `messages` is None if it cannot be read, and `problem` then says why, if its writer knew."""
 
     writer: str
     number: int
     messages: list[Request | Report] | None
+    problem: str | None = None
 
 
 # Orders, for agents.

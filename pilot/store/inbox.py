@@ -15,7 +15,7 @@ from .blobs import Blobs
 from .spills import spill, spilled_blobs, unspill
 
 log = logging.getLogger("pilot")
-_messages = Decoder(list[Request | Report]).decode
+_messages = Decoder(list[Request | Report] | str).decode
 
 
 class Inbox:
@@ -28,10 +28,10 @@ class Inbox:
         """A writer numbers its batches from 1 without gaps, and repeats this call unchanged until it returns."""
         try:
             encoded = encode(messages)
-        except (UnicodeError, OverflowError, TypeError):
-            # Retrying would block all later batches. Send an empty body, which the service refuses as unreadable.
+        except (UnicodeError, OverflowError, TypeError) as error:
+            # Retrying would block all later batches. Send the error instead, so that the service refuses the batch.
             log.exception("Batch %s of %s cannot be encoded", number, writer)
-            encoded = b""
+            encoded = encode(f"{type(error).__name__}: {error}".encode(errors="backslashreplace").decode())
         body = spill(self._blobs, f"inbox.{writer}.{number}", encoded)
         self._backend.send(self._session, writer, number, body)
 
@@ -45,7 +45,9 @@ class Inbox:
                 messages = _messages(unspill(self._blobs, body))
             except (DecodeError, DoesNotExist, TypeError, UnicodeError, RecursionError):
                 messages = None
-            batches.append(Batch(writer, number, messages))
+            batches.append(
+                Batch(writer, number, None, messages) if isinstance(messages, str) else Batch(writer, number, messages)
+            )
         return batches
 
     def discard(self, batches: Collection[tuple[str, int]]) -> None:

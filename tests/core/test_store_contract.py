@@ -106,7 +106,10 @@ def test_the_inbox_keeps_a_resent_batch_once_and_in_order(store):
     store.inbox.discard([("b", 1), ("b", 2), ("b", 10), ("never", 1)])
     store.backend.send(store.uid, "c", 1, b"no batch")
     store.inbox.send("d", 1, [m.CancelPilots(["\ud800"])])  # what cannot be encoded must still use up its number
-    assert store.inbox.read() == [m.Batch("a", 1, [m.CancelPilots(["a1"])]), *(m.Batch(w, 1, None) for w in "cd")]
+    *others, unencodable = store.inbox.read()
+    assert others == [m.Batch("a", 1, [m.CancelPilots(["a1"])]), m.Batch("c", 1, None)]
+    assert unencodable == m.Batch("d", 1, None, unencodable.problem)
+    assert "surrogates not allowed" in unencodable.problem
 
 
 def test_only_one_service_can_write_an_entry(store):

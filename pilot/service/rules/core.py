@@ -82,7 +82,9 @@ class Rules:
             if batch.messages is None:
                 self.pilots.leaving(batch.writer, m.Leaving("its agent sent a report that cannot be read", failed=True))
                 raise BadParameter(
-                    "The service cannot read this request. It may run another version of Pilot than this script."
+                    f"The request holds a value that cannot be stored ({batch.problem})."
+                    if batch.problem
+                    else "The service cannot read this request. It may run another version of Pilot than this script."
                 )
             for message in batch.messages:
                 if isinstance(message, m.Ended | m.Started | m.Returned | m.Lending):
