@@ -69,9 +69,10 @@ class Operations:
         self.waiting.append(operation := Operation(work, then, on_stuck))
         return operation
 
-    def submit_slow(self, work: Callable[[], object]) -> None:
-        """Have `work` run on a thread of its own."""
-        self._detach(Operation(work, None, None))
+    def submit_slow(self, work: Callable[[], object], on_stuck: Callable[[], None]) -> None:
+        """Have `work` run on a thread of its own. The loop calls `on_stuck` if it takes long."""
+        self._watch_for_stuck(operation := Operation(work, None, on_stuck))
+        self._detach(operation)
 
     def interrupt(self, operation: Operation, times: int = _INTERRUPTIONS) -> None:
         """Signal the operation's thread, which ends a wait in `libc.open_once`."""

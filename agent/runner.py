@@ -39,6 +39,7 @@ log = logging.getLogger(__name__)
 _FLUSH_AFTER = 0.03
 _MAX_FLUSH_DELAYS = 2
 _SESSION_CHECK_INTERVAL = 5.0
+_STAGING_CHECK_INTERVAL = 2.0  # Slow staging says this often which path it has come to.
 _CLEANUP_TIMEOUT = 5.0  # A leaving agent waits this long for any one folder to be removed.
 _REPORT_TIMEOUT = 3600.0  # A leaving agent waits this long for an absent store to take its reports.
 
@@ -230,6 +231,7 @@ class Runner:
 
     def _stage(self, execution: Execution, step: Callable[[UnitFiles], Candidate | Trace | None]) -> None:
         files = self._files.setdefault(execution, UnitFiles(execution.order, execution.settings, self._ticket))
+        phase = execution.phase
 
         def work() -> None:
             try:
@@ -240,7 +242,12 @@ class Runner:
                 staged = e.Staged(execution, f"its staging failed: {failure!r}")
             self._reactor.post(partial(self._tell, staged))
 
-        self._context.operations.submit_slow(work)
+        def on_stuck() -> None:
+            if execution.phase is phase:
+                self._tell(e.Blocked(execution, f"{files.in_use} (a large file, or a slow file system)"))
+                self._reactor.later(_STAGING_CHECK_INTERVAL, on_stuck)
+
+        self._context.operations.submit_slow(work, on_stuck)
 
     def _sample_memory(self, action: a.SampleMemory) -> None:
         handlers = filter(None, map(self._handlers.get, action.executions))

@@ -19,6 +19,7 @@ from pilot.staging.local import STREAMS, Item, LocalStager, appears, locate, out
 from pilot.staging.remote import FileSystem
 
 _CLOCK_TICK = 0.011  # The kernel gives all changes within one tick the same time.
+_DECLARED = "the contents of its inputs and outputs"
 
 
 class UnitFiles:
@@ -29,6 +30,7 @@ class UnitFiles:
         self._host = FileSystem(urlsplit(ticket.spec.resource).netloc or None)  # as the submitter names it
         self._files, self._sandbox = order.files or Files(), sandbox_path(ticket.root, order.uid, order.order)
         self._watch = traces.Watch({*settings.outputs, *traces.stream_files(settings)})
+        self.in_use = self._sandbox  # The path or paths that the present step touches.
         self._inputs = b""
         self._stale: dict[str, bytes] = {}  # The stamps of the outputs that existed before the try.
         self._shared_copies: dict[str, bytes] = {}  # The digests of the inputs that were staged into its `cwd`.
@@ -43,12 +45,14 @@ class UnitFiles:
                 raise StagingError(f"input staging failed: {error}") from None
         self._require_inputs()
         for path in settings.outputs:
+            self.in_use = path
             try:
                 os.makedirs(os.path.dirname(path), exist_ok=True)
             except OSError as error:
                 raise StagingError(f"the folder of its output {path!r} cannot be made: {error.strerror}") from None
         if settings.cache:
             self._watch_inputs()
+            self.in_use = _DECLARED
             if found := next(filter(self._can_reuse, files.candidates), None):
                 return found
         if not self._order.resumed:
@@ -61,10 +65,12 @@ class UnitFiles:
         """Check and stage the outputs. `on_waiting` is called if one has to be waited for."""
         settings = self._settings
         for path in settings.outputs:
+            self.in_use = path
             if not appears(partial(self._is_fresh, path), path, on_waiting):
                 if os.path.exists(path):
                     raise StagingError(f"it did not write its output {path!r}; what is there is from before it ran")
                 raise StagingError(f"it did not write its output {path!r}")
+        self.in_use = _DECLARED
         valid = self._watch.release() and all(
             path_digest(path) in (digest, ABSENT) for path, digest in self._shared_copies.items()
         )
@@ -72,6 +78,7 @@ class UnitFiles:
             staged = self._stage_out(on_waiting)
         except StagingError as error:
             raise StagingError(f"output staging failed: {error}") from None
+        self.in_use = _DECLARED
         return Trace(self._inputs, traces.outputs_digest(settings), staged, valid=valid) if settings.cache else None
 
     def _stage_in(self) -> None:
@@ -81,6 +88,7 @@ class UnitFiles:
             if directive.action is Action.TRANSFER:
                 continue
             target = locate(directive.target, here, root)
+            self.in_use = f"the staging of {directive.source} to {target}"
             if directive.unit is not None:
                 item = unit_item(directive.source, target, self._order.sources[directive.unit], root)
             else:
@@ -105,6 +113,7 @@ class UnitFiles:
 
     def _require_inputs(self) -> None:
         for path in self._settings.inputs:
+            self.in_use = path
             # An input that another node has just written may take a moment to show here.
             if not (os.path.exists(path) or (self._files.added and appears(partial(os.path.exists, path), path))):
                 raise StagingError(f"its input {path!r} does not exist")
@@ -112,12 +121,14 @@ class UnitFiles:
     def _watch_inputs(self) -> None:
         settings, watch = self._settings, self._watch
         for path in settings.inputs:
+            self.in_use = path
             if path not in settings.outputs:
                 watch.add(path)
             # A pipe has no contents to compare, and a try before a checkpoint may have read other contents.
             if self._order.resumed or not (os.path.isfile(path) or os.path.isdir(path)):
                 watch.spoil()
         for position, path in enumerate(traces.program_files(settings)):
+            self.in_use = path
             watch.add(path, self._files.programs.get(position, b""))
         for position, expected in self._files.sources.items() if settings.cwd else ():
             directive = settings.input_staging[position]
@@ -141,6 +152,7 @@ class UnitFiles:
         """An output that is an input too may stay as it is, and an empty folder holds nothing that is stale."""
         pause = 0.0
         for path in self._settings.outputs:
+            self.in_use = path
             if path not in self._settings.inputs and (os.path.isfile(path) or _has_entries(path)):
                 self._stale[path], changed = path_stamp(path), os.stat(path).st_ctime
                 tick = 1 + _CLOCK_TICK if changed.is_integer() else _CLOCK_TICK  # Lustre keeps whole seconds.
@@ -152,6 +164,7 @@ class UnitFiles:
 
     def _clear_sandbox(self) -> None:
         """An earlier run of the script may have used this sandbox with other inputs."""
+        self.in_use = self._sandbox
         for name in os.listdir(self._sandbox) if os.path.isdir(self._sandbox) else ():
             if name.partition(".")[0] not in STREAMS:
                 remove(f"{self._sandbox}/{name}")
@@ -165,10 +178,12 @@ class UnitFiles:
         """The service makes the transfers afterwards. Their sources are awaited here, where that holds nobody up."""
         directives, stager = self._settings.output_staging, LocalStager(durable=True)
         own = [each for each in directives if each.action is not Action.TRANSFER]
+        self.in_use = "the targets of its output staging"
         refuse_collisions([Copy(self._output(each)) for each in own])
         listings: dict[Directive, Listing] = {}
         moved: dict[str, Listing] = {}
         for directive in sorted(directives, key=lambda each: each.action is Action.TRANSFER):
+            self.in_use = f"the staging of {directive.source} to {directive.target}"
             item = self._output(directive)
             if directive.action is Action.TRANSFER and item.source in moved:
                 listings[directive] = moved[item.source]

@@ -29,6 +29,7 @@ _NO_SERVICE_TIMEOUT = 120.0  # An idle agent whose service is away stays this mu
 _SIGTERM_EXIT_CODES = (-15, 128 + 15)
 _SIGTERM_WAIT = 1.0
 _CANCELLED = m.Cause.CANCELED, "it was cancelled"
+_LAST_STAGING = 6.0  # A leaving agent waits this long for outputs, which is less than its supervisor waits for it.
 _LAST_REPORTS = 5.0  # A long grace ends this many seconds before the wall time does.
 
 
@@ -215,6 +216,8 @@ class AgentCore:
         execution, error, found = event.execution, event.error, event.found
         if execution.phase is Phase.ENDED:  # The staging was overdue.
             return
+        if execution.blocked_by is not None:
+            self._on_blocked(e.Blocked(execution, None))
         if execution.phase is Phase.STAGING_OUT:
             if isinstance(found, Trace):
                 execution.result = replace(execution.result, outcome=replace(execution.result.outcome, trace=found))
@@ -355,15 +358,16 @@ class AgentCore:
     def _stop(self, execution: Execution, cause: m.Cause, reason: str, most_grace: float = math.inf) -> None:
         """The first cause counts. An execution that has ended by itself keeps its own, unless its files are blocked."""
         phase, blocked_by, first = execution.phase, execution.blocked_by, execution.stopped_for is None
-        if phase is Phase.STAGING_OUT and cause is m.Cause.CANCELED:
-            self._actions.append(a.SetTimer(STOP_GRACE, e.StagingOverdue(execution)))
-        if phase in (Phase.STAGING_OUT, Phase.ENDED) or (phase is Phase.EXITED and first and not blocked_by):
+        if phase is Phase.ENDED or (phase is Phase.EXITED and first and not blocked_by):
             return
         if first:
             execution.stopped_for = cause, f"{reason}, while it waited for {blocked_by}" if blocked_by else reason
         execution.grace = min(execution.grace, most_grace)
         if phase is Phase.HOLDING:
             self._conclude(execution, NO_RESULT)
+        elif phase is Phase.STAGING_OUT:  # If the staging ends in time, its own outcome counts.
+            seconds = STOP_GRACE if cause is m.Cause.CANCELED else min(_LAST_STAGING, most_grace)
+            self._actions.append(a.SetTimer(seconds, e.StagingOverdue(execution)))
         elif phase is Phase.STAGING_IN and first:
             self._actions.append(a.SetTimer(min(STOP_GRACE, most_grace), e.StagingOverdue(execution)))
         elif phase in (Phase.RUNNING, Phase.EXITED):

@@ -101,6 +101,18 @@ def test_a_cancel_during_input_staging_keeps_the_command_from_starting():
     ]
 
 
+def test_output_staging_that_stalls_does_not_hold_up_a_leaving_agent():
+    core = new_core()
+    execution = start(core, run("a", profile=Profile(stages_out=True)))
+    core.handle(e.Finished(execution, OK), 1)
+    core.handle(e.Blocked(execution, "/nfs/out"), 2)
+    (timer,) = [each for each in core.handle(e.LeaveRequested("told"), 3) if isinstance(each, a.SetTimer)]
+    (action,) = core.handle(timer.event, 3 + timer.seconds)
+    assert action.report.cause is m.Cause.INTERRUPTED
+    assert action.report.reason.endswith("while it waited for /nfs/out")
+    assert core.done
+
+
 def test_failed_output_staging_fails_a_command_that_succeeded():
     core = new_core()
     execution = start_command(core, run("a", profile=Profile(stages_out=True), output_staging=COPY))

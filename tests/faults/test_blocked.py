@@ -1,15 +1,17 @@
 """Paths that block, large inputs, and an agent whose own threads fail."""
 
 import contextlib
+import fcntl
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import textwrap
 
 import pytest
 
-from pilot import ACTIVE, CANCELED, DONE, EXECUTING, FAILED, DatabaseError, Session
+from pilot import ACTIVE, CANCELED, COPY, DONE, EXECUTING, FAILED, DatabaseError, Session
 from tests.faults.tools import Gate, agent_of, require_namespaces, service_of
 from tests.servers import require
 from tests.support import eventually, is_running, manager_with
@@ -23,6 +25,17 @@ def fifo(folder, name="pipe"):
 def await_blocked(unit, path):
     eventually(lambda: f"waits for {path} " in (unit.reason or ""), what=f"a wait for {path}")
     assert unit.state == EXECUTING
+
+
+def test_staging_that_stalls_names_its_path_and_goes_on_when_that_comes_free(manager, tmp_path):
+    (source := tmp_path / "leased").write_text("data")
+    previous = signal.signal(signal.SIGIO, signal.SIG_IGN)
+    with source.open("r+") as file:
+        fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)  # Another process's `open` now blocks.
+        unit = manager.submit_units({"command": "cat leased", "input_staging": {"source": source, "action": COPY}})
+        await_blocked(unit, f"the staging of {source}")
+    signal.signal(signal.SIGIO, previous)
+    assert (unit.result(), unit.reason) == ("data", None)
 
 
 @pytest.mark.parametrize("work", [{"command": "cat"}, {"function": input}], ids=["command", "function"])
