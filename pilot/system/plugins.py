@@ -7,10 +7,16 @@ from pilot.model.errors import BadParameter, suggest
 
 
 @cache
-def installed(kind: str) -> dict[str, Any]:
+def _entry_points() -> Any:
+    """Those of every group, since each search reads the metadata of all installed packages."""
     from importlib.metadata import entry_points  # slow to import, and agents never need it
 
-    return {point.name: point for point in entry_points(group=f"pilot.{kind}s")}
+    return entry_points()
+
+
+@cache
+def installed(kind: str) -> dict[str, Any]:
+    return {point.name: point for point in _entry_points().select(group=f"pilot.{kind}s")}
 
 
 def load(kind: str, name: str) -> Any:
