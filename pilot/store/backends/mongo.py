@@ -25,6 +25,7 @@ _MANY_ROWS = 8
 _VERIFY_INTERVAL = 1.0
 _NOT_ALLOWED = (13, 18)  # Unauthorized, AuthenticationFailed
 _COLLECTIONS = ["meta", *TABLES, *LOGS]
+_FIELDS = {table: ("_id", "session", "uid", "version", "body", *fields) for table, fields in TABLES.items()}
 _DETAILS = re.compile(r", Timeout:| \(configured timeouts|, full error:")
 _INDEXES: list[tuple[str, list[str], dict[str, Any]]] = [
     *((table, ["session"], {}) for table in (*TABLES, "inbox") if table != "units"),
@@ -160,8 +161,10 @@ class MongoBackend:
         cursor = self._db[table].find(_filter(where), projection, skip=skip, limit=limit or 0, batch_size=10 * PAGE)
         if order:
             cursor = cursor.sort(order, -1 if descending else 1)
-        if not (rows := [tuple(map(document.get, fields)) for document in cursor]):
-            self.verify()  # A dropped collection reads as an empty one.
+        rows = [tuple(map(document.get, fields)) for document in cursor]
+        # A dropped collection reads as an empty one. Marks are polled with the journal, and are no answer to a user.
+        if not rows and table != "marks":
+            self.verify()
         return rows
 
     @_translated
@@ -246,10 +249,8 @@ def _batch_keys(session: str, batches: Collection[tuple[str, int]]) -> Iterator[
 
 
 def _document(table: str, session: str, row: Row) -> Document:
-    fields = zip(("uid", "version", "body", *TABLES[table]), row, strict=True)
-    return {"_id": f"{session}\n{row[0]}", "session": session} | {
-        name: value for name, value in fields if value is not None
-    }
+    fields = zip(_FIELDS[table], (f"{session}\n{row[0]}", session, *row), strict=True)
+    return {name: value for name, value in fields if value is not None}
 
 
 def _filter(where: Where) -> Document:

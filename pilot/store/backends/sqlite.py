@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,6 +23,7 @@ from .sqlite_pool import Pool
 T = TypeVar("T")
 _ROWS_PER_WRITE = 300
 _LOCK_WAIT = 8.0
+_VERIFY_INTERVAL = 0.02  # Checking the files costs as much as a short read, so reads share one check for this long.
 _APPLICATION_ID = 0x50494C54  # "PILT"
 
 _SCHEMA = ";".join(
@@ -54,11 +56,12 @@ class SqliteBackend:
         self._path, self._create = path, create
         self._files = StoreFiles(path)
         self._lost: str | None = None
+        self._verified_until = 0.0
         self._pool = Pool(path)
         self._host_lock = HostLock(path)
 
     def format_version(self) -> int:
-        return int(self._query("PRAGMA user_version", ())[0][0])
+        return int(self._use(lambda db: db.pragma("user_version")))
 
     def verify(self) -> None:
         self._use(lambda db: None)
@@ -74,7 +77,7 @@ class SqliteBackend:
         changes = ", ".join(f"{name}=excluded.{name}" for name in ("version", "body", *TABLES[table]))
         for page in pages(rows, _ROWS_PER_WRITE):
             statement = f"{_insert(table, len(page))} DO UPDATE SET {changes} WHERE excluded.version > version"
-            self._query(statement, [value for row in page for value in (session, *row)])
+            self._write(statement, [session, *chain.from_iterable(page)])
 
     def find(
         self,
@@ -120,7 +123,7 @@ class SqliteBackend:
             pass
 
     def send(self, session: str, writer: str, number: int, body: bytes) -> None:
-        self._query("INSERT OR IGNORE INTO inbox VALUES(?,?,?,?)", (session, writer, number, body))
+        self._write("INSERT OR IGNORE INTO inbox VALUES(?,?,?,?)", (session, writer, number, body))
 
     def inbox(self, session: str, known: Collection[tuple[str, int]]) -> list[tuple[str, int, bytes]]:
         keys = self._query("SELECT writer, number FROM inbox WHERE session=?", (session,))
@@ -129,7 +132,7 @@ class SqliteBackend:
 
     def discard(self, session: str, batches: Collection[tuple[str, int]]) -> None:
         keys = "SELECT value ->> 0, value ->> 1 FROM json_each(?)"
-        self._query(
+        self._write(
             f"DELETE FROM inbox WHERE session=? AND (writer, number) IN ({keys})", (session, json.dumps([*batches]))
         )
 
@@ -154,15 +157,18 @@ class SqliteBackend:
         return self._query(statement, (session, agent, after, limit))
 
     def trim(self, session: str, through: int) -> None:
-        self._query("DELETE FROM journal WHERE session=? AND number<=?", (session, through))
+        self._write("DELETE FROM journal WHERE session=? AND number<=?", (session, through))
 
     def close(self) -> None:
         self._pool.close(then=self._host_lock.release)
 
     def _query(self, statement: str, values: Sequence[Any]) -> list[Any]:
-        return self._use(lambda db: db.execute(statement, values).fetchall())
+        return self._use(lambda db: db.execute(statement, values).fetchall(), only_reads=True)
 
-    def _use(self, action: Callable[[apsw.Connection], T]) -> T:
+    def _write(self, statement: str, values: Sequence[Any]) -> None:
+        self._use(lambda db: db.execute(statement, values).fetchall())
+
+    def _use(self, action: Callable[[apsw.Connection], T], only_reads: bool = False) -> T:
         """Run `action` on a connection that no other thread has meanwhile."""
         if self._lost is not None:
             raise StoreLost(self._lost)
@@ -172,10 +178,15 @@ class SqliteBackend:
             except IndexError:
                 db = self._pool.open(self._connect)
             try:
+                must_verify = True
                 try:
-                    return action(db)
+                    result = action(db)
+                    must_verify = not only_reads or time.monotonic() > self._verified_until
+                    return result
                 finally:
-                    self._files.verify(db)  # This comes last, so that a write to a deleted file does not count.
+                    if must_verify:  # This comes last, so that a write to a deleted file does not count.
+                        self._verified_until = time.monotonic() + _VERIFY_INTERVAL
+                        self._files.verify(db)
             finally:
                 self._pool.idle.append(db)
         except StoreLost as error:
@@ -269,7 +280,7 @@ def _transaction(db: apsw.Connection, action: Callable[[apsw.Connection], T]) ->
 
 def _insert(table: str, rows: int = 1) -> str:
     names = ("session", "uid", "version", "body", *TABLES[table])
-    values = f"({','.join('?' * len(names))})"
+    values = f"(?1{',?' * (len(names) - 1)})"  # All rows share the session.
     return f"INSERT INTO {table}({', '.join(names)}) VALUES {','.join([values] * rows)} ON CONFLICT"
 
 

@@ -27,18 +27,20 @@ class StoreFiles:
     def verify(self, db: apsw.Connection | None = None) -> None:
         """Raise StoreLost unless the files are in place and whole. It takes `db` to tell the latter."""
         for name, inode in self._inodes.items():
-            file = "its file" if name == self._path else f"its write-ahead log {os.path.basename(name)}"
             earlier_size = self._sizes.get(name, 0)  # Read first, since another thread may store a later one.
             try:
                 found = os.stat(name)
             except (FileNotFoundError, NotADirectoryError):
-                raise StoreLost.gone(self._path, f"{file} was deleted or moved") from None
+                raise StoreLost.gone(self._path, f"{self._describe(name)} was deleted or moved") from None
             if found.st_ino != inode:
-                raise StoreLost.gone(self._path, f"{file} was replaced by another")
+                raise StoreLost.gone(self._path, f"{self._describe(name)} was replaced by another")
             if db is not None:
                 if found.st_size < earlier_size and not self._is_whole(db, name):
-                    raise StoreLost.damaged(self._path, f"{file} was cut short")
+                    raise StoreLost.damaged(self._path, f"{self._describe(name)} was cut short")
                 self._sizes[name] = found.st_size
+
+    def _describe(self, name: str) -> str:
+        return "its file" if name == self._path else f"its write-ahead log {os.path.basename(name)}"
 
     def _is_whole(self, db: apsw.Connection, name: str) -> bool:
         """SQLite shrinks a file too, by a checkpoint or a vacuum. Only one that then lacks pages is read through."""
