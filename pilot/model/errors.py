@@ -1,6 +1,5 @@
 """The exceptions that Pilot raises."""
 
-import difflib
 from collections.abc import Iterable
 
 
@@ -70,6 +69,8 @@ class StagingError(PilotException):
 
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that names the nearest right spelling, or else the choices."""
+    import difflib  # Every process loads this module, and few need a suggestion.
+
     known = {choice.lower(): choice for choice in sorted(choices)}
     nearest = difflib.get_close_matches(word.lower(), known, n=1)
     return f"Did you mean {known[nearest[0]]!r}?" if nearest else f"Choose from: {', '.join(known.values())}."

@@ -4,6 +4,7 @@ The supervisor imports little and forks, so the service starts in the time of on
 """
 
 import contextlib
+import gc
 import os
 import sys
 import threading
@@ -73,6 +74,7 @@ def _run_service(folder: str, supervisor_gone: int) -> int:
         _start_again(folder)
 
     threading.Thread(target=replace_supervisor, daemon=True).start()
+    gc.disable()  # Imports leave little garbage. `serve` enables it again.
     from .startup import serve  # heavy, so only the child loads it
 
     serve(folder)

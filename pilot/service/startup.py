@@ -27,6 +27,8 @@ def serve(folder: str) -> None:
     from .runtime.loop import Service  # heavy; clients would start more services until the socket is bound
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
+    gc.freeze()
+    gc.enable()
     gc.set_threshold(50_000, 20, 100)  # a large batch would otherwise set off one collection after another
     try:
         service = Service(ticket.address, ticket.session, Path(folder), wakeup, ticket.wakeup)

@@ -1,13 +1,15 @@
 """Makes each manager's scheduler: a built-in one in this process, and any other in a process of its own."""
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from pilot.model.records import Manager, Value
 from pilot.model.scheduler import Scheduler
 from pilot.store.session_store import SessionStore
 from pilot.system import plugins
 
-from .scheduler_proxy import SchedulerProxy
+if TYPE_CHECKING:
+    from .scheduler_proxy import SchedulerProxy
 
 
 class SchedulerPlugins:
@@ -28,6 +30,8 @@ class SchedulerPlugins:
             scheduler: Scheduler = point.load()()
             return scheduler
         if proxy is None:
+            from .scheduler_proxy import SchedulerProxy  # It loads multiprocessing, and few Sessions need it.
+
             proxy = SchedulerProxy(name, None if code is None else self._store.blobs.read(code), self._wakeup)
             proxy.set_traits(False, manager.max_pilots)
             self._proxies[manager.uid] = source, proxy
