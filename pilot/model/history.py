@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Iterator
-from operator import itemgetter
+from functools import lru_cache
 
 from .states import FINAL, State
 
@@ -14,7 +14,6 @@ _STORED = (
 )
 _CODE = {state: code for code, state in enumerate(_STORED)}
 _STEP = struct.Struct("<BdQ")  # state, time, journal entry
-_TIME = itemgetter(1)
 _MAX_BYTES = 2000 * _STEP.size
 
 
@@ -50,4 +49,10 @@ def first_time(history: bytes) -> float | None:
 
 def last_time(history: bytes) -> float | None:
     """When the record last changed state; None if it has no history."""
-    return max(map(_TIME, _STEP.iter_unpack(history)), default=None)
+    return max(_times(len(history)).unpack(history)) if history else None
+
+
+@lru_cache(maxsize=32)
+def _times(size: int) -> struct.Struct:
+    """The layout that reads only the times from a history of this many bytes."""
+    return struct.Struct("<" + "xd8x" * (size // _STEP.size))

@@ -73,10 +73,13 @@ class Records:
         for entry in entries:
             if entry.outputs:
                 with_outputs.append(entry)
-            units.update((unit.uid, unit) for unit in entry.units)
-            pilots.update((pilot.uid, pilot) for pilot in entry.pilots)
-            plain["managers"].update((manager.uid, manager) for manager in entry.managers)
-            plain["writers"].update((writer.uid, writer) for writer in entry.writers)
+            units.update({unit.uid: unit for unit in entry.units})
+            for pilot in entry.pilots:
+                pilots[pilot.uid] = pilot
+            for manager in entry.managers:
+                plain["managers"][manager.uid] = manager
+            for writer in entry.writers:
+                plain["writers"][writer.uid] = writer
             if entry.session is not None:
                 plain["sessions"][self._uid] = entry.session
         if with_outputs:
@@ -129,11 +132,23 @@ def cached_units(
 
 
 def _unit_row(unit: Unit) -> Row:
-    exit_code = unit.outcome.exit_code if unit.outcome else None
-    identity = (unit.uid, unit.entry, encode(unit), str(unit.state), unit.manager, unit.order, unit.name)
-    key = unit.cache_key if unit.pilot or unit.state not in FINAL else None
-    times = first_time(unit.history), unit.start_time, unit.stop_time
-    return (*identity, unit.pilot, exit_code, unit.reason, *times, key, *_latest_try(unit))
+    return (
+        unit.uid,
+        unit.entry,
+        encode(unit),
+        str(unit.state),
+        unit.manager,
+        unit.order,
+        unit.name,
+        unit.pilot,
+        unit.outcome.exit_code if unit.outcome else None,
+        unit.reason,
+        first_time(unit.history),
+        unit.start_time,
+        unit.stop_time,
+        unit.cache_key if unit.pilot or unit.state not in FINAL else None,
+        *_latest_try(unit),
+    )
 
 
 def _latest_try(unit: Unit) -> Row:

@@ -12,7 +12,7 @@ from .autoscale import Autoscaler
 from .crowding import Crowding
 from .dispatch import Dispatch
 from .events import Event, Transferred, TwinEnded
-from .intake import Intake
+from .intake import Intake, Submission
 from .lifecycle import CLOSE_REASON, Lifecycle
 from .pilots import Pilots
 from .reports import Reports
@@ -20,6 +20,7 @@ from .scheduling import SchedulerMaker, Scheduling
 from .working_set import Step, WorkingSet
 
 _REFUSALS_KEPT = 16
+_UNIT_REPORTS = (m.Ended, m.Started, m.Returned, m.Lending)
 _NEED_OPEN_SESSION = (m.PutManager, m.SubmitPilots, m.AddPilots, m.RetryUnits, m.SubmitUnits, m.Autoscale)
 
 
@@ -48,14 +49,13 @@ class Rules:
             elif unit.state not in FINAL:
                 self.lifecycle.queue(unit)
 
-    def units_to_load(self, batches: Iterable[m.Batch]) -> set[str]:
-        """The uids that these batches name and that are not in memory. Pass their records to `add_loaded` first."""
+    def units_to_load(self, submissions: Iterable[Submission]) -> set[str]:
+        """The uids that these requests name and that are not in memory. Pass their records to `add_loaded` first."""
         named: set[str] = set()
-        for message in (message for batch in batches for message in batch.messages or ()):
-            if isinstance(message, m.SubmitUnits | m.RetryUnits):
-                own = {unit.uid for unit in message.units} if any(unit.parents for unit in message.units) else set()
-                named.update(uid for unit in message.units for uid, _ in unit.parents if uid not in own)
-                named.update(message.derived if isinstance(message, m.SubmitUnits) else _uids(message.units))
+        for message in submissions:
+            if parents := {uid for unit in message.units for uid, _ in unit.parents}:
+                named |= parents.difference(_uids(message.units))
+            named.update(message.derived if isinstance(message, m.SubmitUnits) else _uids(message.units))
             if isinstance(message, m.SubmitUnits) and message.spawner is not None:
                 named.add(message.spawner)
         return {uid for uid in named if uid not in self.working_set.units}
@@ -87,7 +87,7 @@ class Rules:
                     else "The service cannot read this request. It may run another version of Pilot than this script."
                 )
             for message in batch.messages:
-                if isinstance(message, m.Ended | m.Started | m.Returned | m.Lending):
+                if isinstance(message, _UNIT_REPORTS):
                     self._reports.apply(message)
                 elif isinstance(message, m.Hello):
                     self.pilots.hello(batch.writer, message)

@@ -19,6 +19,7 @@ from .working_set import WorkingSet
 
 STAGING_IN = (State.PENDING_INPUT_STAGING, State.STAGING_INPUT)
 STAGING_OUT = (State.PENDING_OUTPUT_STAGING, State.STAGING_OUTPUT)
+_STAGING = frozenset((*STAGING_IN, *STAGING_OUT))
 
 
 class Dispatch:
@@ -80,7 +81,7 @@ class Dispatch:
         if unit.pilot is None:
             self.ready[unit.manager].remove(unit)
             return
-        if unit.state in STAGING_IN or unit.state in STAGING_OUT:
+        if unit.state in _STAGING:
             self._to_transfer[unit.manager, unit.state in STAGING_IN].pop(unit.uid, None)
             unit.attempt += 1  # The result of a transfer that is under way will be ignored.
         pilot_load = self.pilot_loads.get(unit.pilot)

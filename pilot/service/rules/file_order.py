@@ -3,7 +3,7 @@
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 
-from pilot.model.messages import Batch, RetryUnits, SubmitUnits
+from pilot.model.messages import RetryUnits, SubmitUnits
 from pilot.model.records import Edge, Files, Need, Unit
 from pilot.model.states import FINAL, State
 from pilot.model.work import LastWriters, folders_of, write_serial
@@ -41,14 +41,12 @@ class FileOrder:
         self._readers: defaultdict[str, set[str]] = defaultdict(set)
         self._readers_within: defaultdict[str, set[str]] = defaultdict(set)
 
-    def paths_to_load(self, batches: Iterable[Batch]) -> tuple[set[str], set[str]]:
-        """The paths whose writers these batches need, and those of them within which all writers are needed."""
+    def paths_to_load(self, submissions: Iterable[SubmitUnits | RetryUnits]) -> tuple[set[str], set[str]]:
+        """The paths whose writers these requests need, and those of them within which all writers are needed."""
         declared, staged = set[str](), set[str]()
-        for message in (message for batch in batches for message in batch.messages or ()):
-            if isinstance(message, SubmitUnits | RetryUnits):
-                for files in [unit.files for unit in message.units if unit.files is not None]:
-                    declared.update(files.reads, files.writes)
-                    staged.update(_STAGED + path for path in files.delivers)
+        for files in [unit.files for message in submissions for unit in message.units if unit.files is not None]:
+            declared.update(files.reads, files.writes)
+            staged.update(_STAGED + path for path in files.delivers)
         return declared.union(staged, *map(folders_of, declared)), declared
 
     def set_loaded(self, stored: LastWriters) -> set[str]:

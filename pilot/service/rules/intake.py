@@ -1,11 +1,12 @@
 """Accepts new and retried units. A request is checked whole before any of it takes effect."""
 
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, TypeAlias
 
 from msgspec.structs import replace
 
 from pilot.model.errors import BadParameter, DoesNotExist, IncorrectState
-from pilot.model.messages import SubmitUnits
+from pilot.model.messages import Batch, RetryUnits, SubmitUnits
 from pilot.model.phrases import ASK_FOR_LESS
 from pilot.model.reasons import label, listed, misfits
 from pilot.model.records import ORPHANED, Files, Need, Unit
@@ -16,6 +17,14 @@ from .lifecycle import CLOSE_REASON, Lifecycle, reusable
 from .memory import grow_memory
 from .nesting import comes_too_late
 from .working_set import WorkingSet
+
+Submission: TypeAlias = SubmitUnits | RetryUnits
+
+
+def submissions_in(batches: Iterable[Batch]) -> list[Submission]:
+    # Most messages are reports, on which `isinstance` would be several times slower.
+    messages = [message for batch in batches for message in batch.messages or ()]
+    return [message for message in messages if type(message) is SubmitUnits or type(message) is RetryUnits]
 
 
 class Intake:

@@ -143,7 +143,8 @@ class Lifecycle:
                 del self.by_cache_key[unit.cache_key]
 
     def _offer(self, unit: Unit) -> None:
-        if not self.graph.is_blocked(unit) and not (self.nesting.spawned and self.nesting.has_orphans(unit)):
+        blocked = unit.parents and self.graph.is_blocked(unit)
+        if not blocked and not (self.nesting.spawned and self.nesting.has_orphans(unit)):
             if unit.joins is None:
                 self._dispatch.ready[unit.manager].add(unit)
             elif unit.uid not in self.joined:

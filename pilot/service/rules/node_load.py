@@ -27,6 +27,7 @@ class NodeLoad:
         self.queued = 0  # Orders that were sent ahead of a free slot are counted here, and booked when they start.
         self.held: FreeResources | None = None  # what will be left once the unit with the hold starts
         self.closed_to: set[tuple[bytes, int]] = set()  # the kinds and depths of which enough units wait here
+        self._least_limit = unit_limit(node, 0)
         self._held_until = -math.inf
         self._brief_counts: dict[
             bytes, tuple[float, float]
@@ -37,7 +38,8 @@ class NodeLoad:
         """Whether the node has a process to spare for the unit."""
         if self.closed_to and (unit.profile, unit.depth) in self.closed_to:
             return False
-        return len(self.bookings) < unit_limit(self.node, unit.depth)
+        booked = len(self.bookings)
+        return booked < self._least_limit or booked < unit_limit(self.node, unit.depth)
 
     def available(self, ends: float) -> FreeResources:
         """The resources that a unit which will end at `ends` may take without delaying the unit with the hold."""

@@ -33,10 +33,12 @@ class PilotLoad:
 
     def fits(self, unit: Unit, now: float) -> bool:
         """Whether the pilot could run the unit if it were idle, and has the time left for it."""
-        if not self.suits(unit):
+        if not (self._fits.get(unit.profile) or self.suits(unit)):
             return False
-        left, seconds = self.time_left(now), self.pilot.spec.seconds
-        return left is None or time_needed(unit, working_time(seconds) if seconds else left) <= left
+        if (left := self.time_left(now)) is None:
+            return True
+        seconds = self.pilot.spec.seconds
+        return time_needed(unit, working_time(seconds) if seconds else left) <= left
 
     def suits(self, unit: Unit) -> bool:
         """Whether the pilot could run the unit if it were idle, regardless of time."""
@@ -55,11 +57,18 @@ class PilotLoad:
 
     def free_places(self, unit: Unit, now: float) -> tuple[Place, ...] | None:
         """Where a unit that fits could start now."""
+        demands = self._one_node_demands(unit)
+        if demands and demands[0].cores:  # Most calls find every core taken, and end here.
+            for node_load in self.node_loads:
+                if node_load.free.cores > 0:
+                    break
+            else:
+                return None
         ends = now + unit.estimate if unit.estimate else math.inf
         node_loads = [node_load for node_load in self.node_loads if node_load.admits(unit)]
         if unit.suspect or not unit.needs.restartable:  # Units in the agent's queue would take the free slot first.
             node_loads = [node_load for node_load in node_loads if not node_load.queued]
-        if not (demands := self._one_node_demands(unit)):
+        if not demands:
             free = [
                 node_load.available(ends) if node_load in node_loads else FreeResources(0, 0, [], [])
                 for node_load in self.node_loads
@@ -80,7 +89,7 @@ class PilotLoad:
 
     def queue_place(self, unit: Unit, now: float) -> tuple[Place, ...] | None:
         """The node on whose agent a unit that fits could wait a moment for a slot."""
-        if unit.suspect or not unit.needs.restartable or (unit.estimate or 0) > 4 * BRIEF:
+        if unit.suspect or not unit.needs.restartable or (unit.estimate and unit.estimate > 4 * BRIEF):
             return None
         for node_load in self.node_loads:
             # A kind of unit can be queued only on a node where it has run, so it is known to fit there.
@@ -131,7 +140,7 @@ class PilotLoad:
                 node_load.queued += 1
                 continue
             demand = self._demand(unit, place.ranks)
-            if not place.devices:
+            if demand.devices and not place.devices:
                 demand = demand.without_gpu()
             if assignment.lending:
                 demand = demand._replace(cores=0)

@@ -115,7 +115,11 @@ class Reports:
             report.reason,
             report.out_of_memory,
         )
-        if report.cause is Cause.SUCCEEDED and unit.needs.stages_out and assignment.cancel is None:
+        succeeded = report.cause is Cause.SUCCEEDED
+        if succeeded and not unit.needs.stages_out:  # The work is done, even if a cancel is on its way.
+            unit.outcome = report.outcome
+            self._lifecycle.finish(unit, State.DONE, None, stopped)
+        elif succeeded and assignment.cancel is None:
             unit.outcome = report.outcome
             self._dispatch.withdraw(unit)
             self._dispatch.stage_out(unit)
@@ -130,9 +134,7 @@ class Reports:
     def _final_state(
         self, unit: Unit, assignment: Assignment, pilot_load: PilotLoad, report: Ended
     ) -> tuple[State, str | None] | None:
-        """The final state and its reason, or None to run the unit again."""
-        if report.cause is Cause.SUCCEEDED and not unit.needs.stages_out:
-            return State.DONE, None  # The work is done, even if a cancel is on its way.
+        """The final state and reason of a unit whose try did not complete it, or None to run the unit again."""
         if assignment.cancel is not None:
             return State.CANCELED, assignment.cancel
         if report.cause is Cause.CANCELED:
@@ -273,7 +275,7 @@ class Reports:
         attempt = Attempt(
             pilot_load.pilot.uid,
             started,
-            max(started, stopped),
+            stopped if stopped > started else started,
             places,
             exit_code,
             reason,

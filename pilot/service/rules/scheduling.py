@@ -117,7 +117,7 @@ class Scheduling:
     def _carry_out(self, manager: Manager, plugin: _PluginState, proposals: Iterator[Any]) -> dict[str, str] | None:
         """Carry out the proposals and return the holds; None if the plug-in failed."""
         holds: dict[str, str] = {}
-        bound = False
+        bound, queue = False, self._dispatch.ready[manager.uid]
         while True:
             try:  # This covers only the plug-in's code, so that a bug in the service is not blamed on it.
                 proposal = next(proposals, _END)
@@ -136,7 +136,7 @@ class Scheduling:
                 if self._dispatch.hold(unit, pilot_load):
                     holds[unit.uid] = pilot_load.pilot.uid
             else:
-                self._dispatch.ready[manager.uid].remove(unit)
+                queue.remove(unit)
                 self._dispatch.bind(unit, pilot_load)
                 bound = True
 

@@ -14,6 +14,9 @@ from pilot.model.work import sandbox_path
 
 from .events import Transfer
 
+# Python 3.11 takes as long to look up an enum's member as to call a function, and every unit passes these states.
+_SCHEDULING, _UNSCHEDULED = State.SCHEDULING, State.UNSCHEDULED
+
 
 class Step(NamedTuple):
     """What the rules decided. Nothing may act on it before the entry is in the journal."""
@@ -53,10 +56,10 @@ class WorkingSet:
     def flush(self) -> Step | None:
         """Return what has changed, if anything, and start the next entry."""
         step, entry = self.step, self.step.entry
-        for unit in self._changed_units.values():
-            if unit.state is State.SCHEDULING:
-                self.move(unit, State.UNSCHEDULED)
-            entry.units.append(unit)
+        entry.units += self._changed_units.values()
+        for unit in entry.units:
+            if unit.state is _SCHEDULING:
+                self.move(unit, _UNSCHEDULED)
         if not (entry.units or entry.pilots or entry.managers or entry.writers or entry.session or step.orders):
             return None
         self._begin(Entry(entry.number + 1, entry.author))
@@ -101,11 +104,11 @@ class WorkingSet:
     def enter(self, unit: Unit, instead_of: Unit | None = None) -> None:
         """Add a new unit, or one that reopens the final unit `instead_of`."""
         old = None if instead_of is None else instead_of.state
-        if State.SCHEDULING not in UNIT_TRANSITIONS[old]:
+        if _SCHEDULING not in UNIT_TRANSITIONS[old]:
             raise IllegalTransition(instead_of or unit, old, State.SCHEDULING)
         if instead_of is not None:
             self._count(instead_of, -1)
-        unit.state = State.SCHEDULING
+        unit.state = _SCHEDULING
         unit.history = history.extended(unit.history, unit.state, self.now, self.number)
         self.units[unit.uid] = unit
         self._count(unit, 1).waiting += 1
@@ -134,7 +137,8 @@ class WorkingSet:
         manager = self.managers[unit.manager]
         manager.waiting += (pilot is None) - (unit.pilot is None)
         unit.pilot = pilot
-        self.touch(manager)
+        if manager.entry != self.number:
+            self.touch(manager)
         self.touch_unit(unit)
 
     def _count(self, unit: Unit, change: int) -> Manager:

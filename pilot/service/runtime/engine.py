@@ -11,6 +11,7 @@ from pilot.model.records import Unit
 from pilot.model.states import UNFINISHED
 from pilot.service.rules.core import Rules
 from pilot.service.rules.events import Event
+from pilot.service.rules.intake import Submission, submissions_in
 from pilot.service.rules.scheduling import SchedulerMaker
 from pilot.service.rules.working_set import Step, WorkingSet
 from pilot.store.journal import Superseded
@@ -112,9 +113,8 @@ class Engine:
             twins_ended = self._twins.look(rules.lifecycle.joined.values(), now)
         batches = self._store.inbox.read(self._answered.copy())
         rules.lifecycle.forget(self.mark)
-        file_order = rules.lifecycle.file_order
-        stored = last_writers(self._store.backend, self._store.uid, *file_order.paths_to_load(batches))
-        rules.add_loaded(self._store.records.units_named(rules.units_to_load(batches) | file_order.set_loaded(stored)))
+        if submissions := submissions_in(batches):
+            self._load_named(rules, submissions)
         rules.working_set.now = now
         for ended in twins_ended:  # These come before the batches, which may reopen a unit as other work.
             rules.handle_event(ended)
@@ -128,6 +128,14 @@ class Engine:
         if heartbeats is not None:
             self._check_liveness(rules, self._liveness.observe(heartbeats, rules.pilots.agents, now))
         return rules.decide()
+
+    def _load_named(self, rules: Rules, submissions: list[Submission]) -> None:
+        """Give the rules the stored units that these requests name, and the last writers of their paths."""
+        file_order = rules.lifecycle.file_order
+        paths, folders = file_order.paths_to_load(submissions)
+        stored = last_writers(self._store.backend, self._store.uid, paths, folders) if paths else {}
+        if uids := rules.units_to_load(submissions) | file_order.set_loaded(stored):
+            rules.add_loaded(self._store.records.units_named(uids))
 
     def _apply(self, rules: Rules, batch: Batch) -> bool:
         key = batch.writer, batch.number
