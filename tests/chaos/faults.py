@@ -56,7 +56,11 @@ class Chaos:
         finally:
             for timer in self.mending.values():
                 timer.join()
-        return [f"the script failed: {(self.folder / 'script.log').read_text()[-2000:]}"] if self.script.poll() else []
+        return (
+            [f"the script ended with {self.script.poll()}: {(self.folder / 'script.log').read_text()[-2000:]}"]
+            if self.script.poll()
+            else []
+        )
 
     def strike(self, log):
         found = roles(self.folder / "home")
