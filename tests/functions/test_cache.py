@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from pilot import COPY, LINK, MOVE, TRANSFER, Session, shell, task
+from pilot import COPY, LINK, MOVE, TRANSFER, Input, Session, shell, task
 from tests.support import eventually, manager_with, run_script, start_script
 
 SWEEP = """
@@ -181,6 +181,22 @@ def test_a_retry_of_a_function_that_holds_a_retried_unit_is_not_taken_for_the_or
         assert holder.result() == ["changed"]
     with Session(name=f"{name}-other") as session:
         assert submit(manager_with(session))[1].result() == []
+
+
+def test_an_input_that_is_a_default_is_declared_unless_the_call_replaces_it(manager, tmp_path):
+    first, second = Input(tmp_path / "first"), Input(tmp_path / "second")
+
+    @task(cache=True)
+    def read(path=first, *, more=second):
+        return path.read_text() + more.read_text()
+
+    second.write_text("!")
+    assert read.distribute(second).result() == read.distribute(path=second).result() == "!!"
+    for text in ("one", "two"):
+        first.write_text(text)
+        assert read.distribute().result() == f"{text}!"
+    second.write_text("?")
+    assert read.distribute().result() == "two?"
 
 
 MENDING = """

@@ -5,6 +5,7 @@ import functools
 import inspect
 import io
 import pickle
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -60,6 +61,21 @@ def bound_paths(function: "functools.partial[Any]") -> Sequence[DeclaredPath]:
     with collecting_paths() as paths, contextlib.suppress(Exception):  # Packing the function reports that.
         pickling.dumps((function.args, function.keywords))
     return paths
+
+
+def default_paths(function: Any) -> list[tuple[int, str, DeclaredPath]]:
+    """The position, name and value of each parameter whose default is an `Input` or `Output`."""
+    body = getattr(function, "__wrapped__", function)  # A task has its function there.
+    positional, keywords = getattr(body, "__defaults__", None), getattr(body, "__kwdefaults__", None)
+    defaults = (*(positional or ()), *keywords.values()) if keywords else positional
+    if not defaults or not any(isinstance(each, DeclaredPath) for each in defaults):
+        return []
+    parameters = inspect.signature(body_of(function)[0], follow_wrapped=False).parameters.values()
+    return [
+        (position if each.kind is each.POSITIONAL_OR_KEYWORD else sys.maxsize, each.name, each.default)
+        for position, each in enumerate(parameters)
+        if isinstance(each.default, DeclaredPath) and each.kind is not each.POSITIONAL_ONLY
+    ]
 
 
 def pickled_arguments(

@@ -23,7 +23,7 @@ from .cache.lookup import attach_outcomes
 from .code.packer import PackedFunction
 from .dedication import DedicatedWorkers
 from .drafts import Template, chosen_fields
-from .function_packing import bound_paths, packed_function, pickled_arguments
+from .function_packing import bound_paths, default_paths, packed_function, pickled_arguments
 from .retries import dropped_inputs, may_be_other_work
 
 _FIRST_PART, _LARGEST_PART = 5000, 20_000  # A small first part starts soon. Large ones keep many agents busy.
@@ -36,6 +36,7 @@ class Drafter:
 
     __slots__ = (
         "_connection",
+        "_defaults",
         "_function",
         "_keys",
         "_manager",
@@ -58,6 +59,7 @@ class Drafter:
         self._packed: PackedFunction | None = None
         self._needed: frozenset[tuple[str, str]] = frozenset()
         self._paths = bound_paths(function) if isinstance(function, partial) else ()
+        self._defaults = default_paths(function) if function is not None else ()
         self._keys = None
         if template.chosen.get("cache"):
             from .cache.keys import CacheKeys  # It is slow to import, and most scripts cache nothing.
@@ -92,6 +94,8 @@ class Drafter:
         if self._function is None:
             work, inputs = Work(template.settings), []
         else:
+            if self._defaults:  # As arguments, they are declared like any other.
+                kwargs = {name: path for position, name, path in self._defaults if position >= len(args)} | dict(kwargs)
             work, inputs, paths = self._call(self._function, drafts, args, kwargs)
             if paths or self._paths:
                 template = Template(template.chosen, template.folder, [*self._paths, *paths])
