@@ -145,7 +145,8 @@ def _parent(name: str) -> str:
 def _imports_in(text: bytes, package: str) -> list[str]:
     """A pattern is far quicker than a parser, and a match in a comment or a string only adds a module."""
     found = []
-    for source, plain in _IMPORT.findall(text):
+    lines = (line for line in text.split(b"\n") if b"import" in line)  # The pattern is slow to pass over the rest.
+    for source, plain in _IMPORT.findall(b"\n".join(lines)):
         for clause in (source or plain).decode(errors="ignore").split(","):
             written = next(iter(clause.split()), "")
             name = written.lstrip(".")
