@@ -13,6 +13,7 @@ import pytest
 from pymongo.errors import PyMongoError
 
 from pilot import ACTIVE, DONE, EXECUTING, FAILED, DatabaseError, Session, UnitManager
+from pilot.client.submit.cache import lookup
 from pilot.store.backends.mongo import MongoBackend
 from pilot.store.backends.sqlite import SqliteBackend
 from tests.faults.tools import LEASE, Gate, finals, require_namespaces, write_lock
@@ -71,6 +72,19 @@ def test_a_service_with_nothing_to_watch_does_not_wait_for_an_absent_store(tmp_p
         server.kill()
         session.detach()
         eventually(lambda: not processes_of(pilot_home))
+
+
+def test_a_submit_outlasts_an_outage_during_its_cache_lookup(manager, monkeypatch):
+    failures, read = [DatabaseError("The store is away.")], lookup.cached_units
+
+    def away_once(*arguments):
+        if failures:
+            raise failures.pop()
+        return read(*arguments)
+
+    monkeypatch.setattr(lookup, "cached_units", away_once)
+    assert manager.submit_units({"command": "echo stored", "cache": True}).result() == "stored\n"
+    assert not failures and len(manager.list_units()) == 1
 
 
 def test_a_replica_set_loses_its_primary_in_mid_run(tmp_path):

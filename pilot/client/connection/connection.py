@@ -180,7 +180,9 @@ class Connection(Generic[U, P]):
     def submit(self, drafts: Drafts) -> list[U]:
         """Submit all or none, and return once the journal has them."""
         units = self.mirror.adopt(drafts.units)
-        self.request(self.outbox.submission(drafts, self._running_try()), drafts.blobs)
+        # Making the request reads the store if a unit has a cache key.
+        request = self._retry(lambda: self.outbox.submission(drafts, self._running_try()))
+        self.request(request, drafts.blobs)
         return units
 
     def submit_later(self, drafts: Drafts) -> list[U]:
