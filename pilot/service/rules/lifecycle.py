@@ -107,7 +107,9 @@ class Lifecycle:
 
     def wake_children(self, unit: Unit) -> None:
         """Release or cancel the children of a unit that has started or ended, and then their children in turn."""
-        changed = [unit] if unit.uid in self.graph.dependents else []
+        if unit.uid not in self.graph.dependents:
+            return
+        changed = [unit]
         while changed:
             parent = changed.pop()
             for child, need, found in self.graph.resolve(parent):

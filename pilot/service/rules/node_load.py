@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from pilot.model.booking import Demand, FreeResources, unit_limit
-from pilot.model.records import Node, Unit
+from pilot.model.records import Node, Place, Unit
 
 BRIEF = 0.15  # Units that take fewer seconds are queued on the agent, so that they never wait for the store.
 _QUEUE_SECONDS = 0.3
@@ -22,6 +22,7 @@ class Booking(NamedTuple):
 class NodeLoad:
     def __init__(self, node: Node) -> None:
         self.node = node
+        self.queue_places = (Place(node.index),)  # those of an order that is sent ahead of a free slot
         self.free = FreeResources.empty(node)
         self.bookings: dict[str, Booking] = {}  # oldest first
         self.queued = 0  # Orders that were sent ahead of a free slot are counted here, and booked when they start.

@@ -35,10 +35,11 @@ class PilotLoad:
         """Whether the pilot could run the unit if it were idle, and has the time left for it."""
         if not (self._fits.get(unit.profile) or self.suits(unit)):
             return False
-        if (left := self.time_left(now)) is None:
-            return True
         seconds = self.pilot.spec.seconds
-        return time_needed(unit, working_time(seconds) if seconds else left) <= left
+        if not seconds and self.pilot.ends_at is None:
+            return True
+        left = self.time_left(now)
+        return left is None or time_needed(unit, working_time(seconds) if seconds else left) <= left
 
     def suits(self, unit: Unit) -> bool:
         """Whether the pilot could run the unit if it were idle, regardless of time."""
@@ -94,7 +95,7 @@ class PilotLoad:
         for node_load in self.node_loads:
             # A kind of unit can be queued only on a node where it has run, so it is known to fit there.
             if node_load.can_queue(unit.profile, now) and self._one_node_demands(unit) and node_load.admits(unit):
-                return (Place(node_load.node.index),)
+                return node_load.queue_places
         return None
 
     def can_hold(self, unit: Unit, now: float) -> bool:

@@ -16,6 +16,7 @@ from .working_set import WorkingSet
 MAX_LOSSES = 3
 _ATTEMPTS_KEPT = 100
 _LONGER_FACTOR = 1.1  # A pilot counts as longer than another if it has this many times its working time.
+_STARTING = (State.ALLOCATING, State.EXECUTING)
 _EVICTED = "its pilot was removed with drain=False"
 
 
@@ -70,8 +71,8 @@ class Reports:
     def _start_try(self, unit: Unit, pilot_load: PilotLoad, time: float) -> float:
         unit.tries += 1
         unit.reason = None
-        self._working_set.move(unit, State.ALLOCATING, time)
-        self._working_set.move(unit, State.EXECUTING, time)
+        for state in _STARTING:
+            self._working_set.move(unit, state, time)
         if not pilot_load.pilot.useful:
             pilot_load.pilot.useful = True
             self._working_set.touch(pilot_load.pilot)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import apsw
+from msgspec.json import Decoder
 
 from pilot.model.errors import DatabaseError, StoreLost
 from pilot.model.records import FORMAT_VERSION
@@ -25,6 +26,7 @@ _ROWS_PER_WRITE = 300
 _LOCK_WAIT = 8.0
 _VERIFY_INTERVAL = 0.02  # Checking the files costs as much as a short read, so reads share one check for this long.
 _APPLICATION_ID = 0x50494C54  # "PILT"
+_decode_numbers = Decoder(list[int]).decode
 
 _SCHEMA = ";".join(
     [
@@ -126,7 +128,9 @@ class SqliteBackend:
         self._write("INSERT OR IGNORE INTO inbox VALUES(?,?,?,?)", (session, writer, number, body))
 
     def inbox(self, session: str, known: Collection[tuple[str, int]]) -> list[tuple[str, int, bytes]]:
-        keys = self._query("SELECT writer, number FROM inbox WHERE session=?", (session,))
+        # Most batches are known, and a row for each would cost several times as much.
+        found = self._query("SELECT writer, json_group_array(number) FROM inbox WHERE session=? GROUP BY 1", (session,))
+        keys = [(writer, number) for writer, numbers in found for number in _decode_numbers(numbers)]
         statement = "SELECT writer, number, body FROM inbox WHERE session=? AND writer=? AND number=?"
         return [row for key in keys if key not in known for row in self._query(statement, (session, *key))]
 
