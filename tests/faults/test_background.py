@@ -133,12 +133,14 @@ def test_a_death_that_no_call_has_raised_fails_the_script_at_exit(tmp_path, open
 def spoiled(request, monkeypatch):
     """A `with` block in which no background batch gets through, and the words that say why."""
 
-    def unencodable(messages):
-        raise OverflowError("too large")
+    def unencodable(messages, encode=inbox.encode):
+        if isinstance(messages, list):
+            raise OverflowError("too large")
+        return encode(messages)
 
     patch, why = {
         "refused": ((inbox, "encode", lambda messages: b"\x91\x91\xa5Newer"), "cannot read this request"),
-        "unencodable": ((inbox, "encode", unencodable), "cannot read this request"),
+        "unencodable": ((inbox, "encode", unencodable), "cannot be stored .OverflowError: too large"),
         "unprepared": ((connection.Outbox, "submission", broken), "No module named 'pilot.moved'"),
     }[request.param]
 

@@ -54,7 +54,7 @@ def test_a_new_script_joins_the_units_of_a_killed_one(url, name, tmp_path, secon
         try:
             second.stdout.readline()
             session = Session(uid=f"{name}-2")
-            eventually(lambda: sum(map(has_joined, units_of(session))) == 2)
+            eventually(lambda: len(units := units_of(session)) == 3 and sum(map(has_joined, units)) == 2)
             session.detach()
             if second_is_killed:
                 second.kill()
