@@ -12,7 +12,7 @@ import psutil
 import pytest
 from pymongo.errors import PyMongoError
 
-from pilot import ACTIVE, DONE, EXECUTING, FAILED, DatabaseError, Session, UnitManager
+from pilot import ACTIVE, DONE, EXECUTING, FAILED, DatabaseError, Session, UnitManager, task
 from pilot.client.submit.cache import lookup
 from pilot.store.backends.mongo import MongoBackend
 from pilot.store.backends.sqlite import SqliteBackend
@@ -85,6 +85,23 @@ def test_a_submit_outlasts_an_outage_during_its_cache_lookup(manager, monkeypatc
     monkeypatch.setattr(lookup, "cached_units", away_once)
     assert manager.submit_units({"command": "echo stored", "cache": True}).result() == "stored\n"
     assert not failures and len(manager.list_units()) == 1
+
+
+def test_a_units_first_nested_call_outlasts_an_outage(url, manager):
+    def parent():
+        from pilot.client.api import session_state
+
+        failures, connect = [DatabaseError("The store is away.")] * 3, session_state.connect
+
+        def away_at_first(address):
+            if failures:
+                raise failures.pop()
+            return connect(address)
+
+        session_state.connect = away_at_first
+        return task(abs).distribute_and_wait(-1), failures
+
+    assert manager.submit_units({"function": parent, "isolate": True}).result() == (1, [])
 
 
 def test_a_replica_set_loses_its_primary_in_mid_run(tmp_path):

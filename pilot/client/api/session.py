@@ -9,6 +9,7 @@ import contextlib
 import copyreg
 import os
 import sys
+import time
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
@@ -19,7 +20,7 @@ from msgspec.msgpack import decode
 
 from pilot.client.connection import waits
 from pilot.client.connection.addresses import resolve_address
-from pilot.client.connection.connection import connection_of
+from pilot.client.connection.connection import OUTAGE_TIMEOUT, connection_of
 from pilot.client.describe.arguments import like, uids_of
 from pilot.client.describe.hints import Uid, Uids
 from pilot.client.describe.resources import Context
@@ -27,7 +28,7 @@ from pilot.client.views.notebook import session_html
 from pilot.client.views.status import status_of
 from pilot.launchers.base import AgentTicket
 from pilot.model import messages
-from pilot.model.errors import BadParameter, DoesNotExist, IncorrectState, PilotException
+from pilot.model.errors import BadParameter, DatabaseError, DoesNotExist, IncorrectState, PilotException
 from pilot.model.records import Manager
 from pilot.model.scheduler import Scheduler
 from pilot.store import connect
@@ -381,9 +382,21 @@ def worker_session() -> Session:
     with _opening:
         if _worker_session is None or _worker_session._connection.closed:
             ticket = decode(Path(worker_state.ticket_path or "").read_bytes(), type=AgentTicket)
-            _worker_session = Session._at(ticket.address, ticket.session)
+            _worker_session = _reconnect_through_outage(ticket)
             worker_state.await_submissions = _worker_session._connection.settle
         return _worker_session
+
+
+def _reconnect_through_outage(ticket: AgentTicket) -> Session:
+    """A unit's first use of its Session waits for an absent store, as every later one does."""
+    deadline = time.monotonic() + OUTAGE_TIMEOUT
+    while True:
+        try:
+            return Session._at(ticket.address, ticket.session)
+        except DatabaseError as error:
+            if error.lasting or time.monotonic() > deadline:
+                raise
+            time.sleep(0.25)
 
 
 def session_named(uid: str) -> Session:

@@ -43,7 +43,7 @@ _SERVICE_START = 3.0  # A service gets this long to start before another is star
 _MOST_STARTS = 20  # Starts in a row that may come to nothing before waits give up.
 _REMOTE_SERVICE_TIMEOUT = 10.0
 _FULL_DISK_TIMEOUT = 5.0
-_TIMEOUT = 90.0  # How long to wait for an unreachable store, or for a journal that does not move.
+OUTAGE_TIMEOUT = 90.0  # How long to wait for an unreachable store, or for a journal that does not move.
 # The journal keeps only a writer's latest few refusals, so only this many requests may follow an unread answer.
 _MOST_AHEAD = 8
 # After this many reads of the journal that nothing waited for, a pause makes the next reads fewer and larger.
@@ -83,7 +83,7 @@ class Connection(Generic[U, P]):
         self.store = SessionStore(retrying(store.backend, self._retry), store.uid)
         self.health = Health(store.uid)
         self._journal_thread: threading.Thread | None = None
-        self.closed, self._timeout = False, _TIMEOUT
+        self.closed, self._timeout = False, OUTAGE_TIMEOUT
         self.error: DatabaseError | DoesNotExist | None = None  # The journal thread's last round raised this.
         self._opened = time.time()
         self._serial = itertools.count()
@@ -234,7 +234,7 @@ class Connection(Generic[U, P]):
                 if isinstance(self.error, DoesNotExist):
                     raise self.error
                 lasting = self.error is not None and self.error.lasting
-                if time.monotonic() - since > min(self._timeout, _FULL_DISK_TIMEOUT if lasting else _TIMEOUT):
+                if time.monotonic() - since > min(self._timeout, _FULL_DISK_TIMEOUT if lasting else OUTAGE_TIMEOUT):
                     why = self.error or f"Its service does not answer; see {self.folder / 'service.log'}."
                     raise DatabaseError(f"The request is stored, and will take effect when the Session goes on. {why}")
                 if not mirror.changed.wait(1) and (failure := self.service_failure):
@@ -317,7 +317,7 @@ class Connection(Generic[U, P]):
         try:
             yield
         finally:
-            self._timeout = _TIMEOUT
+            self._timeout = OUTAGE_TIMEOUT
 
     @contextlib.contextmanager
     def exiting(self) -> Iterator[None]:
