@@ -5,7 +5,7 @@ CHAOS_ARGS ?=
 
 BIN := .venv/bin
 # The parts of the suite that say the most for their time. The others need servers, or start many processes.
-QUICK := tests/rules tests/simulation tests/core tests/typing tests/cli/test_inputs.py tests/functions/test_tasks.py \
+QUICK := tests/rules tests/simulation tests/core tests/typing tests/cli/test_sweep.py tests/functions/test_tasks.py \
 	tests/staging/test_files.py tests/release/test_interface.py tests/release/test_names.py
 
 .PHONY: demo test quick lint chaos bench mongod compiled .tools/compose
