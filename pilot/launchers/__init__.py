@@ -2,9 +2,9 @@
 
 from pilot.system import plugins
 
-from .base import JobState, JobStatus, Launch, Launcher
+from .base import JobState, JobStatus, Launch, Launcher, TryLater
 
-__all__ = ["JobState", "JobStatus", "Launch", "Launcher", "launcher_class", "launcher_for"]
+__all__ = ["JobState", "JobStatus", "Launch", "Launcher", "TryLater", "launcher_class", "launcher_for"]
 
 
 def launcher_class(resource: str) -> type[Launcher]:

@@ -10,6 +10,7 @@ from typing import ClassVar, NamedTuple
 
 import msgspec
 
+from pilot.model.errors import PilotException
 from pilot.model.records import PilotSpec
 from pilot.model.work import file_name
 from pilot.store.address import Address
@@ -28,6 +29,11 @@ class Launch(NamedTuple):
     spec: PilotSpec
     address: Address
     folder: Path  # the pilot's private folder on the Session's home host; it may not exist yet
+    avoid: tuple[str, ...] = ()  # hosts on which units have failed; a batch system should choose others
+
+
+class TryLater(PilotException):
+    """`Launcher.launch` has made no job, for a reason that may pass, such as a drained queue or a limit on jobs."""
 
 
 class AgentTicket(msgspec.Struct):
@@ -46,6 +52,7 @@ class JobState(Enum):
 
     PENDING = "pending"
     RUNNING = "running"
+    SUSPENDED = "suspended"  # Its processes are stopped and may go on later, so their silence means nothing.
     GONE = "gone"  # for certain, with all its processes
     UNKNOWN = "unknown"  # could not ask
 
@@ -74,7 +81,10 @@ class Launcher(ABC):
 
     @abstractmethod
     def launch(self) -> str:
-        """Start the pilot, tagged with its uid, and return the job's name. Raise PilotException if that is refused."""
+        """Start the pilot, tagged with its uid, and return the job's name.
+
+        Raise TryLater if that is refused for now, and PilotException if it would be refused again.
+        """
 
     @abstractmethod
     def find(self) -> str | None:
