@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -12,6 +13,8 @@ from typer import Argument, Option
 import pilot as library
 from pilot import FINAL, BadParameter, PilotException, State
 from pilot.frontend import UNIT_STATES, suggest
+
+from .assignments import assigned
 
 
 def _session_names(incomplete: str) -> list[str]:
@@ -40,6 +43,7 @@ States = Annotated[
 ]
 _unit = functools.partial(option, "Each unit")
 _pilot = functools.partial(option, "The pilot")
+_ANY_FIELD = "Any other field of its description. Repeat it to add to a list."
 
 
 @dataclass
@@ -53,14 +57,28 @@ class UnitOptions:
     retries: Annotated[int | None, _unit("N", "Extra tries after a failure.")] = None
     timeout: Annotated[str | None, _unit("TIME", "A limit for each try, such as 90s or 2h.")] = None
     estimate: Annotated[str | None, _unit("TIME", "Start it only on a pilot with this long left.")] = None
+    cwd: Annotated[str | None, _unit("FOLDER", "The folder to run in (default: this one).")] = None
+    unit_fields: Annotated[list[str] | None, _unit("FIELD=VALUE", _ANY_FIELD, "--set")] = None
 
-    def fields(self, defaults_too: bool = False) -> dict[str, Any]:
-        """The checked description fields. `defaults_too` adds the defaults of the options that were not given."""
+    def given(self) -> dict[str, Any]:
+        """The description fields as they were typed, so with any placeholders."""
         fields = _given(self)
-        if self.ranks is not None:
-            fields = {"mpi": True, "cores": self.ranks} | fields
-        checked = library.ComputeUnitDescription(**fields)
-        return {name: checked[name] for name in ([*vars(self), "mpi"] if defaults_too else fields)}
+        if self.unit_fields:
+            fields = assigned("--set", self.unit_fields, library.ComputeUnitDescription().as_dict(), fields)
+        return {"mpi": True, "cores": self.ranks} | fields if self.ranks is not None else fields
+
+    def fields(self) -> dict[str, Any]:
+        """The checked description fields that were given."""
+        return checked_unit_fields(self.given())
+
+
+def checked_unit_fields(given: dict[str, Any]) -> dict[str, Any]:
+    """The same fields, checked and converted. `cwd` is made absolute."""
+    checked = library.ComputeUnitDescription(**given)
+    fields = {name: checked[name] for name in given}
+    if fields.get("cwd") is not None:
+        fields["cwd"] = os.path.abspath(os.path.expanduser(fields["cwd"]))
+    return fields
 
 
 @dataclass
@@ -82,19 +100,32 @@ class PilotOptions:
     project: Annotated[str | None, _pilot("NAME", "The account to charge.")] = None
     batch_options: Annotated[str | None, _pilot("FLAGS", "More for sbatch: --batch-options='--qos=long'.")] = None
     max_pilots: Annotated[int | None, _pilot("N", "Keep up to N pilots coming while units wait.", min=1)] = None
+    pilot_fields: Annotated[list[str] | None, _pilot("FIELD=VALUE", _ANY_FIELD, "--pilot-set")] = None
 
     def fields(self) -> dict[str, Any]:
         """The checked description fields that differ from their defaults."""
         given = {name.removeprefix("pilot_"): each for name, each in _given(self).items() if name != "max_pilots"}
+        if self.pilot_fields:
+            given = assigned("--pilot-set", self.pilot_fields, library.ComputePilotDescription().as_dict(), given)
         return library.ComputePilotDescription(**given).chosen()
 
     @property
     def are_given(self) -> bool:
-        return bool(_given(self))
+        return bool(_given(self) or self.pilot_fields)
 
 
 def _given(options: "UnitOptions | PilotOptions") -> dict[str, Any]:
-    return {name: value for name, value in vars(options).items() if value is not None}
+    """The options with flags of their own that were given."""
+    return {name: value for name, value in vars(options).items() if value is not None and not name.endswith("_fields")}
+
+
+def flag_of(description: str, field: str) -> str | None:
+    """How a field of the named description class is given, if it has no flag of its own."""
+    if description == "ComputeUnitDescription" and not hasattr(UnitOptions, field):
+        return f"--set {field}"
+    if description == "ComputePilotDescription" and not any(hasattr(PilotOptions, at + field) for at in ("", "pilot_")):
+        return f"--pilot-set {field}"
+    return None
 
 
 def parse_states(given: list[str] | None) -> list[str] | None:

@@ -5,6 +5,7 @@ import os
 import re
 import secrets
 import sys
+from collections import defaultdict
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
@@ -17,9 +18,9 @@ from pilot.cli.options import Detach, PilotOptions, Quiet, UnitOptions, option
 from pilot.cli.output.formats import command_text, counted
 from pilot.cli.output.terminal import plain, say
 from pilot.cli.pilots import ensure_pilot
-from pilot.cli.resume import identity, pair
+from pilot.cli.resume import changes, identity, pair
 from pilot.cli.store import Store
-from pilot.cli.sweep import Sweep, require_program
+from pilot.cli.sweep import Sweep, in_this_folder, require_program
 
 if TYPE_CHECKING:
     from pilot import ComputeUnit, Session, UnitManager
@@ -52,8 +53,8 @@ def run(
     """
     if resume and name is None:
         raise BadParameter("--resume needs --name, by which it finds the earlier run. `pilot sessions` lists names.")
-    shared, pilot = needs.fields() | {"cwd": os.getcwd()}, place.fields()
-    descriptions = [own | shared for own in sweep.descriptions(command or [])]
+    pilot = place.fields()
+    descriptions = list(map(in_this_folder, sweep.descriptions(command or [], needs.given())))
     if not descriptions:
         raise BadParameter("There is nothing to run: the input has no values.")
     if dry_run:
@@ -73,7 +74,7 @@ def run(
         with stop_on_interrupt(store, session):
             try:
                 manager = library.UnitManager(session)
-                units, done = _submit(session, manager, descriptions, needs.fields(defaults_too=True), place)
+                units, done = _submit(session, manager, descriptions, place)
             except BadParameter:
                 if is_new:  # Deleting it withdraws queued pilots and frees the name for a corrected command.
                     session.close(cleanup=True)
@@ -98,7 +99,6 @@ def _submit(
     session: "Session",
     manager: "UnitManager",
     descriptions: list[dict[str, Any]],
-    changes: dict[str, Any],
     place: PilotOptions,
 ) -> tuple[list["ComputeUnit"], frozenset[str]]:
     """Submit or retry what is not Done. Return a unit for each description, and the uids of those Done earlier."""
@@ -106,19 +106,27 @@ def _submit(
     done = frozenset(unit.uid for unit in paired if unit and unit.state is State.DONE)
     if len(done) == len(descriptions):
         return list(filter(None, paired)), done
+    changed = {
+        unit: changes(library.ComputeUnitDescription(each).chosen(), unit.description.chosen())
+        for each, unit in zip(descriptions, paired, strict=True)
+        if unit and unit.uid not in done
+    }
     if all(pilot.state in FINAL for pilot in manager.get_pilots()):
         # No pilot is live, so it is safe to cancel earlier units that this run drops or gives other options.
         if dropped := [unit for unit in others if unit.state not in FINAL]:
             say(f"{session.uid}: cancelling {counted(len(dropped), 'earlier unit')} that this run does not have")
-        queued = [unit for unit in paired if unit and unit.state not in FINAL]
-        stale = [unit for unit in queued if any(unit.description[name] != new for name, new in changes.items())]
+        stale = [unit for unit, fields in changed.items() if fields and unit.state not in FINAL]
         if dropped or stale:
             manager.cancel_units(dropped + stale)
             manager.wait_units(dropped + stale)
     ensure_pilot(session, [manager], place, {})
     new = iter(manager.submit_units([each for each, unit in zip(descriptions, paired, strict=True) if unit is None]))
-    if again := [unit for unit in paired if unit and unit.state in (State.FAILED, State.CANCELED)]:
-        manager.retry_units(again, **changes)
+    again: defaultdict[str, list[ComputeUnit]] = defaultdict(list)
+    for unit, fields in changed.items():
+        if unit.state in (State.FAILED, State.CANCELED):
+            again[repr(fields)].append(unit)
+    for alike in again.values():
+        manager.retry_units(alike, **changed[alike[0]])
     return [unit or next(new) for unit in paired], done
 
 

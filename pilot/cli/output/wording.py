@@ -1,5 +1,6 @@
 """The command line's words for the remedies and fields that the library names in Python's terms."""
 
+from pilot.cli.options import flag_of
 from pilot.frontend import Phrase, Topic, reword
 
 _FIXED = {
@@ -10,7 +11,7 @@ _FIXED = {
     Topic.LIST_SESSIONS: "`pilot sessions` names those that it has.",
     Topic.TIMEDELTA: "",
 }
-# Any other field or argument has the option of its own name.
+# Any other field or argument has the option of its own name, or is given with --set or --pilot-set.
 _OPTIONS = {
     "ComputePilotDescription.resource": "--on",
     "ComputePilotDescription.cores": "--pilot-cores",
@@ -38,4 +39,5 @@ def in_commands(phrase: Phrase) -> str:
 
 
 def _option(subject: str) -> str:
-    return _OPTIONS.get(subject) or "--" + subject.rpartition(".")[2].replace("_", "-")
+    owner, _, name = subject.rpartition(".")
+    return _OPTIONS.get(subject) or flag_of(owner, name) or "--" + name.replace("_", "-")

@@ -7,15 +7,18 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 from pilot import BadParameter
-from pilot.cli.options import option
+from pilot.cli.options import checked_unit_fields, option
 
-from .placeholders import Template, names_in
+from .placeholders import Template, names_in, texts_in
 from .tables import read_table
 from .values import Source, for_programs, read_commands, read_lines, read_null_separated, read_range
 
 _PANEL = "What to sweep over"
 # These programs give {} a meaning of their own.
 _OWN_BRACES = ("find", "xargs", "parallel", "fd")
+# With one of these fields, a program may be found where it runs though it is not found here.
+_FINDS_PROGRAMS = {"container", "pre_exec", "input_staging", "expand"}
+_WAITS = {"depends_on", "after_any", "after_failure", "after_start"}
 _NAME_LENGTH = 200
 _NOTE_LENGTH = 1000  # A value is cut to this length in the unit's metadata, but not in its command.
 
@@ -32,18 +35,40 @@ class Sweep:
     encoding: Annotated[str | None, option(_PANEL, "NAME", "The file's, if not Unicode, such as cp1252.")] = None
     env: Annotated[list[str] | None, option("Each unit", "NAME=VALUE", "Set a variable; {} is filled in.")] = None
 
-    def descriptions(self, words: list[str]) -> list[dict[str, Any]]:
-        """The fields of one unit for each value, line or row. `words` are the command's program and arguments."""
+    def descriptions(self, words: list[str], given: dict[str, Any] | None = None) -> list[dict[str, Any]]:
+        """The fields of one unit for each value, line or row.
+
+        `words` are the command's program and arguments, and `given` is what `UnitOptions.given` returns.
+        """
         self._check(words)
-        environment, columns = self._environment(), None
+        given = dict(given or {})
+        environment = (
+            self._environment() | checked_unit_fields({"environment": given.pop("environment", {})})["environment"]
+        )
+        if not (commands := self._commands(words, environment, given)):
+            return []
+        filled = given.keys() & commands[0][0].keys()
+        shared = checked_unit_fields({name: value for name, value in given.items() if name not in filled})
+        return [
+            _completed(
+                labels, own | shared | (checked_unit_fields({name: own[name] for name in filled}) if filled else {})
+            )
+            for own, labels in commands
+        ]
+
+    def _commands(
+        self, words: list[str], environment: dict[str, str], given: dict[str, Any]
+    ) -> list[tuple[dict[str, Any], dict[str, Any]]]:
+        """For each unit, the fields that its values have filled, and its default name and metadata."""
+        columns = None
         if self.commands is not None:
             lines = [row.values[""] for row in read_commands(Source.read(self.commands), self.encoding)]
             return [
-                {"command": for_programs(line), "environment": environment, "name": line[:_NAME_LENGTH]}
+                ({"command": for_programs(line), "environment": environment}, {"name": line[:_NAME_LENGTH]})
                 for line in lines
             ]
         if self.table is not None:
-            wanted = names_in([*words, *environment.values()])
+            wanted = names_in([*words, *environment.values(), *texts_in(given)])
             columns, rows = read_table(Source.read(self.table), wanted, self.encoding)
         elif self.lines is not None:
             source = Source.read(self.lines)
@@ -52,17 +77,21 @@ class Sweep:
             rows = read_range(self.range)
         else:
             name = os.path.basename(words[0])[:_NAME_LENGTH]
-            return [{"executable": words[0], "arguments": words[1:], "environment": environment, "name": name}]
-        template = Template(words, environment, columns)
+            return [({"executable": words[0], "arguments": words[1:], "environment": environment}, {"name": name})]
+        template = Template(words, environment, columns, given)
         if not template.used and columns is not None:
             choices = ", ".join(f"{{{each}}}" for each in columns[:30])
             raise BadParameter(f"The command uses none of the table's columns. Put in one of {choices}.")
         if not template.used and self.lines is not None:
-            template = Template([*words, "{}"], environment, None)
+            template = Template([*words, "{}"], environment, None, given)
         return [
-            template.fill(row, number)
-            | {"name": " ".join(row.values[each] for each in template.used or [""])[:_NAME_LENGTH]}
-            | {"metadata": {name or "value": value[:_NOTE_LENGTH] for name, value in row.values.items()}}
+            (
+                template.fill(row, number),
+                {
+                    "name": " ".join(row.values[each] for each in template.used or [""])[:_NAME_LENGTH],
+                    "metadata": {name or "value": value[:_NOTE_LENGTH] for name, value in row.values.items()},
+                },
+            )
             for number, row in enumerate(rows, 1)
         ]
 
@@ -92,13 +121,42 @@ class Sweep:
         return dict(each.split("=", 1) for each in self.env or ())
 
 
+def _completed(labels: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
+    whole = labels | fields
+    if "metadata" in labels and "metadata" in fields:
+        whole["metadata"] = labels["metadata"] | fields["metadata"]
+    if "kernel" in whole and "executable" in whole:  # The kernel names the program, so all words are arguments.
+        whole["arguments"] = [whole.pop("executable"), *whole["arguments"]]
+    return whole
+
+
+def in_this_folder(fields: dict[str, Any]) -> dict[str, Any]:
+    """Have a unit run in the current folder, unless it has `cwd`, or staging or `scratch` gives it a folder."""
+    if "cwd" in fields:
+        return fields
+    if not any(fields.get(name) for name in ("scratch", "input_staging", "output_staging")):
+        return fields | {"cwd": os.getcwd()}
+    if "/" in (program := fields.get("executable", "")) and os.path.isfile(program):
+        return fields | {"executable": os.path.join(os.getcwd(), program.removeprefix("./"))}
+    return fields
+
+
 def require_program(descriptions: list[dict[str, Any]]) -> None:
-    """Raise BadParameter if all units run one program and it cannot be found, as each of them would fail."""
-    programs = {each.get("executable") for each in descriptions}
-    program = programs.pop()
-    if programs or program is None or shutil.which(program, path=descriptions[0]["environment"].get("PATH")):
+    """Raise BadParameter if all units share a folder or a program that cannot be found, as each of them would fail."""
+    first, folders = descriptions[0], {each.get("cwd") for each in descriptions}
+    if first.keys() & _WAITS:
         return
-    if os.path.isfile(program):
-        advice = f"Write ./{program}." if os.access(program, os.X_OK) else "Make it executable with chmod +x."
+    if len(folders) == 1 and "cwd" in first and not ("input_staging" in first or os.path.isdir(first["cwd"])):
+        raise BadParameter(f"--cwd {first['cwd']} is not a folder. Make it first.")
+    program = first.get("executable")
+    if program is None or first.keys() & _FINDS_PROGRAMS or any(each["executable"] != program for each in descriptions):
+        return
+    paths = [os.path.join(folder or "", program) for folder in folders]
+    if any(
+        shutil.which(each, path=first["environment"].get("PATH")) for each in (paths if "/" in program else [program])
+    ):
+        return
+    if os.path.isfile(paths[0]):
+        advice = f"Write ./{program}." if os.access(paths[0], os.X_OK) else "Make it executable with chmod +x."
         raise BadParameter(f"{program!r} cannot be run as it is. {advice}")
     raise BadParameter(f"There is no program {program!r}. Check its spelling and $PATH.")

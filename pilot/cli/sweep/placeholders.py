@@ -3,7 +3,7 @@
 import difflib
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pilot import BadParameter
@@ -24,6 +24,7 @@ _PARTS: dict[str, Callable[[str], str]] = {  # These parts of a path are written
 }
 # Wherever bash takes a value for a number or a variable's name, it runs the commands in a subscript: a[$(command)].
 _EVALUATES = re.compile(r"\(\(|\[\[|[\w$]\[|\$\{[^}]*[:!]|-v\b|\b(?:let|declare|typeset|local|read|unset|wait)\b")
+_SHELL_FIELDS = ("pre_exec", "post_exec")
 _SUBSCRIPT = re.compile(r"\w\[.*[$`]", re.DOTALL)
 
 
@@ -45,14 +46,30 @@ def names_in(words: Sequence[str]) -> list[str]:
     return [match[2] for word in words for match in _BRACES.finditer(word) if match[2] and match[2] not in _PARTS]
 
 
-class Template:
-    """A command and its environment, with placeholders. `columns` is None for a list or range."""
+def texts_in(value: Any) -> list[str]:
+    """The texts in a field's value, at any depth."""
+    if isinstance(value, dict | list):
+        return [text for each in (value.values() if isinstance(value, dict) else value) for text in texts_in(each)]
+    return [value] if isinstance(value, str) else []
 
-    def __init__(self, words: Sequence[str], environment: dict[str, str], columns: list[str] | None) -> None:
+
+def _changes(text: str, pieces: Pieces) -> bool:
+    return "".join(each if isinstance(each, str) else "\0" for each in pieces) != text
+
+
+class Template:
+    """A command, its environment and other fields, with placeholders. `columns` is None for a list or range."""
+
+    def __init__(
+        self, words: Sequence[str], environment: dict[str, str], columns: list[str] | None, fields: Mapping[str, Any]
+    ) -> None:
         self._columns = columns
         self._words = [self._parse(word) for word in words]
         self._environment = {name: self._parse(value) for name, value in environment.items()}
-        every = [piece for pieces in (*self._words, *self._environment.values()) for piece in pieces]
+        self._texts = {(name, text): self._parse(text) for name, value in fields.items() for text in texts_in(value)}
+        self._fields = {name: fields[name] for (name, text), pieces in self._texts.items() if _changes(text, pieces)}
+        parsed = (*self._words, *self._environment.values(), *self._texts.values())
+        every = [piece for pieces in parsed for piece in pieces]
         self._placeholders = list(dict.fromkeys(each for each in every if isinstance(each, Placeholder)))
         self.used = list(dict.fromkeys(each.column for each in self._placeholders if each.column is not None))
         self._numeric: list[Placeholder] = []
@@ -60,12 +77,23 @@ class Template:
         self._variables: dict[Placeholder, str] = {}
         for shell, index in shell_scripts(words):
             self._words[index] = self._through_variables(shell, self._words[index])
+        for (name, text), pieces in self._texts.items():
+            if name in _SHELL_FIELDS and name in self._fields:
+                self._evaluated |= bool(_EVALUATES.search(text))
+                self._texts[name, text] = self._through_variables("bash", pieces)
 
     def fill(self, row: Row, number: int) -> dict[str, Any]:
-        """The fields of a unit's description."""
+        """The command and environment of a unit's description, and those other fields that have placeholders."""
 
         def join(pieces: Pieces) -> str:
             return "".join(piece if isinstance(piece, str) else piece.value(row, number) for piece in pieces)
+
+        def filled(name: str, value: Any) -> Any:
+            if isinstance(value, dict):
+                return {key: filled(name, each) for key, each in value.items()}
+            if isinstance(value, list):
+                return [filled(name, each) for each in value]
+            return join(self._texts[name, value]) if isinstance(value, str) else value
 
         for placeholder in self._numeric:
             if not re.fullmatch(r"[-+]?[0-9]+", value := placeholder.value(row, number)):
@@ -75,7 +103,8 @@ class Template:
                 raise BadParameter(f"This script's shell could run a part of {value!r} as code. Remove that value.")
         executable, *arguments = map(join, self._words)
         environment = {name: join(pieces) for name, pieces in self._environment.items()}
-        return {"executable": executable, "arguments": arguments, "environment": environment}
+        fields = {name: filled(name, value) for name, value in self._fields.items()}
+        return {"executable": executable, "arguments": arguments, "environment": environment} | fields
 
     def _parse(self, word: str) -> Pieces:
         pieces: Pieces = []
