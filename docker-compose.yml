@@ -6,6 +6,8 @@ services:
     environment:
       MONGO_INITDB_ROOT_USERNAME: pilot
       MONGO_INITDB_ROOT_PASSWORD: ${PILOT_DB_PASSWORD:?choose a password, for example with `openssl rand -hex 24`}
+      # The image sets this to 0, with which MongoDB 8.0 refuses to start on Linux 6.19 and later (SERVER-121912).
+      GLIBC_TUNABLES: glibc.pthread.rseq=1
     ports:
       - 127.0.0.1:${PILOT_DB_PORT:-27017}:27017
     volumes:

@@ -24,7 +24,11 @@ def test_the_server_has_a_password_a_health_check_and_a_volume_on_loopback():
     assert (done.returncode, done.stderr) == (0, "")
     config = json.loads(done.stdout)
     [service] = config["services"].values()
-    assert service["environment"] == {"MONGO_INITDB_ROOT_USERNAME": "pilot", "MONGO_INITDB_ROOT_PASSWORD": "chosen"}
+    assert service["environment"] == {
+        "MONGO_INITDB_ROOT_USERNAME": "pilot",
+        "MONGO_INITDB_ROOT_PASSWORD": "chosen",
+        "GLIBC_TUNABLES": "glibc.pthread.rseq=1",
+    }
     assert [(p["host_ip"], p["published"], p["target"]) for p in service["ports"]] == [("127.0.0.1", "27100", 27017)]
     [volume] = service["volumes"]
     assert volume["target"] == "/data/db" and volume["source"] in config["volumes"]
