@@ -18,6 +18,8 @@ from tests.servers import require
 from tests.servers import sshd as sshd_server
 from tests.support import eventually, is_running, manager_with, run_script
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*has no password")
+
 
 def test_the_tunnel_comes_back_and_a_killed_agent_leaves_nothing(serve_ssh, mongo_url, name, tmp_path):
     sshd = serve_ssh()

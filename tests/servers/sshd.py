@@ -69,9 +69,13 @@ class Sshd(Server):
         command = [self.bin / "ssh", self.host, script]
         return subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True, check=True).stdout
 
+    def sessions(self):
+        """The server's process for each open connection."""
+        return [child for child in self._descendants() if _is_live_sshd(child)]
+
     def drop_connections(self):
         """Break every open connection and tunnel. Detached commands and the server go on."""
-        kill_all(lambda: [child.pid for child in self._descendants() if _is_live_sshd(child)])
+        kill_all(lambda: [child.pid for child in self.sessions()])
 
     def stop(self):
         """End the server and everything that was started through it, detached or not."""

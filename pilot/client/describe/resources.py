@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 import platformdirs
 
 from pilot.launchers import launcher_class
+from pilot.launchers.ssh.routes import is_open_to_all
 from pilot.launchers.ssh.shell import ssh_prefix
 from pilot.model.errors import BadParameter, DoesNotExist, suggest
 from pilot.model.phrases import USE_MONGODB, Phrase, Phrased, Topic
@@ -80,6 +81,12 @@ class Resources:
                 f"A pilot on {resource!r} runs on another host, which cannot use this Session's SQLite store. "
                 f"{USE_MONGODB}."
             )
+        if _is_over_ssh(resource) and not launcher.batch and is_open_to_all(address):
+            problem = (
+                f"{address} has no password, and a pilot on {resource!r} opens it to every user of that host, who can "
+                f"then run code as you. {USE_MONGODB} with a password."
+            )
+            warnings.warn(problem, stacklevel=4)
         if launcher.local and fields.get("cores", 0) > (usable := linux.capacity()[0]):
             asked = Phrase(Topic.PILOT_CORES, f"cores={fields['cores']}", str(fields["cores"]))
             warnings.warn(Phrased(asked, f" is more than the {usable} usable here; units run unpinned."), stacklevel=4)

@@ -18,7 +18,8 @@ class SshLauncher(ShellLauncher):
     def launch(self) -> str:
         self.prepare()
         tag, folder = shlex.quote(f"PILOT_ID={self.request.pilot}"), shlex.quote(self.folder)
-        detach = shlex.quote(f"bash -l {self.file('start')} </dev/null >>agent.log 2>&1 & echo $!")
+        # The script's first line says whether it needs a login shell. Its file system may forbid running it directly.
+        detach = shlex.quote("$(sed -n '1s/^#!.bin.//p' start) ./start </dev/null >>agent.log 2>&1 & echo $!")
         # noclobber: of two services that both get here, one starts the agent.
         script = f"""{_NAME_JOB}
             cd {folder} || exit

@@ -36,6 +36,12 @@ def has_password(address: Address) -> bool:
     return bool(urlsplit(address.url).password)
 
 
+def is_open_to_all(address: Address) -> bool:
+    """Whether the URL has neither a password nor another proof of who its user is."""
+    query = urlsplit(address.url).query.lower()
+    return not (has_password(address) or "authmechanism=" in query or "tlscertificatekeyfile=" in query)
+
+
 def rerouted(address: Address, entrance: Endpoint, **options: str) -> Address:
     """The address of the same server through `entrance`, with these URL options in place of its own."""
     url = urlsplit(address.url)

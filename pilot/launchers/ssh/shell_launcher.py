@@ -22,13 +22,14 @@ from pilot.store.address import Address
 from . import routes
 from .install_advice import install_command
 from .shell import Shell, ssh_prefix
-from .tunnel import Tunnel
+from .tunnel import Tunnel, relay_command
 
 _VENV = "~/.local/share/pilot/venv"
 
 
 class RemoteHost(NamedTuple):
     name: str
+    db_host: str  # its PILOT_DB_HOST
     home: str
     state: str  # Pilot's folder there
 
@@ -95,13 +96,11 @@ class ShellLauncher(Launcher):
             if not request.spec.pre_bootstrap:  # those lines may provide Python, and may work only on a node
                 self._shell.run(self._find_python())
             files, address = self._route(on_nodes)
-            start = "#!/bin/bash -l\n" + self.bootstrap(
-                ticket, f"{self._find_python()}\n{prologue}", prefix, '"$python"'
-            )
+            start = self.bootstrap(ticket, f"{self._find_python()}\n{prologue}", prefix, '"$python"')
         else:
             files, address = {}, routes.for_nodes(request.address)
-            start = "#!/bin/bash\n" + self.bootstrap(ticket, prologue, prefix)
-        files["start"] = start.encode(errors="surrogateescape")
+            start = self.bootstrap(ticket, prologue, prefix)
+        files["start"] = (self._shell.script_header() + start).encode(errors="surrogateescape")
         files["ticket"] = msgspec.msgpack.encode(
             AgentTicket(address, request.session, request.pilot, request.spec, self.root())
         )
@@ -115,7 +114,9 @@ class ShellLauncher(Launcher):
     @cached_property
     def _remote(self) -> RemoteHost:
         state = "${PILOT_HOME:-${XDG_STATE_HOME:-$HOME/.local/state}/pilot}"
-        return RemoteHost(*self._shell.run(f'uname -n; echo "$HOME"; echo "{state}"').split("\n"))
+        return RemoteHost(
+            *self._shell.run(f'uname -n; echo "$PILOT_DB_HOST"; echo "$HOME"; echo "{state}"').split("\n")
+        )
 
     def _from_home(self, path: str) -> str:
         return self._remote.home + path[1:] if path.partition("/")[0] == "~" else path
@@ -147,7 +148,7 @@ class ShellLauncher(Launcher):
                 f"The cluster cannot reach {address}, and a tunnel would open this store, which has no password, to "
                 f"all of its users. {USE_MONGODB} with a password."
             )
-        entrance = routes.Endpoint(self._remote.name if on_nodes else "127.0.0.1", self._tunnel.open(server, on_nodes))
+        entrance = routes.Endpoint(self._relay_host() if on_nodes else "127.0.0.1", self._tunnel.open(server, on_nodes))
         if not address.managed:
             return {}, routes.rerouted(address, entrance)
         from pilot.managed_db import control
@@ -155,6 +156,13 @@ class ShellLauncher(Launcher):
         options = {"tlsCAFile": quote(f"{self.folder}/authority.pem"), "tlsAllowInvalidHostnames": "true"}
         certificate = control.remote_access(expose=False).certificate.encode()
         return {"authority.pem": certificate}, routes.rerouted(address, entrance, **options)
+
+    def _relay_host(self) -> str:
+        """The name or address by which the nodes reach the ssh host."""
+        submitted = self._shell.environment.get("PILOT_DB_HOST", "")
+        if not (self._remote.db_host or submitted):
+            return self._remote.name
+        return self._shell.run(shlex.join(relay_command("name", self._remote.db_host, submitted)))
 
     def _cannot_reach(self, server: routes.Endpoint) -> bool:
         probe = shlex.join(["timeout", "5", "bash", "-c", ': <"/dev/tcp/$0/$1"', server.host, str(server.port)])

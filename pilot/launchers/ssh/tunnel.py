@@ -1,22 +1,34 @@
-"""A reverse ssh tunnel from a pilot's host to the store. It ends with the service, and comes back on the same port."""
+"""A reverse ssh tunnel from a pilot's host to the store.
+
+All of a user's pilots on one host share it, also those of other Sessions, since sshd allows one connection only a few
+commands at a time. It is a process of its own, which ends with its last user. Any user reopens it on the same port.
+"""
 
 import base64
 import contextlib
+import fcntl
+import hashlib
 import logging
 import os
+import re
+import resource
 import secrets
-import select
+import shlex
 import signal
+import socket
 import subprocess
+import tempfile
 import threading
 import time
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
+from typing import BinaryIO
 
 import msgspec
 
 from pilot.model.errors import PilotException
-from pilot.system.state_folder import write_private
+from pilot.system.state_folder import home, open_private_log, private_folder, write_private
 
 from .routes import Endpoint
 
@@ -24,8 +36,32 @@ log = logging.getLogger(__name__)
 _READY = "pilot-tunnel-ready"
 _PORT_TRIES = 4
 _TIMEOUT = 40.0
-# Nothing is ever written to stdin, so it closes only when the service closes it or is killed.
-_END_WITH_STDIN = '{ read -r; kill 0; } <&0 >/dev/null 2>&1 & exec "$@"'
+_CHECK_INTERVAL = 0.5
+_RETRY_INTERVAL = 10.0
+# Each user has a shared lock on the file $1, so `flock` returns once there is none. A user's own shared connection
+# would go on forwarding, which the command $2 cancels. Nothing is written to stdin, and it never closes.
+_HOLD = """exec {users}<>"$1"; cancel=$2; shift 2; ulimit -Sn hard
+"$@" <&0 & flock $users &
+wait -n; eval "timeout 20 $cancel" >/dev/null 2>&1; kill -KILL 0"""
+# After a broken link, sshd may keep the old connection, and with it the port, for hours. The old command is found by
+# its tag, and its sshd is ended. The new sshd needs a descriptor for each connection of each node.
+_TAKE_PORT = """sshd_of() {
+  local pid=$1
+  while read -r _ name _ parent _ </proc/$pid/stat; do
+    [[ $name = '(sshd'* ]] && { grep -qa @ /proc/$pid/cmdline && echo $pid; return; }  # The listener has no @.
+    pid=$parent
+  done
+} 2>/dev/null
+own=$(sshd_of $$)
+for old in $(grep -lsxzF "PILOT_TUNNEL=$1" /proc/[0-9]*/environ | cut -d/ -f3); do
+  stale=$(sshd_of $old); [ "$stale" = "$own" ] && stale=
+  kill -KILL $old $stale 2>/dev/null
+  for _ in {1..50}; do [ -e /proc/$old/fd/0 ] || [ -e /proc/${stale:-0}/exe ] && sleep 0.1; done
+done
+most=$(prlimit --pid "$own" --nofile --noheadings --raw --output=HARD 2>/dev/null) &&
+  prlimit --pid "$own" --nofile="$most": 2>/dev/null
+export PILOT_TUNNEL=$1; shift; exec "$@"
+"""
 
 
 class Forwarding(msgspec.Struct):
@@ -39,24 +75,32 @@ class Forwarding(msgspec.Struct):
 
 
 class Tunnel:
+    """One pilot's use of the tunnel. `plan_file` tells a later service which port the pilot's agents were given."""
+
     def __init__(self, ssh: list[str], environment: Mapping[str, str], plan_file: Path) -> None:
         self._ssh, self._environment, self._plan_file = ssh, environment, plan_file
-        self._closed, self._lock = threading.Event(), threading.Lock()
-        self._process: subprocess.Popen[bytes] | None = None
+        self._closed, self._resuming = threading.Event(), threading.Lock()
         self._thread: threading.Thread | None = None
+        self.problem: str | None = None  # why it is down, if it is
 
     def open(self, server: Endpoint, relayed: bool) -> int:
         """The port on the remote host that now leads to `server`."""
         if self._plan_file.exists():  # an earlier service got this far
             self.resume()
             return self._plan().port + relayed
-        for _ in range(_PORT_TRIES):
-            # Below the ephemeral range, so that no client takes it while the tunnel is down.
-            plan = Forwarding(server, 10_000 + 2 * secrets.randbelow(11_000), relayed)
-            if (problem := self._connect(plan)) is None:
-                write_private(self._plan_file, msgspec.json.encode(plan))
-                self.resume()
-                return plan.port + relayed
+        with _lock(self._file(server, relayed).with_suffix(".port"), fcntl.LOCK_EX) as last:
+            # The ports are below the ephemeral range, so that no client takes one while the tunnel is down.
+            fresh = (10_000 + 2 * secrets.randbelow(11_000) for _ in range(_PORT_TRIES))
+            for port in (*map(int, last.read().split()), *fresh):
+                plan = Forwarding(server, port, relayed)
+                use = self._use(plan)
+                if (problem := self._ensure_open(plan, 0)) is None:
+                    last.truncate(0)
+                    last.write(b"%d" % port)
+                    write_private(self._plan_file, msgspec.json.encode(plan))
+                    self._start_keeping(plan, use)
+                    return port + relayed
+                use.close()
         raise PilotException(
             f"{self._ssh[-1]} cannot reach the database, and a tunnel from it failed: {problem}\n"
             "Have its sshd allow TCP forwarding, or use a MongoDB that it can reach."
@@ -64,73 +108,149 @@ class Tunnel:
 
     def resume(self) -> None:
         """Keep the pilot's tunnel open from now on, if it has one."""
-        if self._thread is None and self._plan_file.exists():
-            self._thread = threading.Thread(target=self._keep_open, args=(self._plan(),), daemon=True)
-            self._thread.start()
+        with self._resuming:
+            if self._thread is None and self._plan_file.exists():
+                self._start_keeping(plan := self._plan(), self._use(plan))
 
     def close(self) -> None:
         self._closed.set()
-        self._disconnect()
-        if self._thread is not None:  # a user's shared connection would go on forwarding
-            *options, host = self._ssh
-            with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-                command = [*options, "-O", "cancel", "-R", self._plan().forward, host]
-                subprocess.run(command, env=self._environment, capture_output=True, timeout=_TIMEOUT, check=False)
 
     def _plan(self) -> Forwarding:
         return msgspec.json.decode(self._plan_file.read_bytes(), type=Forwarding)
 
-    def _keep_open(self, plan: Forwarding) -> None:
-        pause = 0.2
-        while not self._closed.is_set():
-            problem = None if self._process is not None else self._connect(plan)
-            if (process := self._process) is not None and process.stdout is not None:
-                pause = 0.2
-                with contextlib.suppress(ValueError):  # closed meanwhile
-                    problem = process.stdout.read().decode(errors="replace").strip()
-                self._disconnect()
-            if not self._closed.wait(pause):
-                log.warning("The tunnel from %s is down, and will be reopened: %s", self._ssh[-1], problem)
-            pause = min(2 * pause, 10.0)
-        self._disconnect()
+    def _file(self, *route: object) -> Path:
+        """The stem of the files of a tunnel from this host. Other hosts may share the folder."""
+        key = msgspec.json.encode([socket.gethostname(), self._ssh, *route])
+        return private_folder(home() / "tunnels") / hashlib.blake2b(key, digest_size=8).hexdigest()
 
-    def _connect(self, plan: Forwarding) -> str | None:
-        """Open the tunnel. Returns None on success, and otherwise ssh's message."""
-        *options, host = self._ssh
-        forward = ["-oExitOnForwardFailure=yes", "-R", plan.forward]
-        self._process = process = subprocess.Popen(
-            ["bash", "--norc", "-c", _END_WITH_STDIN, "tunnel", *options, *forward, host, _remote_command(plan)],
-            bufsize=0,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            env=self._environment,
-            start_new_session=True,
-        )
-        assert process.stdout is not None
-        said, deadline = b"", time.monotonic() + _TIMEOUT
-        while select.select([process.stdout], [], [], max(0, deadline - time.monotonic()))[0]:
-            said += (more := process.stdout.read(4096))
-            if _READY.encode() in said:
+    def _use(self, plan: Forwarding) -> BinaryIO:
+        """The tunnel lasts while this file is open."""
+        return _lock(self._file(plan).with_suffix(".users"), fcntl.LOCK_SH)
+
+    def _start_keeping(self, plan: Forwarding, use: BinaryIO) -> None:
+        self._thread = threading.Thread(target=self._keep_open, args=(plan, use), daemon=True)
+        self._thread.start()
+
+    def _keep_open(self, plan: Forwarding, use: BinaryIO) -> None:
+        failures = 0
+        with use:
+            while not self._closed.is_set():
+                try:
+                    problem = self._ensure_open(plan, min(_CHECK_INTERVAL * failures, _RETRY_INTERVAL))
+                except OSError as error:
+                    problem = str(error)
+                if problem and not self.problem:
+                    log.warning("The tunnel from %s is down, and will be reopened: %s", self._ssh[-1], problem)
+                self.problem, failures = problem, failures + 1 if problem else 0
+                self._closed.wait(_CHECK_INTERVAL)
+
+    def _ensure_open(self, plan: Forwarding, pause: float) -> str | None:
+        """None if it is open, and otherwise ssh's message. No user tries within `pause` of another's failure."""
+        stem = self._file(plan)
+        with _lock(stem.with_suffix(".failure"), fcntl.LOCK_EX) as failure:
+            try:
+                running = _lock(stem.with_suffix(".running"), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
                 return None
-            if not more:
-                break
-        self._disconnect()
-        return said.decode(errors="replace").strip() or "ssh gave no answer"
+            with running:
+                last = failure.read().decode()
+                if last and 0 <= time.time() - os.fstat(failure.fileno()).st_mtime < pause:
+                    return last
+                problem = self._connect(plan, stem, running)
+                failure.truncate(0)
+                failure.write((problem or "").encode())
+                return problem
 
-    def _disconnect(self) -> None:
-        with self._lock:
-            process, self._process = self._process, None
-        if process is not None and process.stdin is not None:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.stdin.close()
-            process.wait()
+    def _connect(self, plan: Forwarding, stem: Path, running: BinaryIO) -> str | None:
+        """Start the tunnel's process, which inherits the lock on `running`.
+
+        ssh cannot drop the forwardings of the user's config and keep one from its command line. So the connection is
+        made with none, and this one is added through the connection's control socket.
+        """
+        *options, host = self._ssh
+        output = stem.with_suffix(".log")
+        output.unlink(missing_ok=True)
+        with tempfile.TemporaryDirectory() as folder:
+            shared = self._shared_connection()
+            path = shared or "./control"  # A socket's path must be short, so ssh runs in its folder.
+            options += ["-S", path, "-oControlMaster=no"] if shared else ["-S", path, "-M", "-oControlPersist=no"]
+            control = ["ssh", "-F", os.devnull, "-S", path, "-R", plan.forward, "-O"]
+            cancel = shlex.join([*control, "cancel", "host"]) if shared else "true"
+            hold = ["bash", "--norc", "-c", _HOLD, "tunnel", str(stem.with_suffix(".users")), cancel]
+            idle, writer = os.pipe()
+            with open(idle, "rb") as stdin, open(writer, "wb"), open_private_log(output) as said:
+                process = subprocess.Popen(
+                    [*hold, *options, host, _remote_command(plan, stem.name)],
+                    stdin=stdin,
+                    stdout=said,
+                    stderr=said,
+                    pass_fds=(running.fileno(), writer),
+                    cwd=folder,
+                    env=self._environment,
+                    start_new_session=True,
+                )
+            deadline = time.monotonic() + _TIMEOUT
+            while _READY.encode() not in output.read_bytes() and process.poll() is None and time.monotonic() < deadline:
+                time.sleep(0.02)
+            problem = output.read_text(errors="replace").strip() or "ssh gave no answer"
+            if _READY in problem:
+                code, problem = self._ask([*control, "forward", "host"], folder)
+                if code == 0:
+                    threading.Thread(target=process.wait, daemon=True).start()
+                    return None
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+        return problem or "ssh refused the forwarding"
+
+    def _shared_connection(self) -> str | None:
+        """The control socket of the user's own connection to the host, if one is open."""
+        *options, host = self._ssh
+        path = re.search(r"^controlpath (.+)$", self._ask([*options, "-G", host])[1], re.MULTILINE)
+        if path is None or not (master := re.search(r"pid=(\d+)", self._ask([*options, "-O", "check", host])[1])):
+            return None
+        with contextlib.suppress(OSError):  # It needs a descriptor for each connection of each node.
+            most = resource.prlimit(int(master[1]), resource.RLIMIT_NOFILE)[1]
+            resource.prlimit(int(master[1]), resource.RLIMIT_NOFILE, (most, most))
+        return path[1]
+
+    def _ask(self, command: list[str], folder: str = "/") -> tuple[int, str]:
+        try:
+            done = subprocess.run(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                cwd=folder,
+                env=self._environment,
+                timeout=_TIMEOUT,
+            )
+        except subprocess.TimeoutExpired:
+            return 1, "ssh gave no answer"
+        return done.returncode, done.stdout.decode(errors="replace").strip()
 
 
-def _remote_command(plan: Forwarding) -> str:
+def relay_command(*arguments: object) -> list[str]:
+    """The command that runs relay.py on another host. It is plain enough for any login shell."""
+    source = base64.b64encode(zlib.compress(Path(__file__).with_name("relay.py").read_bytes())).decode()
+    program = f'import base64, zlib; exec(zlib.decompress(base64.b64decode("{source}")))'
+    return ["python3", "-I", "-c", program, *map(str, arguments)]
+
+
+def _remote_command(plan: Forwarding, tag: str) -> str:
     """A command, rather than `ssh -N`, since that also works through a user's shared connection (ControlMaster)."""
-    if not plan.relayed:
-        return f"echo {_READY}; exec cat"
-    source = base64.b64encode(Path(__file__).with_name("relay.py").read_bytes()).decode()
-    return f"""python3 -c 'import base64; exec(base64.b64decode("{source}"))' {plan.port + 1} {plan.port} {_READY}"""
+    plain = ["sh", "-c", f"echo {_READY}; exec cat"]
+    command = relay_command("serve", plan.port + 1, plan.port, _READY) if plan.relayed else plain
+    script = f'eval "$(echo {base64.b64encode(_TAKE_PORT.encode()).decode()} | base64 -d)"'
+    return shlex.join(["bash", "--norc", "-c", script, "tunnel", tag, *command])
+
+
+def _lock(path: Path, kind: int) -> BinaryIO:
+    file = open(path, "a+b", buffering=0, opener=lambda name, flags: os.open(name, flags, 0o600))  # noqa: SIM115
+    try:
+        fcntl.flock(file, kind)
+    except BaseException:
+        file.close()
+        raise
+    file.seek(0)
+    return file
