@@ -15,7 +15,7 @@ from pilot.launchers.base import AgentTicket
 from pilot.model.errors import StagingError
 from pilot.model.records import Candidate, Outcome, Trace
 from pilot.store.session_store import SessionStore
-from pilot.system import linux
+from pilot.system import linux, spool_folder
 from pilot.system.heartbeat import HEARTBEAT_INTERVAL
 from pilot.system.supervisor import ask_for_time
 
@@ -41,7 +41,7 @@ _MAX_FLUSH_DELAYS = 2
 _SESSION_CHECK_INTERVAL = 5.0
 _STAGING_CHECK_INTERVAL = 2.0  # Slow staging says this often which path it has come to.
 _CLEANUP_TIMEOUT = 5.0  # A leaving agent waits this long for any one folder to be removed.
-_REPORT_TIMEOUT = 3600.0  # A leaving agent waits this long for an absent store to take its reports.
+_REPORT_TIMEOUT = 3600.0  # A leaving agent waits this long for an absent store, if it cannot spool its reports.
 
 
 class Runner:
@@ -52,7 +52,10 @@ class Runner:
         node, now = machine.node, linux.steady_time()
         self._core = AgentCore(ticket.spec, node, machine.cores, ticket.root, now, allocation.ends)
         self._reactor = reactor = Reactor()
-        self._link = Link(store, ticket.pilot, node.memory, lambda event: reactor.post(partial(self._on_link, event)))
+        spool = spool_folder.beside(ticket_path)
+        self._link = Link(
+            store, ticket.pilot, node.memory, lambda event: reactor.post(partial(self._on_link, event)), spool
+        )
         self._context = AgentContext(ticket, ticket_path, machine, reactor, self._link, self._tell)
         self._workers = WorkerPool(self._context)
         self._handlers: dict[Execution, Handler] = {}
@@ -131,9 +134,8 @@ class Runner:
         self._reactor.later(0.002 if now - self._done_at < 1 else 0.1, lambda: None)
         if self._removals and now - self._last_removal < _CLEANUP_TIMEOUT:
             return False
-        return (
-            link.reports.all_stored or link.dismissed or self._folder_removed or now - self._done_at > _REPORT_TIMEOUT
-        )
+        reports_are_safe = link.reports.all_stored or link.reports.all_spooled
+        return reports_are_safe or link.dismissed or self._folder_removed or now - self._done_at > _REPORT_TIMEOUT
 
     def _tell(self, event: e.Event) -> None:
         if type(event) is e.Finished:
@@ -167,6 +169,7 @@ class Runner:
 
     def _pace_heartbeat(self) -> None:
         self._link.heartbeat_due.set()
+        self._link.reports.spool_if_late()
         self._reactor.later(HEARTBEAT_INTERVAL, self._pace_heartbeat)
 
     def _check_session(self) -> None:

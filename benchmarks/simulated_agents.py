@@ -25,7 +25,7 @@ def play(store: SessionStore, pilot: str) -> None:
                 link.reports.add(Ended(order.uid, order.attempt, now, now, Place(0), Cause.SUCCEEDED, Outcome(0)))
         link.reports.flush()
 
-    link = Link(store, pilot, 1 << 30, deliver)
+    link = Link(store, pilot, 1 << 30, deliver, spool=os.devnull)
     node = Node(0, "simulated", os.getpid(), 2, 1 << 30, epoch=time.time() - steady_time())
     link.reports.add(Hello(pilot, node, 1, steady_time(), None))
     link.reports.flush()

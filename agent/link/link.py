@@ -36,11 +36,13 @@ _FETCH_THREADS = 3
 class Link:
     """The agent's connection to the store."""
 
-    def __init__(self, store: SessionStore, pilot: str, memory: int, post: Callable[[e.Event], None]) -> None:
-        """`post` is called on the link's threads, and passes an event to the loop."""
+    def __init__(
+        self, store: SessionStore, pilot: str, memory: int, post: Callable[[e.Event], None], spool: str
+    ) -> None:
+        """`post` is called on the link's threads, and passes an event to the loop. `spool` is the pilot's."""
         self.uid = new_uid()
         self.blob_cache = BlobCache(min(512 << 20, memory // 32))
-        self.reports = ReportSender(store, self.uid, self._on_store_lost)
+        self.reports = ReportSender(store, self.uid, spool, self._on_store_lost)
         self.dismissed = False  # Once the Session has given this agent up, its reports no longer matter.
         self.service_seen = time.monotonic()
         self.heartbeat_due = threading.Event()  # The loop sets it, so a loop that is stuck sends no heartbeat.

@@ -36,6 +36,12 @@ class JobGone(NamedTuple):
     start_failure: str | None = None  # The reason to give if the pilot has never been active.
 
 
+class ReportsFound(NamedTuple):
+    """The pilot's spool holds reports, which are on their way to the inbox."""
+
+    pilot: str
+
+
 class Transferred(NamedTuple):
     """A unit's transfer has ended, with `error` if it failed."""
 
@@ -53,7 +59,8 @@ class TwinEnded(NamedTuple):
     sandbox: str | None = None
 
 
-Event: TypeAlias = TwinEnded | Launched | LaunchFailed | JobSeen | JobGone | Transferred
+PilotEvent: TypeAlias = Launched | LaunchFailed | JobSeen | JobGone | ReportsFound
+Event: TypeAlias = TwinEnded | PilotEvent | Transferred
 
 
 class Transfer(NamedTuple):

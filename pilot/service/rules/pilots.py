@@ -9,7 +9,7 @@ from pilot.model.records import Ending, Pilot
 from pilot.model.states import FINAL, State
 
 from .dispatch import Dispatch
-from .events import JobGone, JobSeen, Launched, LaunchFailed
+from .events import JobGone, JobSeen, LaunchFailed, PilotEvent, ReportsFound
 from .lifecycle import Lifecycle
 from .pilot_load import PilotLoad
 from .reports import Reports
@@ -130,7 +130,7 @@ class Pilots:
         if (pilot_load := self.agents.get(agent)) is not None:
             self.end(pilot_load.pilot, Ending(State.FAILED if report.failed else State.DONE, report.reason))
 
-    def handle_event(self, event: Launched | LaunchFailed | JobSeen | JobGone) -> None:
+    def handle_event(self, event: PilotEvent) -> None:
         if (pilot_load := self._pilot_loads.get(event.pilot)) is None:
             return
         pilot = pilot_load.pilot
@@ -142,6 +142,9 @@ class Pilots:
         elif isinstance(event, LaunchFailed):
             pilot.refused = True
             self._finish(pilot_load, pilot.ending or Ending(State.FAILED, event.reason))
+        elif isinstance(event, ReportsFound):
+            if pilot.kill:  # The units must not move while their reports wait for the store.
+                pilot_load.ending_since = self._working_set.now
         elif isinstance(event, JobSeen):
             if event.running and pilot_load.running_since is None:
                 pilot_load.running_since = self._working_set.now

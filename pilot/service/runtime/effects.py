@@ -53,7 +53,7 @@ class Effects:
         installation.exit_if_changed()  # Neither the launcher nor the agent could be loaded from half of the files.
         _, _, first_entry = next(steps(pilot.history))
         fresh = step is not None and first_entry == step.entry.number
-        thread = LauncherThread(pilot, self._address, self._store.uid, self._folder, self._emit, fresh)
+        thread = LauncherThread(pilot, self._address, self._store, self._folder, self._emit, fresh)
         self._launchers[pilot.uid] = thread
         thread.start()
 

@@ -1,18 +1,23 @@
 """One thread per pilot talks to its launcher, so that a slow `sbatch` or `ssh` holds up nothing else."""
 
+import contextlib
 import logging
 import threading
 from collections.abc import Callable
 from pathlib import Path
 
 from pilot.launchers import JobState, Launch, Launcher, launcher_for
+from pilot.launchers.spool import spool_of
+from pilot.launchers.ssh.shell import NoAnswer
 from pilot.launchers.start_failure import conceal, launch_failure, start_failure
-from pilot.model.errors import PilotException
+from pilot.model.errors import DatabaseError, PilotException
 from pilot.model.records import Pilot
 from pilot.model.states import FINAL
 from pilot.service.rules.events import Event, JobGone, JobSeen, Launched, LaunchFailed
 from pilot.store.address import Address
+from pilot.store.session_store import SessionStore
 
+from .spooling import SpoolReader
 from .transfers import clear_delivered
 
 log = logging.getLogger(__name__)
@@ -21,12 +26,18 @@ _CANCEL_TRIES_AFTER_END = 10
 
 class LauncherThread(threading.Thread):
     def __init__(
-        self, pilot: Pilot, address: Address, session: str, folder: Path, emit: Callable[[Event], None], fresh: bool
+        self,
+        pilot: Pilot,
+        address: Address,
+        store: SessionStore,
+        folder: Path,
+        emit: Callable[[Event], None],
+        fresh: bool,
     ) -> None:
         """Unless the pilot is `fresh`, an earlier service may have launched it and died before recording that."""
         super().__init__(name=pilot.uid, daemon=True)
-        self._launch = Launch(session, pilot.uid, pilot.spec, address, folder / "pilots" / pilot.uid)
-        self._emit, self._fresh, self._job = emit, fresh, pilot.job
+        self._launch = Launch(store.uid, pilot.uid, pilot.spec, address, folder / "pilots" / pilot.uid)
+        self._store, self._emit, self._fresh, self._job = store, emit, fresh, pilot.job
         self._changed = threading.Event()
         self._ending = self._kill = self._final = False
         self.update(pilot)
@@ -68,6 +79,7 @@ class LauncherThread(threading.Thread):
             self._emit(JobGone(uid, "it was never launched"))
             return None
         try:
+            spool_of(launcher).make()
             job = job or launcher.launch()
             self._emit(Launched(uid, job, launcher.root()))
         except Exception as error:
@@ -77,13 +89,19 @@ class LauncherThread(threading.Thread):
 
     def _watch(self, launcher: Launcher, job: str) -> None:
         uid, seen, pause, late_tries = self._launch.pilot, None, 0.005, 0
+        spool = spool_of(launcher)
+        reader = SpoolReader(spool, uid, self._store, self._emit)
         while late_tries < _CANCEL_TRIES_AFTER_END:
             late_tries += self._final
             try:
+                if self._kill or not spool.remote:
+                    with contextlib.suppress(DatabaseError, NoAnswer):
+                        reader.read()
                 if self._kill:
                     launcher.cancel(job)
                 status = launcher.status(job)
                 if status.state is JobState.GONE:
+                    reader.read()
                     if self._launch.spec.cleanup:
                         clear_delivered(self._launch)
                     reason = status.reason or "its agent ended unasked"
@@ -94,6 +112,8 @@ class LauncherThread(threading.Thread):
                 if status.state is not JobState.UNKNOWN and status != seen:
                     seen = status
                     self._emit(JobSeen(uid, status.state is JobState.RUNNING, status.reason))
+            except (DatabaseError, NoAnswer) as error:
+                log.warning("%s: %s", uid, error)
             except Exception:
                 log.exception("The launcher of %s failed", uid)
             # A pilot that is ending is polled sooner, since someone is probably waiting for it.
