@@ -27,6 +27,15 @@ class Address(Struct, frozen=True):
         """The file, if the store is SQLite."""
         return Path(self.url.removeprefix(SQLITE_PREFIX)) if self.url.startswith(SQLITE_PREFIX) else None
 
+    @property
+    def managed_folder(self) -> Path | None:
+        """The folder of a managed store, in every process that shares it. A tunnel's address has none.
+
+        The URL names the certificate in that folder, so the tickets of earlier versions give it too.
+        """
+        found = re.search(r"[?&]tlsCAFile=([^&]+)", self.url) if self.managed else None
+        return Path(unquote(found[1], errors="surrogateescape")).parent if found else None
+
     def conceal(self, text: str) -> str:
         """`text` without this URL's secrets."""
         for pattern in _SECRETS if self.path is None else ():

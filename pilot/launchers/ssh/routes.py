@@ -60,4 +60,5 @@ def for_nodes(address: Address) -> Address:
     from pilot.managed_db import control  # loads PyMongo
 
     access = control.remote_access()
-    return rerouted(address, Endpoint(access.host, access.port), tlsAllowInvalidHostnames="true")
+    url = rerouted(address, Endpoint(access.host, access.port), tlsAllowInvalidHostnames="true").url
+    return Address(url, address.database, managed=True)
