@@ -5,5 +5,16 @@ from .model.phrases import Phrase, Topic, Wording, reword
 from .model.states import UNIT_STATES
 from .system.exposure import find_exposure
 from .system.state_folder import home as state_folder
+from .system.text import decode_text
 
-__all__ = ["UNIT_STATES", "Phrase", "Topic", "Wording", "find_exposure", "reword", "state_folder", "suggest"]
+__all__ = [
+    "UNIT_STATES",
+    "Phrase",
+    "Topic",
+    "Wording",
+    "decode_text",
+    "find_exposure",
+    "reword",
+    "state_folder",
+    "suggest",
+]

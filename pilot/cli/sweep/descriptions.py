@@ -32,8 +32,9 @@ class Sweep:
     null: Annotated[bool, option(_PANEL, None, "--lines ends values with NUL, as find -print0.", "--null", "-0")] = (
         False
     )
-    encoding: Annotated[str | None, option(_PANEL, "NAME", "The file's, if not Unicode, such as cp1252.")] = None
+    encoding: Annotated[str | None, option(_PANEL, "NAME", "The file's, in place of the guess: cp1251.")] = None
     env: Annotated[list[str] | None, option("Each unit", "NAME=VALUE", "Set a variable; {} is filled in.")] = None
+    header: Annotated[int | None, option(_PANEL, "LINE", "The line of --table that names the columns.", min=1)] = None
 
     def descriptions(self, words: list[str], given: dict[str, Any] | None = None) -> list[dict[str, Any]]:
         """The fields of one unit for each value, line or row.
@@ -69,9 +70,9 @@ class Sweep:
             ]
         if self.table is not None:
             wanted = names_in([*words, *environment.values(), *texts_in(given)])
-            columns, rows = read_table(Source.read(self.table), wanted, self.encoding)
+            columns, rows = read_table(Source.read(self.table), wanted, self.encoding, self.header)
         elif self.lines is not None:
-            source = Source.read(self.lines)
+            source = Source.read(self.lines, b"\0" if self.null else b"\r\n")
             rows = read_null_separated(source) if self.null else read_lines(source, self.encoding)
         elif self.range is not None:
             rows = read_range(self.range)
@@ -101,6 +102,8 @@ class Sweep:
             raise BadParameter(f"Give only one of {' and '.join(sources)}. For combinations of values, use a table.")
         if self.null and self.lines is None:
             raise BadParameter("--null goes with --lines.")
+        if self.header is not None and self.table is None:
+            raise BadParameter("--header goes with --table.")
         if self.commands is not None and words:
             raise BadParameter("--commands holds the commands, so give none after it. To fill in {}, use --lines.")
         if self.commands is None and not (words and words[0].strip()):

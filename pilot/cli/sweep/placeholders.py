@@ -14,6 +14,7 @@ from .values import Row, for_programs
 
 _BRACES = re.compile(r"\{\{([^{}]*)\}\}|(?<!\$)\{([^{}]*)\}")
 _NAME = re.compile(r"[^\W\d][\w.-]*")
+_UNIT = re.compile(r"_[(\[].*")  # This is the "(mg)" of a column "dose (mg)", as `column_key` spells it.
 _AWK = frozenset({"print", "next", "nextfile", "exit", "getline", "break", "continue"})
 _PARTS: dict[str, Callable[[str], str]] = {  # These parts of a path are written as in GNU parallel.
     "": str,
@@ -122,9 +123,11 @@ class Template:
         columns = self._columns or []
         if name == "#" or name in _PARTS or columns_named(name, columns):
             return True
-        # Words with spaces are taken for code, such as awk's {print x}, unless they nearly match a column.
-        if " " in name and re.fullmatch(r"\w[\w .-]*", name):
-            return bool(difflib.get_close_matches(column_key(name), list(map(column_key, columns)), cutoff=0.85))
+        # Words with spaces or brackets are taken for code, such as awk's {print x}, unless they nearly match a column.
+        if re.search(r"[ (\[/%]", name) and re.fullmatch(r"\w[\w .,()\[\]/%°^-]*", name):
+            key, keys = column_key(name), list(map(column_key, columns))
+            has_other_unit = any(_UNIT.sub("", key) == _UNIT.sub("", each) for each in keys)
+            return has_other_unit or bool(difflib.get_close_matches(key, keys, cutoff=0.85))
         return bool(_NAME.fullmatch(name)) and name not in _AWK and not name.endswith("--") and ".." not in name
 
     def _placeholder(self, name: str) -> Placeholder | None:

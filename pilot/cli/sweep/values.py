@@ -1,28 +1,23 @@
 """Reads the values of a sweep from ranges, lists and text files."""
 
-import codecs
+import contextlib
 import os
 import re
 import sys
-from pathlib import Path
 from typing import NamedTuple
 
 from pilot import BadParameter
+from pilot.cli.output.terminal import say
+from pilot.frontend import decode_text
 
 _MAX_VALUES = 10_000_000
-# A UTF-32 byte order mark can begin with a UTF-16 one, so UTF-32 is tested first.
-_MARKS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-    "utf-8": (codecs.BOM_UTF8,),
-}
+_MAX_LINE_BYTES = 4 << 20
 _NOT_TEXT = {
     b"PK\x03\x04": "a workbook or zip archive. Save the sheet as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
     b"\x1f\x8b": "compressed. Unpack it, or pipe it in through zcat and give - as the file",
     b"{\\rtf": "rich text. Save it as plain text",
 }
-_LINE = re.compile(r"[^\r\n]*(?:\r*\n|\r)|[^\r\n]+")  # str.splitlines would also split at form feeds.
 
 
 class Row(NamedTuple):
@@ -39,43 +34,58 @@ class Source(NamedTuple):
     data: bytes
 
     @classmethod
-    def read(cls, path: str) -> "Source":
+    def read(cls, path: str, ends: bytes = b"\r\n") -> "Source":
+        """Read a file, or standard input for "-". Any of the bytes in `ends` ends a line."""
+        label, blocks, line = "standard input" if path == "-" else path, list[bytes](), b""
+        rest_of_line = re.compile(b"[^%s]*" % re.escape(ends))
         try:
-            return cls("standard input", sys.stdin.buffer.read()) if path == "-" else cls(path, Path(path).read_bytes())
+            with contextlib.nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as file:
+                # A block is no longer than the limit, so only a line that spans blocks can exceed it.
+                while block := file.read(_MAX_LINE_BYTES):
+                    if len(line) + len(next(rest_of_line.finditer(block))[0]) > _MAX_LINE_BYTES:
+                        limit = f"it is longer than {_MAX_LINE_BYTES >> 20} MiB, the limit for a line"
+                        number = 1 + max(sum(each.count(end) for each in blocks) for end in ends)
+                        raise cls(label, b"").refusal(number, f"{limit}. Put each value or row on a line of its own.")
+                    blocks.append(block)
+                    line = block[max(map(block.rfind, ends)) + 1 :]
         except OSError as error:
             raise BadParameter(f"{path} cannot be read: {error.strerror}.") from None
+        return cls(label, b"".join(blocks))
 
     def refusal(self, line: int, why: str) -> BadParameter:
         return BadParameter(f"{self.label}, line {line}: {why}")
 
-    def lines(self, encoding: str | None = None) -> list[str]:
-        """The decoded lines, with their ends."""
+    def note(self, line: int, doubt: str) -> None:
+        say(f"pilot: {self.label}, line {line}: {doubt}")
+
+    def text(self, encoding: str | None = None) -> str:
+        """The decoded text, with LF for every line end. If the encoding had to be guessed, stderr says so."""
         for start, what in _NOT_TEXT.items():
             if self.data.startswith(start):
                 raise BadParameter(f"{self.label} is {what}.")
-        marked = next((name for name, marks in _MARKS.items() if self.data.startswith(marks)), None)
-        encoding = marked or encoding or _unmarked_encoding(self.data)
+        advice = "Save it as UTF-8, or name its encoding, as in --encoding cp1251."
         try:
-            text = self.data.decode(encoding)
+            decoded = decode_text(self.data, encoding)
         except LookupError:
             raise BadParameter(f"There is no encoding {encoding!r}. Try utf-8, cp1252 or latin-1.") from None
-        except UnicodeDecodeError as error:
-            line = len(_LINE.findall(self.data[: error.start].decode(encoding, "replace") + "?"))
-            advice = "Save it as UTF-8, or name its encoding: --encoding cp1252 suits most files from Windows."
-            raise self.refusal(line, f"this is not {encoding.upper()} text. {advice}") from None
-        # Concatenated files have byte order marks in the middle, and DOS ended files with Ctrl-Z.
-        lines = [line.lstrip("\ufeff") for line in _LINE.findall(text.removesuffix("\x1a"))]
-        if "\0" in text:
-            line = next(number for number, each in enumerate(lines, 1) if "\0" in each)
-            raise self.refusal(line, "there is a NUL byte, so this is not text. For `find -print0`, use --null.")
-        return lines
-
-
-def _unmarked_encoding(data: bytes) -> str:
-    even, odd = data[:1000:2].count(0), data[1:1000:2].count(0)
-    if abs(even - odd) > len(data[:1000]) / 4 and (b"\n\0" in data or b"\0\n" in data or b"\r\0" in data):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
+        except UnicodeError as error:
+            line = len((self.data[: getattr(error, "start", 0)] + b"?").splitlines())
+            raise self.refusal(line, f"this is not {encoding} text. {advice}") from None
+        if decoded is None:
+            line = next((number for number, each in enumerate(self.data.splitlines(), 1) if not each.isascii()), 1)
+            raise self.refusal(line, f"this is not Unicode, and does not read well as Windows-1252. {advice}")
+        text, guess = decoded
+        if (position := text.find("\0")) >= 0:
+            why = "there is a NUL byte, so this is not text. For `find -print0`, use --null."
+            raise self.refusal(text.count("\n", 0, position) + 1, why)
+        if re.match(r"```\w*\n", text):
+            raise self.refusal(1, "this is a Markdown code fence. Remove it, and the one at the end.")
+        if guess:
+            sample = re.search(r"[!-~]{0,20}[^\0-\x7f].{0,20}", text)
+            fault = "has no byte-order mark" if guess.startswith("utf") else "is not Unicode"
+            shown = f" ({sample[0]!r})" if sample else ""
+            say(f"pilot: {self.label} {fault}, and was read as {guess}{shown}. If that is wrong, give --encoding.")
+        return text
 
 
 def for_programs(text: str) -> str:
@@ -89,7 +99,8 @@ def for_programs(text: str) -> str:
 
 def read_lines(source: Source, encoding: str | None = None) -> list[Row]:
     """The lines that are not blank, without the spaces around them."""
-    return [Row(number, {"": text}) for number, line in enumerate(source.lines(encoding), 1) if (text := line.strip())]
+    lines = source.text(encoding).split("\n")  # str.splitlines would also split at form feeds.
+    return [Row(number, {"": text}) for number, line in enumerate(lines, 1) if (text := line.strip())]
 
 
 def read_null_separated(source: Source) -> list[Row]:
@@ -103,6 +114,8 @@ def read_commands(source: Source, encoding: str | None = None) -> list[Row]:
     for line, values in rows:
         if (len(values[""]) - len(values[""].rstrip("\\"))) % 2:
             raise source.refusal(line, "it ends with a backslash, but each line runs by itself. Join the lines.")
+    if pasted := next((row for row in rows if "\u00a0" in row.values[""]), None):
+        source.note(pasted.line, "it has a no-break space, as from a web page. The shell does not split words there.")
     return rows
 
 

@@ -1,6 +1,5 @@
 """Reads and checks resource configs."""
 
-import codecs
 import copy
 import datetime
 import os
@@ -13,12 +12,9 @@ import msgspec
 
 from pilot.model.errors import BadParameter, DoesNotExist, suggest
 from pilot.model.records import Kernel
+from pilot.system.text import decode_text
 
 from . import lazy
-
-# UTF-32 comes first, because its little-endian byte-order mark begins with that of UTF-16.
-_MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32"}
-_MARKS |= {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 
 
 class Config(NamedTuple):
@@ -62,22 +58,24 @@ def _read(path: Path) -> dict[str, Any]:
 
     try:
         data = path.read_bytes()
-        text = data.decode(next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig"))
-        text = text.replace("\r\n", "\n").replace("\r", "\n")
-        return tomllib.loads(text)
     except OSError as error:
         kind = DoesNotExist if isinstance(error, FileNotFoundError) else BadParameter
         raise kind(f"The resource config {str(path)!r:.300} cannot be read: {error.strerror}.") from None
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise BadParameter(f"{path}, line {line}, is not UTF-8. Save the file as UTF-8.") from None
+    # TOML is Unicode by definition, and a wrong guess would change a path or an account without a word.
+    if (decoded := decode_text(data)) is None or decoded.guess:
+        line = next((number for number, each in enumerate(data.splitlines(), 1) if not each.isascii()), 1)
+        raise BadParameter(f"{path}, line {line}, is not UTF-8. Save the file as UTF-8.")
+    try:
+        return tomllib.loads(decoded.text)
     except tomllib.TOMLDecodeError as error:
-        raise BadParameter(f"{path} is not valid TOML: {error}.{_toml_hint(text)}") from None
+        raise BadParameter(f"{path} is not valid TOML: {error}.{_toml_hint(decoded.text)}") from None
 
 
 def _toml_hint(text: str) -> str:
     if "\0" in text:
         return " Save the file as UTF-8."
+    if text.startswith("```"):
+        return " Remove the Markdown code fences around it."
     if any(mark in text for mark in "\u201c\u201d\u2018\u2019\u00a0"):
         return " It has curly quotes or no-break spaces, as from a word processor; use plain ones."
     return ""
