@@ -91,6 +91,20 @@ class RetryUnits(Message):
     units: list[Unit]  # with all the fields that the client writes, changed or not
 
 
+class UpdateUnits(Message):
+    """Change those of these units that have not started."""
+
+    units: list[Unit]  # drafts, of which only `fields` count
+    fields: tuple[str, ...]  # names of fields of Change and of Profile
+
+
+class PauseUnits(Message):
+    """Have a manager start no more units, or go on."""
+
+    manager: str
+    paused: bool
+
+
 class Close(Message):
     """Cancel every unit and pilot and close the Session. With `erase`, delete it afterwards."""
 
@@ -188,6 +202,8 @@ Request: TypeAlias = (
     | Close
     | Reopen
     | StopLocalPilots
+    | UpdateUnits
+    | PauseUnits
 )
 Report: TypeAlias = Hello | Started | Lending | Ended | Returned | Leaving
 

@@ -11,6 +11,7 @@ from .records import Manager, Need, Pilot, PilotSpec, ScalingRule, Unit
 from .states import FINAL, State
 
 Lookup = Callable[[str], Unit | None]
+PAUSED = "waits to be resumed, as its manager is paused"
 _AWAITED = {
     Need.FINAL: "end",
     Need.FAILED: "fail",
@@ -171,6 +172,8 @@ def why_waiting(
         return f"waits for {label(parent)} to {_AWAITED.get(need, 'be Done')}"
     if unit.joins is not None:
         return f"waits for {unit.joins[1]} of the Session {unit.joins[0]!r} to end, as it does the same work"
+    if manager.paused and not unit.spawners:
+        return PAUSED
     if found := obstacle(unit, manager, pilots.values(), now):
         return reword(found, wording)
     if unit.uid in manager.holds:
@@ -214,7 +217,8 @@ def why_stalled(
                     obstacles[kind] = obstacle(unit, manager, pilots.values(), now)
                     if blockers and obstacles[kind] is None:
                         obstacles[kind] = crowded_out(unit, manager, pilots.values(), blockers)
-                if (why := obstacles[kind]) is not None and unit.joins is None:
+                paused = managers[unit.manager].paused and not unit.spawners  # Another process may resume it.
+                if (why := obstacles[kind]) is not None and unit.joins is None and not paused:
                     found = Phrased(f"{label(unit)} cannot run: ", why)
                 else:
                     clear.add(path.popitem()[0])

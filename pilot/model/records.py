@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct, field
 
 from . import history
-from .states import FINAL, State
+from .states import FINAL, POSITION, State
 
 FORMAT_VERSION = 1
 
@@ -84,6 +84,19 @@ class Place(Struct, frozen=True, array_like=True, gc=False):
     ranks: int = 0  # 0 unless the unit spans nodes
 
 
+class Change(Struct, frozen=True, array_like=True, gc=False):
+    """New values for the fields of a unit that may change while it waits."""
+
+    profile: bytes
+    work: Value
+    priority: int
+    estimate: float | None
+
+    def apply_to(self, unit: "Unit") -> None:
+        """Set the fields. The unit must be in no queue or booking, since those depend on them."""
+        unit.profile, unit.work, unit.priority, unit.estimate = self.profile, self.work, self.priority, self.estimate
+
+
 class Assignment(Struct, array_like=True, gc=False):
     """An order that an agent may be acting on."""
 
@@ -96,6 +109,7 @@ class Assignment(Struct, array_like=True, gc=False):
     recalled: bool = False
     evicted: bool = False  # Its pilot was removed without draining, so it is cancelled if it has started.
     orphaned: bool = False  # It is being cancelled because the try that submitted it is over.
+    change: Change | None = None  # This takes effect if the agent hands the order back.
 
 
 class Attempt(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
@@ -213,6 +227,11 @@ class Unit(Struct, array_like=True, omit_defaults=True, gc=False):
     def needs(self) -> Profile:
         """The decoded profile."""
         return profile_of(self.profile)
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether its next try has yet to start, as far as its agent has reported."""
+        return POSITION[self.state] < POSITION[State.ALLOCATING]
 
     @property
     def start_time(self) -> float | None:
@@ -370,6 +389,7 @@ class Manager(Struct, omit_defaults=True):
     rules: tuple[ScalingRule, ...] = ()
     max_pilots: int | None = None  # its scheduler's, which the service needs before it has loaded a plug-in
     joined: int = 0  # how many of its waiting units wait only for a twin in another Session
+    paused: bool = False  # It starts only the nested units that its running ones need.
 
     @property
     def unfinished(self) -> int:

@@ -30,6 +30,10 @@ def states(unit):
     return [state for state, _, _ in history.steps(unit.history)]
 
 
+def _steered(unit):
+    return unit.priority, unit.needs.cores, unit.needs.gpus, unit.needs.gpu_slots
+
+
 def recount(manager, units):
     mine = [unit for unit in units if unit.manager == manager.uid]
     counts = Counter(unit.state for unit in mine)
@@ -49,6 +53,7 @@ class Oracle:
         self.disturbed = set()  # pilots with an agent that was paused or killed
         self.seen = Counter()  # what has happened, so that tests can tell that the simulation gets there
         self._folded, self._mark = {}, 0
+        self._updated = set()  # the units that an accepted update has named
 
     def written(self, body, orders):
         """Take in the journal's next entry."""
@@ -123,6 +128,8 @@ class Oracle:
             request = self.requests.pop((writer.uid, number), None)
             refusal = next((each for each in writer.refusals if each.batch == number), None)
             require(refusal is None or "cannot read" not in refusal.message, "the rules raised", request)
+            if isinstance(request, m.UpdateUnits) and refusal is None:
+                self._updated.update(unit.uid for unit in request.units)
             if isinstance(request, m.SubmitUnits | m.RetryUnits):
                 uids = {unit.uid for unit in request.units}
                 if refusal is None:
@@ -143,10 +150,16 @@ class Oracle:
             require(forward or again, "a unit made an illegal move", first, second, unit)
         if before is not None and before.assignment is not None:
             self._try_goes_on(unit, before, reopened)
-        if before is not None and before.profile != unit.profile and not reopened:
+        if before is not None and unit.uid in self._updated and _steered(before) != _steered(unit) and not reopened:
+            self.seen["updated after a recall" if before.assignment else "updated"] += 1
+            stays_ordered = before.assignment and unit.assignment and before.attempt == unit.attempt
+            require(not stays_ordered, "a unit was changed under its order", before, unit)
+        elif before is not None and before.needs != unit.needs and not reopened:
             self.seen["grown"] += 1
             grew = before.needs.memory < unit.needs.memory <= before.needs.memory * unit.needs.memory_growth
             require(grew and unit.attempts[-1].out_of_memory, "a unit's needs changed without cause", before, unit)
+        if self.managers[unit.manager].paused and unit.assignment is not None and unit.assignment.recalled:
+            self.seen["recalled by a pause"] += 1
         if unit.assignment is not None:
             self.seen["queued"] += unit.assignment.queued
             self.seen["lending"] += unit.assignment.lending
@@ -205,6 +218,7 @@ class Oracle:
         if last is not None and order.attempt == last.attempt and order.ranks:
             return  # another part of a unit that spans nodes
         require(last is None or order.attempt > last.attempt, "an attempt number was used again", order)
+        require(not self.managers[unit.manager].paused or unit.spawners, "a paused manager's unit was ordered", unit)
         for each in self.units.values():
             overlaps = each.spawners[:1] == (unit.uid,) and each.assignment is not None and each.assignment.orphaned
             require(not overlaps, "a unit was ordered while its last try's units still run", order, each)

@@ -29,6 +29,7 @@ MUST_HAPPEN = (
     *("Done", "Failed", "Canceled", "cascade", "reopened", "outcome unknown", "evicted", "queued", "cached"),
     *("gpu", "spanning", "transfer", "lending", "wall time", "resumed", "autoscaled", "pre-empted", "stalled"),
     *("batched", "timeout", "nested", "orphan", "late submission", "grown"),
+    *("updated", "updated after a recall", "recalled by a pause"),
 )
 
 

@@ -37,6 +37,7 @@ _KINDS = (
     {"timeout": 1, "retries": 1},
     {"stages_in": True, "stages_out": True, "copies": True},
 )
+_CHANGES = ({"priority": 3}, {"priority": -1, "cores": 2}, {"cores": 0.5}, {"gpus": 1, "gpu_slots": 0})
 _NEEDS = (Need.DONE, Need.RESULT, Need.RESULT, Need.FILE, Need.FINAL, Need.FAILED, Need.STARTED)
 
 
@@ -61,6 +62,7 @@ class User:
             return m.SubmitPilots([Pilot(self._world.new_uid("pilot"), None, self._spec(), serves=("a", "b"))])
         whims = {self._submit: 8, self._burst: 1, self._cancel: 1, self._retry: 2, self._pilots: 3, self._autoscale: 1}
         whims[self._submit_nested] = 4
+        whims |= {self._pause: 2, self._update: 3}
         whim = self._random.choices(list(whims), list(whims.values()))[0]
         return whim(self._random.choice("ab"))
 
@@ -71,6 +73,7 @@ class User:
         pilot = Pilot(self._world.new_uid("pilot"), None, _FITS_ALL)
         self.agenda += [*map(m.PutManager, managers), m.SubmitPilots([pilot])]
         self.agenda += [m.AddPilots(manager.uid, [pilot.uid]) for manager in managers]
+        self.agenda += [m.PauseUnits(manager.uid, False) for manager in managers]
 
     def _spec(self):
         shape, seconds = self._random.choice(_SHAPES), self._random.choice([None, None, 8, 20])
@@ -116,6 +119,18 @@ class User:
     def _cancel(self, manager):
         unfinished = [uid for uid, unit in self._oracle.units.items() if unit.state not in FINAL]
         return m.CancelUnits(manager, self._some(unfinished, 4) if self._random.random() < 0.9 else None)
+
+    def _pause(self, manager):
+        paused = [uid for uid, each in self._oracle.managers.items() if each.paused]
+        return m.PauseUnits(paused[0] if paused else manager, not paused)
+
+    def _update(self, manager):
+        """Units that have been ordered are the hard case, so they are preferred."""
+        unfinished = [unit for unit in self._oracle.units.values() if unit.state not in FINAL]
+        ordered = [unit for unit in unfinished if unit.assignment is not None and unit.is_waiting]
+        changes = self._random.choice(_CHANGES)
+        chosen = [unit for unit in self._some(ordered, 4) + self._some(unfinished, 4) if not unit.needs.mpi]
+        return m.UpdateUnits([new_unit(unit.uid, unit.manager, **changes) for unit in chosen], tuple(changes))
 
     def _retry(self, manager):
         ended = self._some((unit for unit in self._oracle.units.values() if unit.state in FINAL), 3)

@@ -163,6 +163,8 @@ class World:
     def _check_stall(self):
         """Without the user's help a wait must end or raise, and it may raise only if it really cannot end."""
         managers = self.oracle.managers
+        if any(each.paused for each in managers.values()):
+            return  # A wait goes on through a pause.
         self._until(lambda: not any(each.problem for each in managers.values()), "a scheduler is not tried again")
         self._until(lambda: not self._unfinished() or self._stall(), "units hang in silence")
         if stuck := self._unfinished():

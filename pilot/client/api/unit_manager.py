@@ -13,25 +13,27 @@ from pilot.client.connection.connection import connection_of
 from pilot.client.connection.mirror import record_of
 from pilot.client.describe import lazy
 from pilot.client.describe.arguments import as_list, is_single, like, uids_of
-from pilot.client.describe.hints import Duration, Uid, Uids, UnitFields, UntypedFields
+from pilot.client.describe.hints import Duration, Uid, Uids, UnitChanges, UnitFields, UntypedFields
 from pilot.client.describe.quantities import timeout_seconds
 from pilot.client.submit import retries, submission
 from pilot.client.submit.scheduler_choice import choose_scheduler
 from pilot.client.views.notebook import manager_html
 from pilot.client.views.tables import flat_record
 from pilot.model import messages
-from pilot.model.errors import BadParameter, DoesNotExist, suggest
+from pilot.model.errors import BadParameter, DoesNotExist, IncorrectState, suggest
+from pilot.model.reasons import label
 from pilot.model.records import Blob, Manager, ScalingRule
-from pilot.model.states import FINAL, Metric, State
+from pilot.model.states import FINAL, UNIT_STATES, Metric, State
 from pilot.system.uids import new_uid
 
-from . import unit_waits
+from . import steering, unit_waits
 from .base_handle import CallbackFunction, States
 from .base_manager import BaseManager
 from .handles import ComputePilot, ComputeUnit
 from .pilot_manager import PilotDescription
 
 T = TypeVar("T")
+_WAITING = UNIT_STATES[: UNIT_STATES.index(State.ALLOCATING)]
 UnitDescription: TypeAlias = Union["lazy.ComputeUnitDescription", UnitFields, UntypedFields]
 
 
@@ -57,6 +59,12 @@ class BaseUnitManager(BaseManager):
         """How many unfinished units are bound to no pilot."""
         self._connection.refresh()
         return self._record.waiting
+
+    @property
+    def paused(self) -> bool:
+        """Whether `pause` keeps its units from starting."""
+        self._connection.refresh()
+        return self._record.paused
 
     @property
     def scheduler_details(self) -> dict[str, Any]:
@@ -185,6 +193,37 @@ class BaseUnitManager(BaseManager):
         """Ask for units (by default all) to be cancelled. Those that run are Canceled once their processes end."""
         uids = None if unit_ids is None else [unit.uid for unit in self._named(unit_ids)]
         self._open().request(messages.CancelUnits(self.uid, uids))
+
+    def pause(self) -> None:
+        """Start no more units until `resume` is called, by any process.
+
+        Running units finish, and the nested units that they submit still start. Waits go on meanwhile.
+        """
+        steering.pause(self._open(), self.uid)
+
+    def resume(self) -> None:
+        """Start units again after `pause`."""
+        self._open().request(messages.PauseUnits(self.uid, False))
+
+    @overload
+    def update_units(self, unit_ids: Uid, **changes: Unpack[UnitChanges]) -> ComputeUnit: ...
+    @overload
+    def update_units(
+        self, unit_ids: Iterable[Uid] | None = None, **changes: Unpack[UnitChanges]
+    ) -> list[ComputeUnit]: ...
+    def update_units(self, unit_ids: Uids | None = None, **changes: Unpack[UnitChanges]) -> object:
+        """Change the priority, resources or limits of units (by default all) that have not started.
+
+        Returns those that it has changed: one handle or a list. Raises IncorrectState if all the named units have
+        started. With `raise_insufficient`, raises BadParameter and changes nothing if a unit would fit no pilot.
+        """
+        units = self.get_units(state=_WAITING) if unit_ids is None else as_list(self.get_units(unit_ids))
+        changed = steering.update(self._open(), self.uid, units, changes)
+        if unit_ids is not None and units and not changed:
+            raise IncorrectState(
+                f"{label(record_of(units[0]))} is {units[0].state}. Only a unit that has not started can be changed."
+            )
+        return like(unit_ids, changed)
 
     @overload
     def retry_units(self, unit_ids: Uid, **changes: Unpack[UnitFields]) -> ComputeUnit: ...

@@ -1,18 +1,23 @@
 """Why a wait can never end, from what this process knows of the Session."""
 
+import shlex
+import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
+from weakref import WeakSet
 
 from pilot.model.reasons import label, why_stalled
 from pilot.model.records import Pilot, Unit
 from pilot.model.states import FINAL, UNFINISHED, State
 
+from .addresses import url_unless_default
 from .connection import Connection
 from .mirror import record_of
 
 _FEW_LOOKUPS = 20
 _QUIET = 1.0  # While a unit waits for one brief child after another, the journal never rests this long.
+_told_of_pause: WeakSet[Connection] = WeakSet()
 
 # The uids of the reservations whose `with reserve()` blocks the running code is inside.
 reserved: ContextVar[tuple[str, ...]] = ContextVar("reserved", default=())
@@ -33,7 +38,19 @@ def stalled_records(connection: Connection, units: Iterable[Unit]) -> str | None
     holders = {uid: record_of(unit) for uid, unit in own.items()}
     if connection.inside_unit:
         holders |= _deadlocked(connection)
+    _mention_pause(connection)
     return _why(connection, units, holders.values())
+
+
+def _mention_pause(connection: Connection) -> None:
+    """A wait goes on through a pause, which another process may end. It says so once for each pause."""
+    if not any(manager.paused and manager.waiting for manager in connection.mirror.manager_records()):
+        _told_of_pause.discard(connection)
+    elif connection not in _told_of_pause and not connection.inside_unit:
+        _told_of_pause.add(connection)
+        url, uid = url_unless_default(connection.address), connection.store.uid
+        command = shlex.join(["pilot", "resume", uid, *(["--db", url] if url else [])])
+        print(f"pilot: Session {uid}: it is paused, and this wait goes on. To resume: {command}", file=sys.stderr)
 
 
 def _why(connection: Connection, units: Iterable[Unit], holders: Iterable[Unit]) -> str | None:

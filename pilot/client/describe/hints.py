@@ -72,7 +72,29 @@ class PilotFields(PilotOptions, total=False):
     name: Text | None
 
 
-class UnitOptions(TypedDict, total=False):
+class UnitChanges(TypedDict, total=False):
+    """The fields of a `ComputeUnitDescription` that may change while a unit waits."""
+
+    priority: int | None
+    cores: float | None
+    memory: Size | None
+    memory_limit: Size | None
+    memory_growth: float | None
+    gpus: float | None
+    gpu_slots: int | None
+    gpu_memory: Size | None
+    gpu_optional: bool | None
+    ranks: int | None
+    timeout: Duration | None
+    estimate: Duration | None
+    grace: Duration | None
+    retries: int | None
+    restartable: bool | None
+    pilot: Uid | None
+    tags: Texts | None
+
+
+class UnitOptions(UnitChanges, total=False):
     """The fields of a `ComputeUnitDescription` that do not say what to run, as `task` and `spawn` take them."""
 
     environment: Mapping[str, Text] | None
@@ -80,15 +102,7 @@ class UnitOptions(TypedDict, total=False):
     isolate: bool | None
     pre_exec: Texts | None
     post_exec: Texts | None
-    cores: float | None
-    memory: Size | None
-    memory_limit: Size | None
-    gpus: float | None
-    gpu_slots: int | None
-    gpu_memory: Size | None
-    gpu_optional: bool | None
     mpi: bool | None
-    ranks: int | None
     cwd: Path | None
     stdin: Path | None
     stdout: Path | None
@@ -100,21 +114,12 @@ class UnitOptions(TypedDict, total=False):
     after_any: Uids | None
     after_failure: Uids | None
     after_start: Uids | None
-    retries: int | None
-    timeout: Duration | None
-    restartable: bool | None
     checkpoint_signal: int | str | None
     checkpoint_before: Duration | None
     name: Text | None
-    priority: int | None
-    estimate: Duration | None
-    pilot: Uid | None
-    tags: Texts | None
     metadata: Any
     cache: bool | str | None
     keep_result: bool | None
-    grace: Duration | None
-    memory_growth: float | None
     inputs: Paths | None
     outputs: Paths | None
 

@@ -17,6 +17,7 @@ from .lifecycle import CLOSE_REASON, Lifecycle
 from .pilots import Pilots
 from .reports import Reports
 from .scheduling import SchedulerMaker, Scheduling
+from .steering import Steering
 from .working_set import Step, WorkingSet
 
 _REFUSALS_KEPT = 16
@@ -34,6 +35,7 @@ class Rules:
         self._crowding = Crowding(working_set, self.dispatch)
         self._reports = Reports(working_set, self.dispatch, self.lifecycle, self._scheduling)
         self._intake = Intake(working_set, self.lifecycle)
+        self._steering = Steering(working_set, self.dispatch, self.lifecycle, self._reports, self._intake)
         self.pilots = Pilots(working_set, self.dispatch, self.lifecycle, self._scheduling, self._reports)
         self._autoscaler = Autoscaler(working_set, self.dispatch, self.pilots)
         self.add_loaded(units)
@@ -119,6 +121,7 @@ class Rules:
 
     def decide(self) -> Step | None:
         """Place what can be placed, and return all that has changed since the last call."""
+        self._steering.pause_left_behind()
         self._crowding.update()
         self.dispatch.serve_queues()
         self._scheduling.run()
@@ -146,6 +149,10 @@ class Rules:
                 # A unit that is not in the working set has ended already.
                 chosen = self._unfinished() if request.units is None else map(working_set.units.get, request.units)
                 self._cancel([unit for unit in chosen if unit and unit.manager == request.manager], "it was cancelled")
+            case m.UpdateUnits():
+                self._steering.update(request)
+            case m.PauseUnits():
+                self._steering.pause(request)
             case m.PutManager():
                 self._put_manager(request.manager)
             case m.SubmitPilots():

@@ -32,6 +32,7 @@ class Dispatch:
         }
         # These are each manager's unbound units whose dependencies are met.
         self.ready: defaultdict[str, UnitQueue] = defaultdict(UnitQueue)
+        self.paused: defaultdict[str, dict[str, Unit]] = defaultdict(dict)  # likewise, while the manager is paused
         # These units wait for a transfer worker. A pool of workers is named by its manager and whether it stages in.
         # A plain dict would get slower with each item that is taken from its front.
         self._to_transfer: defaultdict[tuple[str, bool], OrderedDict[str, Unit]] = defaultdict(OrderedDict)
@@ -54,6 +55,13 @@ class Dispatch:
             if unit.needs.stages_in:
                 pilot_load.inbound.add(unit.uid)
 
+    def offer(self, unit: Unit) -> None:
+        """Show an unbound unit to its scheduler. A pause spares nested units, since running ones wait for them."""
+        if self._working_set.managers[unit.manager].paused and not unit.spawners:
+            self.paused[unit.manager][unit.uid] = unit
+        else:
+            self.ready[unit.manager].add(unit)
+
     def bind(self, unit: Unit, pilot_load: PilotLoad) -> None:
         """Give a unit to a pilot, and then stage its files in, order it, or queue it there."""
         self._working_set.set_pilot(unit, pilot_load.pilot.uid)
@@ -68,18 +76,22 @@ class Dispatch:
 
     def unbind(self, unit: Unit, keep_state: bool = False) -> None:
         """Offer a bound unit to the scheduler again. With `keep_state`, its state and history do not show that."""
+        assignment = unit.assignment
         self.withdraw(unit)
+        if assignment is not None and assignment.change is not None and unit.is_waiting:
+            assignment.change.apply_to(unit)
         self._working_set.set_pilot(unit, None)
         if not keep_state:
             self._working_set.move(unit, State.SCHEDULING)
         if unit.attempts:
             grow_memory(unit, self._working_set)
-        self.ready[unit.manager].add(unit)
+        self.offer(unit)
 
     def withdraw(self, unit: Unit) -> None:
         """Take an unfinished unit out of every queue and booking."""
         if unit.pilot is None:
-            self.ready[unit.manager].remove(unit)
+            if not self.ready[unit.manager].remove(unit) and self.paused:
+                self.paused[unit.manager].pop(unit.uid, None)
             return
         if unit.state in _STAGING:
             self._to_transfer[unit.manager, unit.state in STAGING_IN].pop(unit.uid, None)

@@ -90,9 +90,17 @@ class Graph:
                     unneeded.append(self._units[uid])
         return unneeded
 
+    def reclassify(self, unit: Unit, former_profile: bytes) -> None:
+        """Call this when a unit's profile has changed."""
+        if unit.uid in self._unmet:
+            self._leave_kind(unit.uid, (unit.manager, former_profile))
+            self.blocked[unit.manager, unit.profile][unit.uid] = unit
+
     def _unblock(self, unit: Unit) -> None:
         del self._unmet[unit.uid]
-        kind = unit.manager, unit.profile
-        del self.blocked[kind][unit.uid]
+        self._leave_kind(unit.uid, (unit.manager, unit.profile))
+
+    def _leave_kind(self, uid: str, kind: tuple[str, bytes]) -> None:
+        del self.blocked[kind][uid]
         if not self.blocked[kind]:
             del self.blocked[kind]

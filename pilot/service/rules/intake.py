@@ -35,7 +35,7 @@ class Intake:
 
     def submit(self, request: SubmitUnits) -> None:
         working_set, lifecycle = self._working_set, self._lifecycle
-        unfit = self._unfit(request.units)
+        unfit = self.unfit(request.units)
         if not request.background:
             self._check(request.units, unfit)
             if taken := [
@@ -105,7 +105,7 @@ class Intake:
                     f"{label(unit)} is Done, and unfinished units rely on that. Wait for them or cancel them first."
                 )
             unit.parents = tuple(edge for edge in unit.parents if edge[1] is not Need.SAME_WORK)
-        self._check(units, self._unfit(units))
+        self._check(units, self.unfit(units))
         retried = {unit.uid for unit in units}
         # All are reopened before any looks at its parents, which may be among them.
         for unit in units:
@@ -227,7 +227,7 @@ class Intake:
         named.update(reversed(found.items()))
         return list(found)
 
-    def _unfit(self, units: list[Unit]) -> dict[str, str]:
+    def unfit(self, units: list[Unit]) -> dict[str, str]:
         """The reason, by uid, for each unit that fits no pilot and whose manager has `raise_insufficient`."""
         reasons_by_kind: dict[object, list[str] | None] = {}
         pilots = [pilot for pilot in self._working_set.pilots.values() if pilot.live]

@@ -148,7 +148,7 @@ class Lifecycle:
         blocked = unit.parents and self.graph.is_blocked(unit)
         if not blocked and not (self.nesting.spawned and self.nesting.has_orphans(unit)):
             if unit.joins is None:
-                self._dispatch.ready[unit.manager].add(unit)
+                self._dispatch.offer(unit)
             elif unit.uid not in self.joined:
                 self.joined[unit.uid] = unit
                 self._count_joined(unit, 1)

@@ -35,6 +35,7 @@ class Nesting:
     def __init__(self, working_set: WorkingSet, graph: Graph) -> None:
         self._working_set, self._graph = working_set, graph
         self.spawned: dict[str, dict[str, Unit]] = {}  # by spawner
+        self.left_behind: list[Unit] = []  # units of paused managers that are nested no more, for Steering to collect
 
     def add(self, unit: Unit) -> None:
         for uid in unit.spawners:
@@ -51,6 +52,8 @@ class Nesting:
         unit.spawners = tuple(dict.fromkeys(spawners))
         self.add(unit)
         self._working_set.touch_unit(unit)
+        if not unit.spawners and self._working_set.managers[unit.manager].paused:
+            self.left_behind.append(unit)
 
     def join(self, unit: Unit, spawner: Unit | None) -> None:
         """An unfinished unit was submitted again, so it lasts as long as this submitter needs it too."""

@@ -37,6 +37,7 @@ class _Call:
     def __init__(self) -> None:
         self.began, self.late = steady_time(), False
         self.offered: dict[str, UnitView] = {}
+        self.kinds: dict[str, bytes] = {}  # as offered, since an update may change a unit during the call
         self.iterated: set[str] = set()  # by the scheduler's present iteration
         self.bound: set[str] = set()
         self.holds: dict[str, str] = {}
@@ -185,7 +186,7 @@ class SchedulerProxy(SteppedScheduler):
                 units.skip_like(view)
             elif unit.uid not in call.iterated:
                 call.iterated.add(unit.uid)
-                call.offered[unit.uid] = view
+                call.offered[unit.uid], call.kinds[unit.uid] = view, view.kind
                 yield unit.uid, unit.profile, unit.name, unit.priority, unit.estimate, unit.metadata, unit.suspect
 
     @staticmethod
@@ -204,6 +205,6 @@ class SchedulerProxy(SteppedScheduler):
         unit = call.offered[uid]
         if not call.late:
             return True
-        return (
-            pilot in pilots and unit in units and (pilots[pilot].fits(unit) or (pilot, unit.kind) not in call.feasible)
-        )
+        if pilot not in pilots or unit not in units or unit.kind != call.kinds[uid]:
+            return False
+        return pilots[pilot].fits(unit) or (pilot, unit.kind) not in call.feasible
