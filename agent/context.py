@@ -9,7 +9,7 @@ from pilot.launchers.base import AgentTicket
 
 from .core.events import Event
 from .link.link import Link
-from .node.gpus import MASKS
+from .node.gpus import HOLDER_VARIABLE, MASKS
 from .node.machine import Machine
 from .operations import Operations
 from .processes import Processes
@@ -59,6 +59,8 @@ class AgentContext:
         gpus = self.machine.gpus
         variables = dict.fromkeys(THREAD_VARIABLES, str(max(1, int(threads))))
         variables[gpus.variable] = ",".join(gpus.ids[device] for device in devices)
+        if devices:
+            variables[HOLDER_VARIABLE] = self.ticket.pilot
         return variables
 
     def _slot_environment(self, threads: float, devices: tuple[int, ...]) -> dict[bytes, bytes]:

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import random
 import signal
 import time
 from collections import deque
@@ -23,12 +24,13 @@ from .commands.handler import CommandHandler
 from .context import AgentContext
 from .core import actions as a
 from .core import events as e
-from .core.agent import TICK_INTERVAL, AgentCore
+from .core.agent import NEIGHBOURS_INTERVAL, TICK_INTERVAL, AgentCore
 from .core.execution import STOP_GRACE, Execution, Result
 from .functions.handler import CallHandler
 from .functions.pool import WorkerPool
 from .handler import Handler
 from .link.link import Link
+from .machine_bookings import MachineBookings
 from .node.allocation import Allocation
 from .node.machine import Machine
 from .reactor import Reactor
@@ -50,7 +52,9 @@ class Runner:
     ) -> None:
         self._ticket, self._nodes = ticket, allocation.nodes
         node, now = machine.node, linux.steady_time()
-        self._core = AgentCore(ticket.spec, node, machine.cores, ticket.root, now, allocation.ends)
+        self._core = AgentCore(
+            ticket.spec, node, MachineBookings(machine, ticket.session), ticket.root, now, allocation.ends
+        )
         self._reactor = reactor = Reactor()
         spool = spool_folder.beside(ticket_path)
         self._link = Link(
@@ -100,6 +104,8 @@ class Runner:
         link.reports.flush()
         link.start()
         self._pace_heartbeat()
+        if node.gpus:
+            self._look_at_neighbours()
         return context.operations.run_loop(self._loop)
 
     def _loop(self) -> None:
@@ -171,6 +177,11 @@ class Runner:
         self._link.heartbeat_due.set()
         self._link.reports.spool_if_late()
         self._reactor.later(HEARTBEAT_INTERVAL, self._pace_heartbeat)
+
+    def _look_at_neighbours(self) -> None:
+        self._tell(e.NeighboursDue())
+        # Two agents that withdrew their bookings from each other must not try again in step.
+        self._reactor.later(NEIGHBOURS_INTERVAL * random.uniform(0.8, 1.2), self._look_at_neighbours)
 
     def _check_session(self) -> None:
         def look() -> None:

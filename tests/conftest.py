@@ -28,6 +28,7 @@ def pilot_home(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("home")
     monkeypatch.setenv("PILOT_HOME", str(folder))
     monkeypatch.setenv("XDG_CONFIG_HOME", str(folder / "config"))
+    monkeypatch.setenv("PILOT_BOOKINGS", str(folder / "bookings"))  # Tests that run at once name the same GPUs.
     for name in ("PILOT_DB_URL", "RADICAL_PILOT_DBURL", "CUDA_VISIBLE_DEVICES"):
         monkeypatch.delenv(name, raising=False)
     yield folder

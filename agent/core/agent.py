@@ -20,10 +20,12 @@ from . import events as e
 from .batching import BATCH_WINDOW, take_batch
 from .execution import NO_RESULT, STOP_GRACE, Delivery, Execution, Fetched, Key, Payload, Phase, Result
 from .limits import Limits, over_memory_limit, over_timeout, ran_out_of_memory
+from .neighbours import Neighbours
 from .order_queue import OrderQueue
 from .slots import Booking, Slots
 
 TICK_INTERVAL = 0.1
+NEIGHBOURS_INTERVAL = 0.25
 HAND_BACK_AFTER = 1.0  # Another pilot may be idle, or the service may want the slots for a wider unit.
 _NO_SERVICE_TIMEOUT = 120.0  # An idle agent whose service is away stays this much longer than `idle_timeout`.
 _SIGTERM_EXIT_CODES = (-15, 128 + 15)
@@ -41,14 +43,20 @@ class AgentCore:
     """
 
     def __init__(
-        self, spec: PilotSpec, node: Node, cores: list[int], root: str, now: float, wall_time_end: float | None = None
+        self,
+        spec: PilotSpec,
+        node: Node,
+        neighbours: Neighbours,
+        root: str,
+        now: float,
+        wall_time_end: float | None = None,
     ) -> None:
-        """`cores` are the ids to pin units to, if any. `root` is the folder of the sandboxes."""
+        """`root` is the folder of the sandboxes."""
         self.executions: dict[Key, Execution] = {}
         self.queue = OrderQueue()
         self.leaving: str | None = None  # The reason, once the agent is leaving.
         self._spec, self._node, self._root = spec, node, root
-        self._slots = Slots(node, cores, spec.slots_per_gpu)
+        self._slots = Slots(node, neighbours, spec.slots_per_gpu)
         self._most_units = node.most_units or math.inf
         self._now = self._last_busy = now
         self._wall_time_end = wall_time_end
@@ -66,6 +74,7 @@ class AgentCore:
             e.FetchBegan: lambda event: self._in_turn(partial(self._on_fetch_began, event.order)),
             e.FetchEnded: lambda event: self._in_turn(partial(self._on_fetch_ended, event.order, event.payload)),
             e.Tick: self._on_tick,
+            e.NeighboursDue: self._on_neighbours_due,
             e.SessionChecked: self._on_session_checked,
             e.LeaveRequested: lambda event: self._leave(event.reason, event.failed),
             e.Staged: self._on_staged,
@@ -96,7 +105,8 @@ class AgentCore:
 
     def open(self, pilot: str, nodes: int) -> list[a.Action]:
         """The first actions of an agent that is one of the `nodes` of `pilot`."""
-        actions: list[a.Action] = [a.SendReport(m.Hello(pilot, self._node, nodes, self._now, self._work_ends))]
+        self._hello = m.Hello(pilot, self._node, nodes, self._now, self._work_ends)
+        actions: list[a.Action] = [a.SendReport(self._hello)]
         if self._work_ends is not None:
             leave = e.LeaveRequested("it reached the end of its wall time")
             actions.append(a.SetTimer(self._work_ends - self._now, leave))
@@ -338,8 +348,17 @@ class AgentCore:
         # While the store is away nobody could take the orders over, so they stay.
         if event.store_reachable and (overdue := self.queue.older_than(now - HAND_BACK_AFTER)):
             self._after_batches(partial(self._hand_back_all, overdue))
+        self._slots.release_idle_cores()
         if not self.busy:
             self._actions.append(self._folder_removal())
+
+    def _on_neighbours_due(self, _: e.NeighboursDue) -> None:
+        newly_taken, awaited = self._slots.review_neighbours()
+        if newly_taken:
+            self._actions.append(a.FreeGpus(newly_taken))
+        if awaited != self._node.taken and self.leaving is None:
+            self._node = replace(self._node, taken=awaited)
+            self._report(replace(self._hello, node=self._node))
 
     def _checkpoint(self, execution: Execution, signal: int) -> None:
         """However the unit ends after its checkpoint signal, it will be run again."""

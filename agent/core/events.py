@@ -33,6 +33,10 @@ class Tick(Event, frozen=True):
     store_reachable: bool = True
 
 
+class NeighboursDue(Event, frozen=True):
+    """Sent every `NEIGHBOURS_INTERVAL` on a node with GPUs, which other pilots may book and free."""
+
+
 class SessionChecked(Event, frozen=True):
     """Sent every few seconds, so that an agent whose Session is gone does not stay for ever."""
 

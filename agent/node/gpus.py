@@ -14,6 +14,7 @@ from pilot.model.errors import PilotException
 log = logging.getLogger(__name__)
 NVIDIA = "CUDA_VISIBLE_DEVICES"
 MASKS = (NVIDIA, "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
+HOLDER_VARIABLE = "PILOT_GPU_HOLDER"  # A unit with GPUs gets this, so that a pilot which it starts books inside them.
 _NVML_TIMEOUT = 10.0
 
 
@@ -27,6 +28,7 @@ class Gpus(NamedTuple):
     memory: tuple[int, ...] = ()  # An unknown size is 0.
     variable: str = NVIDIA  # The environment variable that shows a unit its devices.
     numbered_by_nvml: bool = False
+    uuids: tuple[str, ...] = ()  # An unknown one is empty.
 
 
 def ask_nvml(timeout: float = _NVML_TIMEOUT) -> list[Device]:
@@ -77,7 +79,7 @@ def find_gpus(
     order = MASKS[1:3] + MASKS[:1] if os.path.exists("/dev/kfd") and not os.path.exists("/dev/nvidiactl") else MASKS[:3]
     variable = next((name for name in order if name in environment), order[0])
     ids = wanted if isinstance(wanted, tuple) else () if wanted == 0 else _parse_mask(environment.get(variable))
-    devices = ask() if variable == NVIDIA and (ids is None or (ids and memory is None)) else []
+    devices = ask() if variable == NVIDIA and ids != () else []
     by_nvml = ids is None
     if ids is None:
         ids = tuple(str(index) for index in range(len(devices)))
@@ -87,7 +89,9 @@ def find_gpus(
                 f"gpus={wanted} was asked for, and {len(ids)} are visible. Ask for fewer, or list their ids in `gpus`."
             )
         ids = ids[:wanted]
-    return Gpus(ids, tuple(memory or _memory_of(each, devices) for each in ids), variable, by_nvml and bool(ids))
+    found = [_device_named(each, devices) for each in ids]
+    sizes, uuids = tuple(memory or each.memory for each in found), tuple(each.uuid for each in found)
+    return Gpus(ids, sizes, variable, by_nvml and bool(ids), uuids)
 
 
 def _parse_mask(mask: str | None) -> tuple[str, ...] | None:
@@ -101,6 +105,6 @@ def _parse_mask(mask: str | None) -> tuple[str, ...] | None:
     return tuple(dict.fromkeys(ids))
 
 
-def _memory_of(name: str, devices: list[Device]) -> int:
+def _device_named(name: str, devices: list[Device]) -> Device:
     matching = (device for index, device in enumerate(devices) if name == str(index) or device.uuid.startswith(name))
-    return next((device.memory for device in matching), 0)
+    return next(matching, Device("", 0))

@@ -16,12 +16,11 @@ from .allocation import Allocation
 from .gpus import Gpus, find_gpus
 
 log = logging.getLogger(__name__)
-_claims: list[socket.socket] = []
 
 
 class Machine(NamedTuple):
     node: Node
-    cores: list[int]  # The ids to pin to. The list is empty if units run unpinned.
+    cores: list[int]  # The ids that units may be pinned to. The list is empty if units run unpinned.
     gpus: Gpus
 
 
@@ -44,21 +43,4 @@ def survey(spec: PilotSpec, allocation: Allocation) -> Machine:
         features=SUPPORTED,
         most_units=most_units(cores),
     )
-    return Machine(node, _choose_cores(cores) if cores <= usable_cores else [], gpus)
-
-
-def _choose_cores(count: int) -> list[int]:
-    """Prefer cores that no other pilot on this machine has claimed, or all would crowd onto the first ones."""
-    mask, chosen = linux.affinity(), []
-    for core in mask:
-        claim = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-        try:
-            claim.bind(linux.socket_name(f"core.{core}"))
-        except OSError:
-            claim.close()
-            continue
-        _claims.append(claim)
-        chosen.append(core)
-        if len(chosen) == count:
-            break
-    return sorted(chosen + [core for core in mask if core not in chosen][: count - len(chosen)])
+    return Machine(node, linux.affinity() if cores <= usable_cores else [], gpus)

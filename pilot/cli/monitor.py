@@ -33,7 +33,7 @@ class Monitor:
 
     def __init__(self, store: Store, session: "Session", selections: list[Selection], quiet: bool = False) -> None:
         self._store, self._session, self._selections, self._quiet = store, session, selections, quiet
-        self._began = time.monotonic()
+        self._began, self._said_why = time.monotonic(), False
 
     def follow(self, output: bool, in_order: bool = False, skip: frozenset[str] = frozenset()) -> None:
         """Wait for the units. With `output`, print all that each one wrote when it ends."""
@@ -93,8 +93,14 @@ class Monitor:
 
     def _awaited_pilot(self) -> str:
         live = [pilot for pilot in pilots_of(self._session) if pilot.state not in FINAL]
-        if not live or any(pilot.state == State.ACTIVE for pilot in live):
+        if not live:
             return ""
+        if active := [pilot for pilot in live if pilot.state == State.ACTIVE]:
+            why = next(filter(None, (pilot.reason for pilot in active)), "")
+            if why and not self._said_why:  # The progress line may be too short for it, or not be shown.
+                self._said_why = True
+                say(f"{self._session.uid}: waiting, as {why}")
+            return why
         return f"the {live[0].resource} pilot is starting" + (f" ({live[0].reason})" if live[0].reason else "")
 
 

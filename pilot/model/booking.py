@@ -4,7 +4,7 @@ import math
 from functools import lru_cache
 from typing import NamedTuple
 
-from .records import Node, Profile
+from .records import Node, Profile, TakenGpu
 
 # Cores and devices are counted in whole parts, rounded down, so that 1/n fits exactly n times.
 PARTS = 1 << 30
@@ -89,6 +89,15 @@ class FreeResources:
         if len(usable) < demand.devices:
             return None
         return tuple(sorted(device for _, device in usable[: demand.devices]))
+
+    def fits_on(self, demand: Demand, devices: tuple[int, ...]) -> bool:
+        """Whether each of these devices has room for `demand`."""
+        return all(self.shares[at] >= demand.share and self.device_memory[at] >= demand.device_memory for at in devices)
+
+    def take_for_others(self, taken: tuple[TakenGpu, ...], sign: int = 1) -> None:
+        """Book what other pilots hold."""
+        for each in taken:
+            self.take(Demand(0, 0, 1, each.share, each.memory), (each.device,), sign)
 
     def take(self, demand: Demand, devices: tuple[int, ...], sign: int = 1) -> None:
         """Book `demand` on these devices, without checking that it fits."""

@@ -123,7 +123,10 @@ class StopLocalPilots(Message):
 
 
 class Hello(Message):
-    """An agent's first report, which describes its node and asks for a Grant."""
+    """An agent's first report, which describes its node and asks for a Grant.
+
+    It is sent again when `node.taken` changes, since a released service ignores that but cannot read a new report.
+    """
 
     pilot: str
     node: Node  # its `epoch` is by the agent's own wall clock

@@ -96,6 +96,20 @@ def listed(reasons: list[str]) -> str:
     return "; ".join(reasons[:3]) + (f"; and so on for {len(reasons) - 3} more" if len(reasons) > 3 else "")
 
 
+def gpu_holders(pilot: Pilot) -> str | None:
+    """Which of the pilot's GPUs its units wait for because other pilots hold them, and who those are."""
+    held = [f"GPU {node.gpus[each.device]} is held by {each.holders}" for node in pilot.nodes for each in node.taken]
+    return "; ".join(held) or None
+
+
+def _waits_for_gpu(unit: Unit, pilots: Iterable[Pilot]) -> str | None:
+    needs = unit.needs
+    if needs.gpu_optional or not (needs.gpus or needs.gpu_slots or needs.gpu_memory):
+        return None
+    held = [found for pilot in pilots if unit.manager in pilot.serves and (found := gpu_holders(pilot))]
+    return f"waits for a GPU: {listed(held)}" if held else None
+
+
 def obstacle(unit: Unit, manager: Manager, pilots: Iterable[Pilot], now: float) -> str | None:
     """Why a unit whose dependencies are met cannot run unless the user acts."""
     found = misfits(unit, manager, pilots, now)
@@ -165,7 +179,7 @@ def why_waiting(
             return unit.reason if unit.state is State.EXECUTING else None
         if pilot.state is not State.ACTIVE:
             return f"waits for {pilot.uid} to become Active" + (f" ({pilot.reason})" if pilot.reason else "")
-        return f"waits for free slots on {pilot.uid}"
+        return _waits_for_gpu(unit, [pilot]) or f"waits for free slots on {pilot.uid}"
     for uid, need, parent in _unmet(unit, lookup):
         if parent is None:
             return f"waits for {uid}, which has not been submitted"
@@ -180,7 +194,7 @@ def why_waiting(
         return f"waits for free slots; a place is held for it on {manager.holds[unit.uid]}"
     active = [pilot for pilot in pilots.values() if pilot.state is State.ACTIVE]
     if misfits(unit, Manager(manager.uid), active, now) is None:
-        return "waits for free slots"
+        return _waits_for_gpu(unit, active) or "waits for free slots"
     coming = [f"{each.uid}: {each.reason}" for each in pilots.values() if each.live and each.reason]
     return "waits for a pilot to become Active" + (f" ({listed(coming)})" if coming else "")
 

@@ -289,6 +289,15 @@ class PilotSpec(Struct, frozen=True, omit_defaults=True):
     description: bytes = b"{}"  # as the user gave it, in JSON
 
 
+class TakenGpu(Struct, frozen=True, array_like=True, gc=False):
+    """What other pilots on the same machine have booked of one of a node's GPUs."""
+
+    device: int  # its position in the node's `gpus`
+    share: int  # in parts, as in a Demand
+    memory: int
+    holders: str
+
+
 class Node(Struct, omit_defaults=True):
     """One node of a pilot, as its agent found it."""
 
@@ -304,6 +313,7 @@ class Node(Struct, omit_defaults=True):
     epoch: float = 0.0  # the time, on the service's clock, at which the agent's steady clock read zero
     features: tuple[str, ...] = ()  # values of `Feature` that its agent has
     most_units: int = 0  # how many units it has processes and descriptors for; 0 if its agent does not say
+    taken: tuple[TakenGpu, ...] = ()  # Its agent reports these only once they have kept a unit waiting.
 
 
 class Ending(Struct, frozen=True):

@@ -7,6 +7,7 @@ from pilot.agent.core import events as e
 from pilot.agent.core.agent import AgentCore
 from pilot.agent.core.batching import BATCH_WINDOW
 from pilot.agent.core.execution import Payload, Result
+from pilot.agent.core.neighbours import Neighbours
 from pilot.model import messages as m
 from pilot.model.records import Node, Outcome, PilotSpec, Place, Profile
 from pilot.model.states import Action
@@ -20,7 +21,7 @@ COPY = [{"source": "a", "target": "b", "action": Action.COPY.value}]
 
 def new_core(wall_time_end=None, **spec):
     """It has one core, and its clock starts at 0."""
-    return AgentCore(PilotSpec(**spec), Node(0, "host", 1, 1, 1 << 30), [], "/root", 0, wall_time_end)
+    return AgentCore(PilotSpec(**spec), Node(0, "host", 1, 1, 1 << 30), Neighbours([]), "/root", 0, wall_time_end)
 
 
 def run(uid, function=None, profile=None, **settings):

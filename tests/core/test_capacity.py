@@ -65,7 +65,7 @@ def test_devices_that_nvml_reports(monkeypatch):
             wanted, memory, environment, lambda: [gpus.Device("GPU-a1", 8), gpus.Device("GPU-b2", 16)]
         )
 
-    assert find() == gpus.Gpus(("0", "1"), (8, 16), numbered_by_nvml=True)
+    assert find() == gpus.Gpus(("0", "1"), (8, 16), numbered_by_nvml=True, uuids=("GPU-a1", "GPU-b2"))
     assert find(1, 4).memory == (4,)
     assert find(CUDA_VISIBLE_DEVICES="GPU-b,0")[:2] == (("GPU-b", "0"), (16, 8))
     assert find(CUDA_VISIBLE_DEVICES="1,-1,0").ids == ("1",)
@@ -120,14 +120,10 @@ def test_capacity_is_the_smallest_limit(version, tmp_path, monkeypatch):
         (tmp_path / path).write_text(text)
     capacity = linux.capacity
     monkeypatch.setattr(linux, "capacity", lambda: capacity(tmp_path))
-    monkeypatch.setattr(machine, "_claims", [])
     for mask, cores in ([9004, 9005, 9006, 9007], 2), ([9003], 1):
         monkeypatch.setattr(linux, "affinity", mask.copy)
         found = machine.survey(PilotSpec(), SimpleNamespace(node=0, cores=None, memory=None, gpus=0))
-        assert (found.node.cores, found.node.memory, len(found.cores)) == (cores, 256 << 20, cores)
-        assert set(found.cores) <= set(mask)
-    for claim in machine._claims:
-        claim.close()
+        assert (found.node.cores, found.node.memory, found.cores) == (cores, 256 << 20, mask)
 
 
 @pytest.mark.parametrize("scheduler", ["backfilling", "round_robin"])

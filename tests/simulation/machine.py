@@ -13,6 +13,7 @@ from pilot.agent.core import actions as a
 from pilot.agent.core import events as e
 from pilot.agent.core.agent import HAND_BACK_AFTER, AgentCore
 from pilot.agent.core.execution import Execution, Payload, Result
+from pilot.agent.core.neighbours import Neighbours
 from pilot.agent.link.reports import report_key
 from pilot.model import messages as m
 from pilot.model.fit import checkpoint_notice, working_time
@@ -103,7 +104,7 @@ class Machine:
         self._now, self._boot = now, now - 100  # Its steady clock is not the world's.
         node.epoch += self._boot
         wall_time_end = 100 + spec.seconds if spec.seconds else None
-        self.core = AgentCore(spec, node, list(range(node.cores)), "/sandboxes", 100, wall_time_end)
+        self.core = AgentCore(spec, node, Neighbours(list(range(node.cores))), "/sandboxes", 100, wall_time_end)
         self._work_ends = now + working_time(spec.seconds) if spec.seconds else math.inf
         self.processes, self._batches = {}, {}  # Both are by execution.
         self._reports, self._agenda, self._serials = {}, [], count()

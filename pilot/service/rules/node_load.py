@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from pilot.model.booking import Demand, FreeResources, unit_limit
-from pilot.model.records import Node, Place, Unit
+from pilot.model.records import Node, Place, TakenGpu, Unit
 
 BRIEF = 0.15  # Units that take fewer seconds are queued on the agent, so that they never wait for the store.
 _QUEUE_SECONDS = 0.3
@@ -24,6 +24,7 @@ class NodeLoad:
         self.node = node
         self.queue_places = (Place(node.index),)  # those of an order that is sent ahead of a free slot
         self.free = FreeResources.empty(node)
+        self.free.take_for_others(node.taken)
         self.bookings: dict[str, Booking] = {}  # oldest first
         self.queued = 0  # Orders that were sent ahead of a free slot are counted here, and booked when they start.
         self.held: FreeResources | None = None  # what will be left once the unit with the hold starts
@@ -57,6 +58,13 @@ class NodeLoad:
         if (booking := self.bookings.pop(uid, None)) is not None:
             self.free.give(booking.demand, booking.devices)
             self._forecasts.clear()
+
+    def set_taken(self, taken: tuple[TakenGpu, ...]) -> None:
+        """Record what other pilots hold of the node's GPUs. No forecast counts on their end."""
+        self.free.take_for_others(self.node.taken, -1)
+        self.free.take_for_others(taken)
+        self.node.taken = taken
+        self._forecasts.clear()
 
     def forecast(self, demand: Demand) -> tuple[float, FreeResources]:
         """When `demand` will fit, and what will be free then.

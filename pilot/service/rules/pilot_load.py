@@ -53,6 +53,11 @@ class PilotLoad:
             return self.pilot.ends_at - now
         return working_time(self.pilot.spec.seconds) if self.pilot.spec.seconds else None
 
+    @property
+    def lacks_gpus(self) -> bool:
+        """Whether other pilots hold some of its GPUs, so that units may wait for it although it is idle."""
+        return any(node.taken for node in self.pilot.nodes)
+
     def has_free_cores(self) -> bool:
         return any(node_load.free.cores > 0 for node_load in self.node_loads)
 

@@ -5,7 +5,8 @@ from collections.abc import Collection
 from pilot.model.errors import BadParameter, IncorrectState
 from pilot.model.history import first_time
 from pilot.model.messages import AddPilots, Grant, Hello, Leaving, RemovePilots, Stop
-from pilot.model.records import Ending, Pilot
+from pilot.model.reasons import gpu_holders
+from pilot.model.records import Ending, Node, Pilot
 from pilot.model.states import FINAL, State
 
 from .dispatch import Dispatch
@@ -109,6 +110,7 @@ class Pilots:
         """Give a node to the first agent that reports for it, and stop any other."""
         pilot, node = self._working_set.pilots.get(report.pilot), report.node
         if agent in self.agents:
+            self._note_taken_gpus(self.agents[agent], node)
             return
         if pilot is None or not pilot.live or any(each.index == node.index for each in pilot.nodes):
             self._working_set.send(agent, Stop("this node is not, or no longer, wanted"))
@@ -125,6 +127,13 @@ class Pilots:
         self.agents[agent] = self._pilot_loads[pilot.uid]
         self._working_set.touch(pilot)
         self._activate(self._pilot_loads[pilot.uid])
+
+    def _note_taken_gpus(self, pilot_load: PilotLoad, node: Node) -> None:
+        for node_load in pilot_load.node_loads:
+            if node_load.node.index == node.index and pilot_load.pilot.live:
+                node_load.set_taken(node.taken)
+                pilot_load.pilot.reason, pilot_load.last_busy_at = gpu_holders(pilot_load.pilot), self._working_set.now
+                self._working_set.touch(pilot_load.pilot)
 
     def leaving(self, agent: str, report: Leaving) -> None:
         if (pilot_load := self.agents.get(agent)) is not None:
@@ -183,6 +192,10 @@ class Pilots:
     def _wanted(self, pilot_load: PilotLoad) -> bool:
         """Whether an idle pilot is kept, for an autoscaler's minimum or for units whose parents are under way."""
         pilot, pilot_loads = pilot_load.pilot, self._pilot_loads.values()
+        if pilot_load.lacks_gpus and any(
+            pilot_load.suits(unit) for uid in pilot.serves for unit in self._dispatch.ready[uid].firsts()
+        ):
+            return True
         for rule in (rule for uid in pilot.serves for rule in self._working_set.managers[uid].rules):
             if rule.uid == pilot.rule:
                 return sum(each.pilot.live and each.pilot.rule == rule.uid for each in pilot_loads) <= rule.min_pilots

@@ -163,6 +163,7 @@ class Scheduling:
                 pilot_load.bound or pilot_load.last_busy_at == now or pilot_load.pilot.state is not State.ACTIVE
                 for pilot_load in pilot_loads
             )
+            or any(pilot_load.lacks_gpus for pilot_load in pilot_loads)
             or not any(
                 pilot_load.fits(unit, now) for _, units in queue.kinds() for unit in units for pilot_load in pilot_loads
             )
