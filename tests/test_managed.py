@@ -14,6 +14,7 @@ import pytest
 from pymongo.errors import OperationFailure, ServerSelectionTimeoutError
 
 from pilot.managed_db import control, fetch
+from pilot.managed_db.seeking import Search
 from pilot.managed_db.server import Server
 from pilot.managed_db.tls import make_certificates
 from pilot.model.errors import DatabaseError, IncorrectState, PilotException
@@ -76,7 +77,7 @@ def test_it_is_private(folder):
     url = control.start()
     parts = urlsplit(url)
     add_note(url)
-    [supervisor], [server] = Server(folder).processes()
+    holders, [server] = Server(folder).processes()
     assert [c.laddr for c in server.net_connections() if c.status == "LISTEN"] == [("127.0.0.1", parts.port)]
     assert not server.net_connections("unix")
     with pytest.raises(OperationFailure, match="auth"):
@@ -88,14 +89,15 @@ def test_it_is_private(folder):
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
     assert {stat.S_IMODE((folder / name).stat().st_mode) for name in ("password", "key", "server.pem")} == {0o600}
     shown = [(folder / "mongod.log").read_text(), control.status(), control.remote_access(expose=False)]
-    shown += [(process.cmdline(), process.environ()) for process in (supervisor, server)]
+    shown += [(process.cmdline(), process.environ()) for process in (*holders, server)]
     assert parts.password not in repr(shown)
     assert (folder / "key").read_text().strip() not in repr(shown)
 
 
 def test_a_new_server_admits_nobody_before_its_user_exists(folder):
-    server = Server(folder)
-    server.launch(server.prepare(), exposed=False)
+    server, search = Server(folder), Search(folder)
+    search.files.create()
+    search.step()
     stranger = pymongo.MongoClient("127.0.0.1", server.port, tlsCAFile=str(server.authority), timeoutMS=60_000)
     with stranger, pytest.raises(OperationFailure, match="auth"):
         stranger.admin.command("createUser", "first", pwd="comer", roles=["root"])
@@ -105,8 +107,8 @@ def test_racing_starts_share_one_server_that_outlives_them(folder):
     command = [sys.executable, "-c", PRELUDE + "print(managed.start())"]
     with ThreadPoolExecutor() as pool:
         [url] = set(pool.map(lambda _: subprocess.check_output(command, text=True).strip(), range(4)))
-    [supervisor], [_] = Server(folder).processes()
-    assert os.getsid(supervisor.pid) != os.getsid(0)
+    [server] = Server(folder).processes()[1]
+    assert os.getsid(server.pid) != os.getsid(0)
     assert add_note(url) == 1
 
 
@@ -118,15 +120,17 @@ def test_it_comes_back_from_kills_with_its_data(folder):
     wait_for(lambda: (now := control.status()).state == "running" and now.pid != first, control.status)
     assert add_note(url) == 2
 
-    [supervisor], _ = Server(folder).processes()
-    supervisor.kill()
-    wait_for(lambda: not Server(folder).processes()[0], lambda: "The supervisor lives")
-    assert control.start() == url
-    [supervisor], [server] = Server(folder).processes()
-    assert server.parent() == supervisor
+    [server] = Server(folder).processes()[1]
+    server.parent().kill()  # The server dies with its holder, and the supervisor replaces both.
+    wait_for(lambda: (now := control.status()).state == "running" and now.pid != server.pid, control.status)
 
-    supervisor.kill()  # as when the host goes down
-    server.kill()
+    [server] = Server(folder).processes()[1]
+    holder, supervisor = server.parents()[:2]
+    supervisor.kill()
+    assert control.start() == url
+    assert control.status().pid == server.pid
+
+    holder.kill()  # as when the host goes down
     wait_for(lambda: control.status().state == "stopped", control.status)
     assert control.start() == url
     assert add_note(url) == 3
@@ -147,7 +151,7 @@ def test_a_taken_port_is_explained(folder):
     server.prepare()
     with socket.create_server(("127.0.0.1", server.port)), pytest.raises(DatabaseError, match=r"is taken.*delete"):
         control.start()
-    assert server.processes() == ([], [])
+    wait_for(lambda: server.processes() == ([], []), server.processes)
     (folder / "port").unlink()
     assert add_note(control.start()) == 1
 
@@ -182,19 +186,14 @@ def test_exposing_admits_other_hosts_and_keeps_local_urls(hosts, tmp_path):
         count_from(hosts, "n1", remote, timeout=2)
 
 
-def test_a_second_host_on_the_same_home_never_starts_another(hosts, folder):
+def test_a_second_host_on_the_same_home_has_it_exposed_or_stopped_and_never_starts_another(hosts, folder):
     python(hosts, "login", "pymongo.MongoClient(managed.start()).work.notes.insert_one({})")
-    first = Server(folder).processes()
-    for call in ("start()", "stop()"):
-        with pytest.raises(RuntimeError, match="belongs to the host 'login'"):
-            python(hosts, "n1", f"managed.{call}")
-    assert Server(folder).processes() == first
-
-    hosts.run("login", sys.executable, "-m", "pilot", "db", "start", "--expose")
     assert count_from(hosts, "n1", python(hosts, "n1", "print(managed.start())")) == 1
     assert hosts.pids("n1") == []
+    assert python(hosts, "n1", "s = managed.status(); print(s.host, s.exposed)") == "login True"
 
-    python(hosts, "login", "managed.stop()")
+    assert python(hosts, "n1", "print(managed.stop())") == "True"
+    assert Server(folder).processes()[1] == []
     assert count_from(hosts, "n1", python(hosts, "n1", "print(managed.start())")) == 1
     assert python(hosts, "n1", "s = managed.status(); print(s.host, s.exposed)") == "n1 False"
 

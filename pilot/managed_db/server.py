@@ -1,6 +1,7 @@
-"""The files and processes of the managed MongoDB. `control.py` decides when they start and stop."""
+"""The files and processes of the managed MongoDB. `holder.py` starts and stops the server."""
 
 import contextlib
+import fcntl
 import json
 import os
 import secrets
@@ -9,26 +10,30 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+import msgspec
 import psutil
 import pymongo
 from pymongo.errors import OperationFailure, PyMongoError
 
 from pilot.model.errors import DatabaseError
-from pilot.system import supervisor
-from pilot.system.state_folder import private_folder, write_private
+from pilot.store.address import SECRET_VARIABLES
+from pilot.store.lease import LOOPBACK, with_server
+from pilot.system.state_folder import open_private_log, private_folder, write_private
 
 from .fetch import find_mongod, require_extra
-
-LOOPBACK = "127.0.0.1"
+from .holder import Plan
 
 _USER = "pilot"
-_START_SECONDS = 120  # recovery after a crash can be slow on a network file system
+_NOT_INHERITED = (*SECRET_VARIABLES, "PILOT_ID", "PILOT_TREE")  # The last two mark processes that end with a pilot.
 _STOP_SECONDS = 30
 _AUTHENTICATION_FAILED = 18
+# The default is half of the host's memory. The smaller size is the least that MongoDB takes.
+_CACHE_GIGABYTES, _CACHE_GIGABYTES_IN_JOB = 1, 0.25
 
 
 class Server:
@@ -45,15 +50,13 @@ class Server:
     def port(self) -> int:
         return int(self._read("port"))
 
-    def url(self, host: str) -> str:
-        """The URL by the name `host`, which lacks only the path of the authority's certificate."""
-        # The authority signed one certificate, so there is nothing for a check of the name to add.
-        any_name = "" if host == LOOPBACK else "&tlsAllowInvalidHostnames=true"
-        address = f"{_USER}:{quote(self._read('password'), safe='')}@{host}:{self.port}"
-        return f"mongodb://{address}/?authSource=admin&directConnection=true&tls=true{any_name}"
+    def url(self, host: str, port: int) -> str:
+        """The URL of the server at that place, which lacks only the path of the authority's certificate."""
+        login = f"{_USER}:{quote(self._read('password'), safe='')}"
+        return with_server(f"mongodb://{login}@/?authSource=admin&directConnection=true&tls=true", host, port)
 
     def processes(self) -> tuple[list[psutil.Process], list[psutil.Process]]:
-        """The supervisors and the mongods. A command line, unlike a pid file, cannot be stale or missing."""
+        """The holders with their supervisors, and the mongods. Unlike a pid file, a command line cannot be stale."""
         supervisors: list[psutil.Process] = []
         mongods: list[psutil.Process] = []
         for pid in psutil.pids():
@@ -65,6 +68,11 @@ class Server:
 
     def prepare(self) -> Path:
         """Create any missing certificates, secrets and folders, and return the path of `mongod`."""
+        with self.exclusive():
+            self._create_files()
+        return find_mongod()
+
+    def _create_files(self) -> None:
         certificate = self.folder / "server.pem"
         if not (self.authority.exists() and certificate.exists()):
             require_extra("cryptography", "A managed database")
@@ -78,14 +86,26 @@ class Server:
             if not (self.folder / name).exists():
                 write_private(self.folder / name, f"{value}\n".encode())
         private_folder(self.folder / "data")
-        return find_mongod()
 
-    def launch(self, mongod: Path, exposed: bool) -> None:
-        command = [
+    @contextlib.contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """Exclude other processes that set the folder up, those of the first release included."""
+        with open(private_folder(self.folder) / "lock", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            try:
+                yield
+            finally:
+                fcntl.flock(lock, fcntl.LOCK_UN)  # closing is not enough if another thread has forked
+
+    def free_port(self) -> int:
+        """The usual port, or another if that is taken on this host."""
+        return port if _is_free(port := self.port) else _port()
+
+    def command(self, mongod: Path, port: int, in_job: bool) -> list[str]:
+        return [
             str(mongod),
             f"--dbpath={self.folder / 'data'}",
-            f"--bind_ip={'0.0.0.0' if exposed else LOOPBACK}",
-            f"--port={self.port}",
+            f"--port={port}",
             "--nounixsocket",
             "--auth",
             self._key_option,
@@ -94,32 +114,42 @@ class Server:
             f"--tlsCertificateKeyFile={self.folder / 'server.pem'}",
             f"--tlsCAFile={self.authority}",
             "--tlsAllowConnectionsWithoutCertificates",
-            "--wiredTigerCacheSizeGB=1",  # the default is half of a login node's memory
+            f"--wiredTigerCacheSizeGB={_CACHE_GIGABYTES_IN_JOB if in_job else _CACHE_GIGABYTES}",
             "--setParameter=diagnosticDataCollectionEnabled=false",
             "--quiet",
             "--slowms=10000",
         ]
-        # Without site packages the supervisor stays small. `processes` knows it by the path of the failures file.
-        supervised = [sys.executable, "-I", "-S", supervisor.__file__, str(self.log), str(self._failures), *command]
-        self._failures.unlink(missing_ok=True)
-        nothing = subprocess.DEVNULL
-        subprocess.run(supervised, stdin=nothing, stdout=nothing, stderr=nothing, cwd="/", start_new_session=True)
 
-    def wait_until_ready(self) -> None:
-        """Return once the user can log in on loopback. Raise if the server keeps failing."""
-        deadline = time.monotonic() + _START_SECONDS
-        earlier = len(self._exit_codes())
-        while not (self._listens() and self._admits_user()):
-            # One failure may be a race with the last threads of a killed server.
-            if len(codes := self._exit_codes()) >= earlier + 2:
-                raise DatabaseError(f"The managed database cannot start: {self._diagnose(codes[-1])}")
-            if time.monotonic() > deadline:
-                raise DatabaseError(f"The managed database did not answer in {_START_SECONDS} s. See {self.log}.")
-            time.sleep(0.05)
+    def start_holder(self, plan: Plan) -> int:
+        """Start a holder, detached, and return the id of its supervisor."""
+        # `processes` knows a holder by these arguments, and the first release takes it for its own supervisor.
+        command = [sys.executable, "-P", "-m", "pilot.managed_db.holder", str(self._failures), self._key_option]
+        with open_private_log(self.log) as log:
+            done = subprocess.run(
+                command,
+                input=msgspec.msgpack.encode(plan),
+                stdout=subprocess.PIPE,
+                stderr=log,
+                cwd="/",
+                env={name: value for name, value in os.environ.items() if name not in _NOT_INHERITED},
+                start_new_session=True,
+            )
+        if done.returncode:
+            raise DatabaseError(f"The managed database cannot start: {self.last_words()}")
+        return int(done.stdout.split()[-1])
 
-    def answers(self, host: str) -> bool:
+    def failure(self) -> str | None:
+        """Why the last holder's server did not start, if it did not."""
+        with contextlib.suppress(OSError, IndexError, ValueError):
+            return self._diagnose(int(self._failures.read_text().split()[-1]))
+        return None
+
+    def last_words(self) -> str:
+        return f"{_last_error(self.log)} See {self.log}."
+
+    def answers(self, host: str, port: int) -> bool:
         try:
-            with self._client(host) as client:
+            with self._client(host, port) as client:
                 client.admin.command("ping")
         except (PyMongoError, DatabaseError, OSError):
             return False
@@ -134,48 +164,45 @@ class Server:
                 _end(process)
         return found
 
-    def _admits_user(self) -> bool:
+    def admits_user(self, host: str, port: int) -> bool:
+        """Whether the user can log in. If the server does not know the password, it is told."""
         try:
-            with self._client(LOOPBACK) as client:
+            with self._client(host, port) as client:
                 client.admin.command("ping")
         except OperationFailure as error:
             if error.code == _AUTHENTICATION_FAILED:
-                self._set_password()
+                with self.exclusive():
+                    if not self.answers(host, port):
+                        self._set_password(host, port)
             return False
         except PyMongoError:
             return False
         return True
 
-    def _set_password(self) -> None:
+    def _set_password(self, host: str, port: int) -> None:
         """The key file opens MongoDB's internal account, so the server never has to run without authentication."""
         internal = {"username": "__system", "password": self._read("key"), "authSource": "local"}
         try:
-            with self._client(LOOPBACK, timeoutMS=30_000, **internal) as client:
+            with self._client(host, port, timeoutMS=30_000, **internal) as client:
                 action = "updateUser" if client.admin.command("usersInfo", _USER)["users"] else "createUser"
                 client.admin.command(
                     action, _USER, pwd=self._read("password"), roles=["root"], writeConcern={"j": True}
                 )
         except PyMongoError as error:
-            raise DatabaseError(f"Cannot set the managed database's password: {error}. See {self.log}.") from error
+            # The server may be moving, or a host whose locks do not reach this one may have made the user.
+            if isinstance(error, OperationFailure) and error.code == _AUTHENTICATION_FAILED:
+                raise DatabaseError(f"Cannot set the managed database's password: {error}. See {self.log}.") from error
 
-    def _client(self, host: str, **options: Any) -> pymongo.MongoClient[dict[str, Any]]:
-        return pymongo.MongoClient(with_authority(self.url(host), self.authority), **{"timeoutMS": 3000, **options})
-
-    def _listens(self) -> bool:
-        """Whether the port is open. This is asked first, since PyMongo waits half a second after a refusal."""
-        with socket.socket() as probe:
-            probe.settimeout(1)
-            return probe.connect_ex((LOOPBACK, self.port)) == 0
-
-    def _exit_codes(self) -> list[int]:
-        return [int(code) for code in self._failures.read_text().split()] if self._failures.exists() else []
+    def _client(self, host: str, port: int, **options: Any) -> pymongo.MongoClient[dict[str, Any]]:
+        url = with_authority(self.url(host, port), self.authority)
+        return pymongo.MongoClient(url, **{"timeoutMS": 3000, **options})
 
     def _diagnose(self, code: int) -> str:
         if code == 48:
             return f"port {self.port} is taken. Free it, or delete {self.folder / 'port'} to move to another."
         if code == -signal.SIGILL:
             return "this processor lacks instructions that mongod needs (AVX, or ARMv8.2). Use another host."
-        return f"mongod exited with code {code}: {_last_error(self.log)} See {self.log}."
+        return f"mongod exited with code {code}: {self.last_words()}"
 
     def _read(self, name: str) -> str:
         try:
@@ -190,11 +217,17 @@ def with_authority(url: str, authority: str | os.PathLike[str]) -> str:
 
 def _port() -> int:
     """A free port below the ephemeral range, where no client will take it while the server is down."""
-    while True:
-        port = 20_000 + secrets.randbelow(12_000)
-        with socket.socket() as probe, contextlib.suppress(OSError):
-            probe.bind((LOOPBACK, port))
-            return port
+    while not _is_free(port := 20_000 + secrets.randbelow(12_000)):
+        pass
+    return port
+
+
+def _is_free(port: int) -> bool:
+    with socket.socket() as probe, contextlib.suppress(OSError):
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # A dead server's connections do not count.
+        probe.bind((LOOPBACK, port))
+        return True
+    return False
 
 
 def _end(process: psutil.Process) -> None:

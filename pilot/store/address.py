@@ -36,6 +36,10 @@ class Address(Struct, frozen=True):
         found = re.search(r"[?&]tlsCAFile=([^&]+)", self.url) if self.managed else None
         return Path(unquote(found[1], errors="surrogateescape")).parent if found else None
 
+    def is_same_store(self, other: "Address") -> bool:
+        """The URL of a managed store changes as its server moves."""
+        return (self.managed_folder or self.url, self.database) == (other.managed_folder or other.url, other.database)
+
     def conceal(self, text: str) -> str:
         """`text` without this URL's secrets."""
         for pattern in _SECRETS if self.path is None else ():

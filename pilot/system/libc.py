@@ -4,7 +4,9 @@ import contextlib
 import ctypes
 import os
 import signal
+import struct
 import threading
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache, lru_cache
 from itertools import compress
@@ -16,6 +18,7 @@ _Opaque = ctypes.c_uint64 * 64  # This is large enough for a signal set, spawn a
 
 _SETPGROUP, _SETSIGDEF, _SETSIGMASK, _SETSID = 0x02, 0x04, 0x08, 0x80
 _CLONE_FS = 0x200
+_SIGEV_SIGNAL, _TIMER_ABSTIME = 0, 1
 _DEFAULT_SIGNALS = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGQUIT)  # Python or a shell may have ignored these.
 _add_dup2 = _quick.posix_spawn_file_actions_adddup2
 _add_chdir = getattr(_quick, "posix_spawn_file_actions_addchdir_np", None)  # glibc has it from 2.29.
@@ -48,6 +51,23 @@ def spawn(argv: Sequence[str], environment: Mapping[bytes, bytes], descriptors: 
     finally:
         _quick.posix_spawn_file_actions_destroy(actions)
     return pid.value
+
+
+class KillTimer:
+    """Has the kernel kill this process at a set time. Unlike an alarm, that also ends a paused process."""
+
+    def __init__(self) -> None:
+        self._library = _quick if hasattr(_quick, "timer_create") else ctypes.PyDLL("librt.so.1", use_errno=True)
+        self._timer = ctypes.c_void_p()
+        event = struct.pack("Pii", 0, signal.SIGKILL, _SIGEV_SIGNAL).ljust(64, b"\0")
+        if self._library.timer_create(time.CLOCK_BOOTTIME, event, ctypes.byref(self._timer)):
+            _check(ctypes.get_errno())
+
+    def set(self, deadline: float) -> None:
+        """`deadline` is on the clock of `linux.steady_time`, and replaces an earlier one."""
+        once = struct.pack("4l", 0, 0, int(deadline), int(deadline % 1 * 1e9))
+        if self._library.timer_settime(self._timer, _TIMER_ABSTIME, once, None):
+            _check(ctypes.get_errno())
 
 
 def open_once(path: str, flags: int) -> int:

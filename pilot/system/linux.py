@@ -105,6 +105,11 @@ def processes(pids: Iterable[int] | None = None) -> list[Process]:
     return found
 
 
+def is_alive(pid: int, started: float) -> bool:
+    """Whether that process lives. The start time tells it from a later one with the same id."""
+    return any(each.started == started for each in processes([pid]))
+
+
 def with_descendants(roots: Iterable[Process], among: Iterable[Process]) -> list[Process]:
     children: dict[int, list[Process]] = {}
     for process in among:

@@ -21,7 +21,7 @@ def start(expose: Annotated[bool, Option("--expose", help="Let other hosts conne
 
 
 def stop() -> None:
-    """Stop it. The data, password and port are kept."""
+    """Stop it, on whichever host it runs. The data, password and port are kept."""
     from pilot.managed_db import control
 
     say("The managed database is stopped." if control.stop() else "The managed database was not running.")
@@ -36,7 +36,7 @@ def status(as_json: Json = False) -> None:
         print_json(dataclasses.asdict(found))
     else:
         reach = found.port and ("every interface" if found.exposed else "127.0.0.1 only")
-        fields = {"State": found.state, "Host": found.host, "Port": found.port, "Listens on": reach}
+        fields = {"State": found.state, "Host": found.host, "Job": found.job, "Port": found.port, "Listens on": reach}
         print_fields(fields | {"Process": found.pid, "Folder": found.folder})
     if found.state == "unreachable":
         sys.exit(Exit.STUCK)

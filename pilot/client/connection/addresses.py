@@ -42,7 +42,12 @@ def resolve_address(database_url: str | None = None, database_name: str | None =
     if not isinstance(database, str) or not re.fullmatch(r'[^/\\. "$\0]{1,63}', database):
         problem = f'{database!r} must have 1 to 63 characters, and no space or /\\."$.'
         raise BadParameter(Phrased(argument_at_fault("database_name"), problem))
-    return Address(url, database, managed)
+    address = Address(url, database, managed)
+    if (folder := address.managed_folder) is not None:
+        from pilot.managed_db.seeking import revive_when_lost
+
+        revive_when_lost(folder)
+    return address
 
 
 def url_unless_default(address: Address) -> str | None:

@@ -59,6 +59,6 @@ def for_nodes(address: Address) -> Address:
         return address
     from pilot.managed_db import control  # loads PyMongo
 
-    access = control.remote_access()
+    access = control.remote_access(folder=address.managed_folder)
     url = rerouted(address, Endpoint(access.host, access.port), tlsAllowInvalidHostnames="true").url
     return Address(url, address.database, managed=True)

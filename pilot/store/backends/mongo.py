@@ -9,7 +9,14 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from pymongo import InsertOne, MongoClient, ReplaceOne
 from pymongo.database import Database
-from pymongo.errors import BulkWriteError, ConnectionFailure, DuplicateKeyError, OperationFailure, PyMongoError
+from pymongo.errors import (
+    BulkWriteError,
+    ConnectionFailure,
+    DuplicateKeyError,
+    OperationFailure,
+    PyMongoError,
+    ServerSelectionTimeoutError,
+)
 
 from pilot.model.errors import DatabaseError, StoreLost
 from pilot.model.records import FORMAT_VERSION
@@ -24,6 +31,7 @@ _DUPLICATE_KEY = 11000
 _MANY_ROWS = 8
 _VERIFY_INTERVAL = 1.0
 _NOT_ALLOWED = (13, 18)  # Unauthorized, AuthenticationFailed
+_READS = ("find", "count", "histogram", "journal", "format_version")
 _COLLECTIONS = ["meta", *TABLES, *LOGS]
 _FIELDS = {table: ("_id", "session", "uid", "version", "body", *fields) for table, fields in TABLES.items()}
 _DETAILS = re.compile(r", Timeout:| \(configured timeouts|, full error:")
@@ -40,7 +48,14 @@ def _translated(method: Callable[Concatenate["MongoBackend", P], T]) -> Callable
     @wraps(method)
     def call(self: "MongoBackend", /, *args: P.args, **kwargs: P.kwargs) -> T:
         try:
-            return method(self, *args, **kwargs)
+            try:
+                return method(self, *args, **kwargs)
+            except PyMongoError as error:
+                # A command that only looks at the store has no retries of its own, and the server may have moved.
+                may_have_moved = self._connection.note_failure() and not isinstance(error, ServerSelectionTimeoutError)
+                if not (may_have_moved and method.__name__ in _READS):
+                    raise
+                return method(self, *args, **kwargs)
         except PyMongoError as error:
             found = self.address.conceal(_DETAILS.split(str(error))[0])[:500]
             advice = (
@@ -236,6 +251,8 @@ class MongoBackend:
         try:
             self._db[table].insert_one(document)
         except DuplicateKeyError:
+            # The first copy may be from a write that timed out, and PyMongo hides this write's own timeout.
+            self._connection.await_durable()
             return False
         return True
 
