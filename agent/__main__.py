@@ -1,12 +1,37 @@
 """`python -m pilot.agent TICKET`: supervises one agent, and kills every process that the agent leaves behind."""
 
+import contextlib
+import os
 import sys
 from functools import partial
 
 from pilot.system import linux
+from pilot.system.standby_folder import StandbyFolder
 from pilot.system.supervisor import run_child
 
 _STOP_GRACE = 8  # seconds for an agent that was told to stop to end its units and report
+
+
+def run(ticket: str) -> int:
+    """On a job's first nodes a standby runs beside the supervisor, where the agent's end does not kill it."""
+    files = StandbyFolder(os.path.dirname(os.path.abspath(ticket)))
+
+    def supervise_on_record(_parent_gone: int = -1) -> int:
+        with files.agent_running():
+            return supervise(ticket)
+
+    if not files.claim():
+        return supervise_on_record()
+    linux.adopt_orphans()
+    agent_gone, agent_alive = os.pipe()
+    command = [sys.executable, "-P", "-m", "pilot.service.standby", ticket]
+    standby = os.posix_spawn(command[0], command, os.environ, file_actions=[(os.POSIX_SPAWN_DUP2, agent_gone, 0)])
+    code = run_child(supervise_on_record, forward=linux.STOP_SIGNALS)
+    os.write(agent_alive, b"!")
+    with contextlib.suppress(ChildProcessError):  # `run_child` has reaped a standby that ended early.
+        os.waitpid(standby, 0)
+    linux.kill_descendants()
+    return code if code >= 0 else 128 - code
 
 
 def supervise(ticket: str) -> int:
@@ -20,10 +45,10 @@ def supervise(ticket: str) -> int:
 
 
 def _run_agent(ticket: str, supervisor_gone: int) -> int:
-    from .startup import run  # heavy, so only the child loads it
+    from . import startup  # heavy, so only the child loads it
 
-    return run(ticket, supervisor_gone)
+    return startup.run(ticket, supervisor_gone)
 
 
 if __name__ == "__main__":
-    sys.exit(supervise(sys.argv[1]))
+    sys.exit(run(sys.argv[1]))

@@ -22,6 +22,7 @@ from .node.machine import survey
 from .runner import Runner
 
 log = logging.getLogger(__name__)
+_MOVING_STORE_TIMEOUT = 240.0  # A standby may have to wait for a lease to lapse, and for the server to recover.
 
 
 def run(ticket_path: str, supervisor_gone: int) -> int:
@@ -61,7 +62,7 @@ def _check_root(root: str) -> None:
 
 
 def _reach_store(ticket: AgentTicket) -> SessionStore:
-    deadline = time.monotonic() + LEASE
+    deadline = time.monotonic() + (LEASE if ticket.address.managed_folder is None else _MOVING_STORE_TIMEOUT)
     while True:
         try:
             return SessionStore(connect(ticket.address, create=False), ticket.session)

@@ -4,6 +4,7 @@ import contextlib
 import os
 import socket
 import threading
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,6 +26,7 @@ from .server import Server
 # A holder that misses its lease is killed, so a busy host must not be given a very short one.
 _LEASE_SECONDS = max(LEASE, 8.0)
 _QUERY_INTERVAL = 5.0  # between questions to the batch system, and between a reviver's starts of a holder
+_LET_GO_TIMEOUT = 40.0
 _WISHES = {Move.ASK_TO_EXPOSE: Wish.EXPOSE, Move.ASK_TO_GIVE_WAY: Wish.GIVE_WAY}
 
 
@@ -81,6 +83,24 @@ class Search:
                         self.step(expose)
             finally:
                 self._reviving.release()
+
+    def holds(self) -> bool:
+        """Whether the store's holder is on this host, and in this process's job."""
+        found = self.files.read()
+        return found is not None and found[0].phase.is_held and self._is_own(found[1])
+
+    def let_go(self) -> None:
+        """If this job holds the store, have the server stop in good order, and wait until another may take it."""
+        deadline = linux.steady_time() + _LET_GO_TIMEOUT
+        while linux.steady_time() < deadline and not (self._lock.is_free() and not self.is_starting):
+            if (found := self.files.read()) is not None and self._is_own(found[1]) and found[0].phase.is_held:
+                self.files.ask(found[1].uid, Wish.GIVE_WAY)
+            elif not self.is_starting:
+                return
+            time.sleep(0.05)
+
+    def _is_own(self, holder: Holder) -> bool:
+        return holder.job is not None and (holder.host, holder.job) == (self._me.host, self._me.job)
 
     @property
     def is_starting(self) -> bool:

@@ -287,6 +287,7 @@ class PilotSpec(Struct, frozen=True, omit_defaults=True):
     local: bool = True  # whether it runs on the Session's home host
     origin: str | None = None  # a private file on the home host with the submitter's environment
     description: bytes = b"{}"  # as the user gave it, in JSON
+    after_job: str | None = None  # a job of the same batch system that must end before this one starts
 
 
 class TakenGpu(Struct, frozen=True, array_like=True, gc=False):
@@ -347,6 +348,7 @@ class Pilot(Struct, omit_defaults=True):
     reason: str | None = None
     log: str = ""  # the last lines of its agents' output, once it has ended
     rule: str | None = None  # the ScalingRule that made it
+    after: str | None = None  # the pilot that it was queued to succeed
 
     @property
     def active_at(self) -> float | None:

@@ -24,16 +24,20 @@ class Ticket(msgspec.Struct):
 def start(folder: Path, ticket: Ticket) -> None:
     """Start the service, detached. If one already runs on this host, the new one exits."""
     write_private(folder / TICKET_FILE, msgspec.msgpack.encode(ticket))
+    spawn(folder, SubmitEnvironment.capture(ticket.address).environment | {"PILOT_DETACH": "1"}).wait()
+
+
+def spawn(folder: Path, environment: dict[str, str]) -> "subprocess.Popen[bytes]":
+    """Start a service's supervisor, in a process group of its own, with the ticket that is in `folder`."""
     with open_private_log(folder / "service.log") as log:
-        subprocess.run(
+        return subprocess.Popen(
             [sys.executable, "-P", "-m", "pilot.service", str(folder)],
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
             cwd="/",
-            env=SubmitEnvironment.capture(ticket.address).environment | {"PILOT_DETACH": "1"},
+            env=environment,
             start_new_session=True,
-            check=False,
         )
 
 

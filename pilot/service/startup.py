@@ -11,6 +11,7 @@ from pathlib import Path
 import msgspec
 
 from pilot.model.errors import StoreLost
+from pilot.system.standby_folder import HOST_VARIABLE
 from pilot.system.wakeups import Wakeup
 
 from .control import TICKET_FILE, Ticket
@@ -26,6 +27,11 @@ def serve(folder: str) -> None:
     threading.excepthook = _exit_for_thread
     from .runtime.loop import Service  # heavy; clients would start more services until the socket is bound
 
+    # In a pilot's job, the standby sees to the store.
+    if (managed := ticket.address.managed_folder) is not None and HOST_VARIABLE not in os.environ:
+        from pilot.managed_db.seeking import revive_when_lost  # loads PyMongo
+
+        revive_when_lost(managed)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
     gc.freeze()
     gc.enable()

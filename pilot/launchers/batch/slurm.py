@@ -58,6 +58,8 @@ def sbatch_options(spec: PilotSpec) -> list[str]:
     options += [f"--{name}={text}" for name, text in (("partition", spec.queue), ("account", spec.project)) if text]
     if nodes and not spec.cores and not any(map(_SETS_CORES.match, own)):
         options.append("--exclusive")
+    if spec.after_job:
+        own.append(f"--dependency=afterany:{spec.after_job.partition(';')[0]}")
     return options + own
 
 

@@ -11,13 +11,14 @@ from pilot.model.states import FINAL, State
 from .autoscale import Autoscaler
 from .crowding import Crowding
 from .dispatch import Dispatch
-from .events import Event, Transferred, TwinEnded
+from .events import Event, Hosted, Transferred, TwinEnded
 from .intake import Intake, Submission
 from .lifecycle import CLOSE_REASON, Lifecycle
 from .pilots import Pilots
 from .reports import Reports
 from .scheduling import SchedulerMaker, Scheduling
 from .steering import Steering
+from .successors import Successors
 from .working_set import Step, WorkingSet
 
 _REFUSALS_KEPT = 16
@@ -38,6 +39,7 @@ class Rules:
         self._steering = Steering(working_set, self.dispatch, self.lifecycle, self._reports, self._intake)
         self.pilots = Pilots(working_set, self.dispatch, self.lifecycle, self._scheduling, self._reports)
         self._autoscaler = Autoscaler(working_set, self.dispatch, self.pilots)
+        self._successors = Successors(working_set, self.dispatch, self.pilots)
         self.add_loaded(units)
         for manager in working_set.managers.values():
             manager.lending = 0  # `Dispatch.restore` counts the lending units again.
@@ -104,6 +106,11 @@ class Rules:
     def handle_event(self, event: Event) -> None:
         if isinstance(event, Transferred):
             self._reports.transferred(event)
+        elif isinstance(event, Hosted):
+            for pilot_load in self.dispatch.pilot_loads.values():
+                pilot_load.reserve(event.memory)
+            if event.pilot is not None:
+                self._successors.provide(event.pilot)
         elif isinstance(event, TwinEnded):
             self.lifecycle.twin_ended(event)
         else:
@@ -122,6 +129,7 @@ class Rules:
     def decide(self) -> Step | None:
         """Place what can be placed, and return all that has changed since the last call."""
         self._steering.pause_left_behind()
+        self._successors.run()
         self._crowding.update()
         self.dispatch.serve_queues()
         self._scheduling.run()

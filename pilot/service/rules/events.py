@@ -42,6 +42,13 @@ class ReportsFound(NamedTuple):
     pilot: str
 
 
+class Hosted(NamedTuple):
+    """What of the service and its store runs inside batch jobs."""
+
+    pilot: str | None  # whose job the service ends with
+    memory: dict[str, int]  # that they need, by host
+
+
 class Transferred(NamedTuple):
     """A unit's transfer has ended, with `error` if it failed."""
 
@@ -60,7 +67,7 @@ class TwinEnded(NamedTuple):
 
 
 PilotEvent: TypeAlias = Launched | LaunchFailed | JobSeen | JobGone | ReportsFound
-Event: TypeAlias = TwinEnded | PilotEvent | Transferred
+Event: TypeAlias = Hosted | TwinEnded | PilotEvent | Transferred
 
 
 class Transfer(NamedTuple):

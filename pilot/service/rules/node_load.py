@@ -29,6 +29,7 @@ class NodeLoad:
         self.queued = 0  # Orders that were sent ahead of a free slot are counted here, and booked when they start.
         self.held: FreeResources | None = None  # what will be left once the unit with the hold starts
         self.closed_to: set[tuple[bytes, int]] = set()  # the kinds and depths of which enough units wait here
+        self.reserved = 0  # The service or the store runs here, and needs this much memory.
         self._least_limit = unit_limit(node, 0)
         self._held_until = -math.inf
         self._brief_counts: dict[
@@ -45,7 +46,12 @@ class NodeLoad:
 
     def available(self, ends: float) -> FreeResources:
         """The resources that a unit which will end at `ends` may take without delaying the unit with the hold."""
-        return self.free if self.held is None or ends <= self._held_until else self.free.common(self.held)
+        free = self.free if self.held is None or ends <= self._held_until else self.free.common(self.held)
+        # A unit that is alone may take the whole node, or one that is sized to its pilot would never run.
+        if self.reserved and self.free.memory < self.node.memory:
+            free = free.copy()
+            free.memory = max(0, min(free.memory, self.free.memory - self.reserved))
+        return free
 
     def take(self, uid: str, booking: Booking) -> None:
         self.bookings[uid] = booking

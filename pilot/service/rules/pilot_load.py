@@ -23,6 +23,7 @@ class PilotLoad:
         self.last_needed_at = now  # when work or an attached script last kept it from idling out
         self.ending_since = now  # when it was told to stop, or later when its job was cancelled
         self.running_since: float | None = None  # when its launcher first saw its job running
+        self._reserved: dict[str, int] = {}
         self.refresh()
 
     def refresh(self) -> None:
@@ -30,6 +31,13 @@ class PilotLoad:
         self.node_loads = [NodeLoad(node) for node in self.pilot.nodes] if self.pilot.state is State.ACTIVE else []
         self._fits: dict[bytes, bool] = {}
         self._demands: dict[bytes, tuple[Demand, ...]] = {}
+        self.reserve(self._reserved)
+
+    def reserve(self, memory: dict[str, int]) -> None:
+        """Book this much memory, by host, for the service and the store."""
+        self._reserved = memory
+        for node_load in self.node_loads:
+            node_load.reserved = memory.get(node_load.node.host, 0)
 
     def fits(self, unit: Unit, now: float) -> bool:
         """Whether the pilot could run the unit if it were idle, and has the time left for it."""
@@ -98,6 +106,8 @@ class PilotLoad:
         if unit.suspect or not unit.needs.restartable or (unit.estimate and unit.estimate > 4 * BRIEF):
             return None
         for node_load in self.node_loads:
+            if node_load.reserved and unit.needs.memory:  # The agent does not know of that booking.
+                continue
             # A kind of unit can be queued only on a node where it has run, so it is known to fit there.
             if node_load.can_queue(unit.profile, now) and self._one_node_demands(unit) and node_load.admits(unit):
                 return node_load.queue_places

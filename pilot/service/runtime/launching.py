@@ -17,6 +17,7 @@ from pilot.service.rules.events import Event, JobGone, JobSeen, Launched, Launch
 from pilot.store.address import Address
 from pilot.store.session_store import SessionStore
 
+from . import hosting
 from .spooling import SpoolReader
 from .transfers import clear_delivered
 
@@ -80,6 +81,7 @@ class LauncherThread(threading.Thread):
             return None
         try:
             spool_of(launcher).make()
+            hosting.prepare_launch(launcher)
             job = job or launcher.launch()
             self._emit(Launched(uid, job, launcher.root()))
         except Exception as error:
@@ -99,7 +101,7 @@ class LauncherThread(threading.Thread):
                         reader.read()
                 if self._kill:
                     launcher.cancel(job)
-                status = launcher.status(job)
+                status = hosting.own_end(self._launch) or launcher.status(job)
                 if status.state is JobState.GONE:
                     reader.read()
                     if self._launch.spec.cleanup:

@@ -26,6 +26,7 @@ from pilot.system.linux import steady_time
 from pilot.system.uids import new_uid
 from pilot.system.wakeups import Backoff, Wakeup, is_listening
 
+from . import hosting
 from .effects import Effects
 from .engine import Engine
 from .housekeeping import MANY_UNFOLDED, Housekeeping
@@ -42,6 +43,7 @@ _IDLE_OUTAGE_TIMEOUT = 3 * LEASE  # An idle service gives up sooner, since the n
 class Service:
     def __init__(self, address: Address, session: str, folder: Path, wakeup: Wakeup, wakeup_uid: str) -> None:
         self._folder, self._wakeup, self._idle = folder, wakeup, False
+        self._address, self._was_hosted = address, False
         self._uid, self._host = new_uid(), socket.gethostname()
         # This socket lets other processes on the host tell this service's heartbeat from a killed predecessor's.
         self._presence = Wakeup(self._uid)
@@ -110,6 +112,9 @@ class Service:
                 time.sleep(min(5.0, 0.1 + outage / 20))
 
     def _step(self, tick: bool) -> Step | None:
+        if tick and ((hosted := hosting.survey(self._address)).memory or self._was_hosted):
+            self._was_hosted = bool(hosted.memory)
+            self._events.append(hosted)
         while self._events:
             self._engine.events.append(self._events.popleft())
         return self._engine.step(self._epoch + steady_time(), tick, self._wake_readers)
@@ -128,6 +133,8 @@ class Service:
                 continue
             self._effects.apply(step, rules.dispatch.pilot_loads)
             if rules.is_idle and (rules.working_set.session.erase or (tick and step is None and not engine.clients)):
+                return
+            if tick and step is None and hosting.must_leave(rules.dispatch.pilot_loads):
                 return
             if engine.unfolded > 3 * MANY_UNFOLDED:  # The folding thread needs the GIL to catch up, or memory grows.
                 time.sleep(min(1.5 * HEARTBEAT_INTERVAL, 4 * (steady_time() - clock)))
