@@ -16,6 +16,8 @@ from .commands import (
     db,
     doctor,
     export,
+    install,
+    join,
     logs,
     retry,
     rm,
@@ -59,9 +61,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["--help", "-h"]},
 )
 _COMMANDS: dict[str, list[Callable[..., None]]] = {
-    "Run": [run.run, retry.retry, add.add, wait.wait, cancel.cancel, rm.rm],
+    "Run": [run.run, retry.retry, add.add, join.join, wait.wait, cancel.cancel, rm.rm],
     "Look": [sessions.sessions, status.status, units.units, show.show, logs.logs, export.export, dashboard.dashboard],
-    "Set up": [doctor.doctor, serve.serve],
+    "Set up": [doctor.doctor, install.install, serve.serve],
 }
 for panel, commands in _COMMANDS.items():
     for command in commands:

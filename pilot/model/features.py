@@ -29,6 +29,9 @@ class Feature(StrEnum):
     DEDICATED_WORKERS = "dedicated_workers"
     """An Executor's calls run on workers of their own, which have an initializer or a limit on their calls."""
 
+    JOINED_PILOTS = "joined_pilots"
+    """A service follows a pilot that `pilot join` has started."""
+
 
 SUPPORTED: tuple[str, ...] = tuple(feature.value for feature in Feature)
 """The features that this version's agents and services list."""

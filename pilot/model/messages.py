@@ -306,6 +306,16 @@ class Role(IntEnum):
     UNIT = 3  # A client inside a running unit does not keep pilots alive.
 
 
+class JoinedJob(Struct, frozen=True, array_like=True):
+    """What `pilot join` knows of the job that it runs, in a launcher's terms."""
+
+    name: str
+    state: str  # a value of `JobState`
+    reason: str | None = None
+    crashed: bool = False
+    log: str = ""  # the last lines of its agents' output, once it is gone
+
+
 class Heartbeat(Struct, frozen=True, array_like=True):
     """Shows that a process is alive. The process overwrites it outside the journal, with a rising counter."""
 
@@ -316,3 +326,4 @@ class Heartbeat(Struct, frozen=True, array_like=True):
     pid: int
     position: int = 0  # The process no longer needs the journal up to this entry.
     features: tuple[str, ...] = ()  # values of `Feature` that a service has
+    job: JoinedJob | None = None  # in the heartbeat of `pilot join`, whose uid is its pilot's

@@ -7,7 +7,7 @@ from pathlib import Path
 import typer.main
 
 import pilot
-from pilot import frontend, launchers, radical
+from pilot import frontend, hosts, launchers, radical
 from pilot.cli.app import app
 from pilot.client.describe.base import Description
 from pilot.dashboard import serve
@@ -29,6 +29,8 @@ def facts():
         yield from _describe(f"launchers.{name}", getattr(launchers, name))
     for name in frontend.__all__:
         yield from _describe(f"frontend.{name}", getattr(frontend, name))
+    for name in hosts.__all__:
+        yield from _describe(f"hosts.{name}", getattr(hosts, name))
     for name in ("start", "stop", "status", "url"):
         yield from _describe(f"managed_db.control.{name}", getattr(control, name))
     yield from _describe("dashboard.serve", serve)

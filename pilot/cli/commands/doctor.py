@@ -1,5 +1,6 @@
-"""`pilot doctor`: checks what Pilot needs of this machine, and names a remedy for each problem."""
+"""`pilot doctor`: checks what Pilot needs of this machine or of a resource, and names a remedy for each problem."""
 
+import contextlib
 import glob
 import os
 import secrets
@@ -7,13 +8,15 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple
+from collections.abc import Generator, Iterator
+from typing import Annotated, Any
 
 import pilot as library
-from pilot import PilotException, State
+from pilot import BadParameter, PilotException, State
+from pilot.cli.doctor.findings import Finding
+from pilot.cli.doctor.resource import examine
 from pilot.cli.exit_status import Exit
-from pilot.cli.options import Json
+from pilot.cli.options import Json, PilotOptions, option
 from pilot.cli.output.formats import counted, duration, size
 from pilot.cli.output.terminal import plain, print_json, styled
 from pilot.cli.output.wording import for_command_line
@@ -25,28 +28,38 @@ _MIN_FREE_BYTES = 200 << 20
 _NETWORK_FILE_SYSTEMS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "panfs", "fuse.sshfs", "wekafs")
 
 
-class Finding(NamedTuple):
-    check: str
-    result: Literal["ok", "absent", "problem"]
-    detail: str
-    mend: str | None = None
+def doctor(
+    place: PilotOptions,
+    store: Store,
+    timeout: Annotated[str, option("The pilot", "TIME", "How long to wait in the queue (default: 30m).")] = "30m",
+    as_json: Json = False,
+) -> None:
+    """Check the store, cores, GPUs and Slurm, and say how to mend problems.
 
-
-def doctor(store: Store, as_json: Json = False) -> None:
-    """Check the store, cores, GPUs and Slurm, and say how to mend problems."""
+    With --on, run a small job there, and check its store, shared folder, Python, GPUs and MPI.
+    """
     findings = []
-    for finding in _examine(store):
-        findings.append(finding)
-        if not as_json:
-            print(f"{styled(finding.result.ljust(8))} {finding.check:7} {plain(finding.detail)}", flush=True)
-            if finding.mend:
-                print(f"{'':17}{styled('Mend:', bold=True)} {plain(finding.mend)}", flush=True)
+    if place.max_pilots is not None:
+        raise BadParameter("--max-pilots does not apply: the checks run on one pilot.")
+    checks = examine(store, place.fields(), library.timeout_seconds(timeout)) if place.are_given else _examine(store)
+    with contextlib.closing(checks):  # This cancels the job if printing fails or is interrupted.
+        for finding in checks:
+            findings.append(finding)
+            if not as_json:
+                _print(finding)
     if as_json:
         print_json([finding._asdict() for finding in findings])
     sys.exit(Exit.FAILED if any(finding.result == "problem" for finding in findings) else Exit.OK)
 
 
-def _examine(store: Store) -> Iterator[Finding]:
+def _print(finding: Finding) -> None:
+    detail = ("\n" + " " * 17).join(map(plain, finding.detail.split("\n")))
+    print(f"{styled(finding.result.ljust(8))} {finding.check:7} {detail}", flush=True)
+    if finding.mend:
+        print(f"{'':17}{styled('Mend:', bold=True)} {plain(finding.mend)}", flush=True)
+
+
+def _examine(store: Store) -> Generator[Finding, None, None]:
     yield _folder()
     try:
         yield from _trial(store)

@@ -48,7 +48,8 @@ def retry(
             if left:
                 selections.append(Selection(manager, left))
         if not place.are_given:
-            last = next((pilot.description.chosen() for pilot in reversed(pilots_of(session))), {})
+            started_here = (pilot for pilot in reversed(pilots_of(session)) if not pilot.resource.startswith("joined:"))
+            last = next((pilot.description.chosen() for pilot in started_here), {})
             # Another manager than those selected may be computing a dropped result again.
             busy = [each for each in session.get_unit_managers() if any(state not in FINAL for state in each.counts())]
             started = ensure_pilot(session, busy, place, last)

@@ -18,6 +18,7 @@ from pilot.cli.options import Detach, PilotOptions, Quiet, UnitOptions, option
 from pilot.cli.output.formats import command_text, counted
 from pilot.cli.output.terminal import plain, say
 from pilot.cli.pilots import ensure_pilot
+from pilot.cli.remote_folder import fit_to_host
 from pilot.cli.resume import changes, identity, pair
 from pilot.cli.store import Store
 from pilot.cli.sweep import Sweep, in_this_folder, require_program
@@ -55,6 +56,8 @@ def run(
         raise BadParameter("--resume needs --name, by which it finds the earlier run. `pilot sessions` lists names.")
     pilot = place.fields()
     descriptions = list(map(in_this_folder, sweep.descriptions(command or [], needs.given())))
+    if descriptions and (resume or not dry_run):
+        descriptions = fit_to_host(descriptions, pilot, chose_folder="cwd" in needs.given())
     if not descriptions:
         raise BadParameter("There is nothing to run: the input has no values.")
     if dry_run:

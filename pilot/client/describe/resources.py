@@ -14,7 +14,7 @@ import platformdirs
 
 from pilot.launchers import launcher_class
 from pilot.launchers.ssh.routes import is_open_to_all
-from pilot.launchers.ssh.shell import ssh_prefix
+from pilot.launchers.ssh.shell import is_over_ssh, ssh_prefix
 from pilot.model.errors import BadParameter, DoesNotExist, suggest
 from pilot.model.phrases import USE_MONGODB, Phrase, Phrased, Topic
 from pilot.model.records import PilotSpec
@@ -73,7 +73,7 @@ class Resources:
             advice = suggest(resource.partition("://")[0], plugins.installed("launcher"))
             raise BadParameter(f"{config.where}: there is no resource {resource!r}. {advice}")
         fields["resource"] = resource = _reached_by(fields.pop("access_schema", None), resource)
-        if _is_over_ssh(resource):
+        if is_over_ssh(resource):
             ssh_prefix(PilotSpec(resource))  # Check the URL first, so that no other error shows a password.
         launcher = launcher_class(resource)
         if not launcher.local and address.path is not None:
@@ -81,7 +81,7 @@ class Resources:
                 f"A pilot on {resource!r} runs on another host, which cannot use this Session's SQLite store. "
                 f"{USE_MONGODB}."
             )
-        if _is_over_ssh(resource) and not launcher.batch and is_open_to_all(address):
+        if is_over_ssh(resource) and not launcher.batch and is_open_to_all(address):
             problem = (
                 f"{address} has no password, and a pilot on {resource!r} opens it to every user of that host, who can "
                 f"then run code as you. {USE_MONGODB} with a password."
@@ -133,10 +133,6 @@ def _is_launcher(resource: str) -> bool:
     return resource in _LOCALHOST or resource.partition("://")[0] in plugins.installed("launcher")
 
 
-def _is_over_ssh(resource: str) -> bool:
-    return "ssh" in resource.partition("://")[0].split("+")
-
-
 def _stated(description: Any) -> set[str]:
     if not isinstance(description, Mapping):
         return set(description.model_fields_set)
@@ -146,7 +142,7 @@ def _stated(description: Any) -> set[str]:
 def _reached_by(schema: str | None, resource: str) -> str:
     """The resource as `access_schema` changes it. "local" means that the script runs on the resource's host."""
     scheme = "localhost" if resource in _LOCALHOST else resource.partition("://")[0]
-    over_ssh = _is_over_ssh(resource)
+    over_ssh = is_over_ssh(resource)
     if schema == "local" and over_ssh:
         return "localhost" if scheme == "ssh" else scheme.removesuffix("+ssh")
     if schema == "ssh" and scheme == "localhost":

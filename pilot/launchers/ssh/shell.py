@@ -44,6 +44,10 @@ class NoAnswer(PilotException):
     """The script may or may not have run."""
 
 
+def is_over_ssh(resource: str) -> bool:
+    return "ssh" in resource.partition("://")[0].split("+")
+
+
 def ssh_prefix(spec: PilotSpec) -> list[str]:
     """ssh with its options; the host is the last word. The user's own config decides all that the spec leaves open."""
     try:

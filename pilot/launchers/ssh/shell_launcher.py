@@ -8,7 +8,7 @@ import time
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
 import msgspec
 
@@ -20,16 +20,15 @@ from pilot.model.work import file_name
 from pilot.store.address import Address
 
 from . import routes
-from .install_advice import install_command
+from .install_advice import INSTALLED, VENV, pip_advice
 from .shell import Shell, ssh_prefix
 from .tunnel import Tunnel, relay_command
-
-_VENV = "~/.local/share/pilot/venv"
 
 
 class RemoteHost(NamedTuple):
     name: str
     db_host: str  # its PILOT_DB_HOST
+    installed: str  # the environment that `pilot install` made, if any; a later one has another path
     home: str
     state: str  # Pilot's folder there
 
@@ -114,9 +113,8 @@ class ShellLauncher(Launcher):
     @cached_property
     def _remote(self) -> RemoteHost:
         state = "${PILOT_HOME:-${XDG_STATE_HOME:-$HOME/.local/state}/pilot}"
-        return RemoteHost(
-            *self._shell.run(f'uname -n; echo "$PILOT_DB_HOST"; echo "$HOME"; echo "{state}"').split("\n")
-        )
+        facts = f'"$(uname -n)" "$PILOT_DB_HOST" "$(readlink -e {INSTALLED})" "$HOME" "{state}"'
+        return RemoteHost(*self._shell.run(f"printf '%s\\n' {facts}").split("\n"))
 
     def _from_home(self, path: str) -> str:
         return self._remote.home + path[1:] if path.partition("/")[0] == "~" else path
@@ -124,16 +122,15 @@ class ShellLauncher(Launcher):
     def _find_python(self) -> str:
         """Lines that set `python` to an interpreter that has Pilot, or fail with the command that installs it."""
         assert self._ssh is not None
-        host = self._ssh[-1]
-        if chosen := self.request.spec.python:
-            candidates, install = [chosen], f"{chosen} -m pip install"
-        else:
-            candidates = ["python3", f"{_VENV}/bin/python", sys.executable]
-            install = f"python3 -m venv {_VENV} && {_VENV}/bin/pip install"
-        command = install_command([word for word in self._ssh if not word.startswith(("-o", "-T"))], install)
+        spec = self.request.spec
+        # What `pre_bootstrap` activates is the user's choice. The login's own python3 may have an old Pilot.
+        first = [f"{self._remote.installed}/bin/python", "python3"][:: -1 if spec.pre_bootstrap else 1]
+        usual = [each for each in first if self._remote.installed or each == "python3"]
+        candidates = [spec.python] if spec.python else [*usual, f"{VENV}/bin/python", sys.executable]
+        command = shlex.join(["pilot", "install", f"ssh://{urlsplit(spec.resource).netloc}"])
         advice = (
-            f"To install Pilot on {host}, with Python 3.11 or later there, run:\n"
-            f"  {command}\nOr set `python` or `pre_bootstrap` to reach an environment that has it."
+            f"Run `{command}`{' and unset `python`' if spec.python else ''}, or set `python` or `pre_bootstrap` to "
+            f"reach an environment that has Pilot. {pip_advice(self._ssh, spec.python)}"
         )
         return choose_python([self._from_home(each) for each in candidates], advice)
 
