@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import lru_cache
 
 from pilot.launchers.base import AgentTicket
+from pilot.launchers.environment import SubmitEnvironment
 
 from .core.events import Event
 from .link.link import Link
@@ -24,6 +25,7 @@ THREAD_VARIABLES = (
     "NUMEXPR_NUM_THREADS",
     "ITK_GLOBAL_DEFAULT_NUMBER_OF_THREADS",
 )
+_OF_THE_PILOT = ("PILOT_SESSION_ID", "PILOT_ID", HOLDER_VARIABLE, "CUDA_DEVICE_ORDER", "SLURM", "PBS_", "LSB_", "SGE_")
 _CODEC = sys.getfilesystemencoding(), sys.getfilesystemencodeerrors()  # Using these costs half of os.fsencode.
 
 
@@ -62,6 +64,12 @@ class AgentContext:
         if devices:
             variables[HOLDER_VARIABLE] = self.ticket.pilot
         return variables
+
+    def submitted_environment(self, path: str) -> dict[str, str]:
+        """A submitter's saved environment, with the pilot's variables for its job and GPUs. Raises OSError."""
+        saved = SubmitEnvironment.read(path).environment
+        theirs = {name: value for name, value in saved.items() if not name.startswith((*_OF_THE_PILOT, *MASKS))}
+        return theirs | {name: value for name, value in self.environment.items() if name.startswith(_OF_THE_PILOT)}
 
     def _slot_environment(self, threads: float, devices: tuple[int, ...]) -> dict[bytes, bytes]:
         return self.encoded_environment | encoded(self.slot_variables(threads, devices))

@@ -15,6 +15,8 @@ _LIGHT = {
     **dict.fromkeys(("FINAL", "State"), ".model.states"),
     "Overview": ".client.views.overview",
     **dict.fromkeys(("Session", "PilotManager", "UnitManager", "list_sessions"), ".client.api.session"),
+    "compact_store": ".client.api.session",
+    "enqueue": ".client.api.standing",
     "start": ".client.api.starting",
     **dict.fromkeys(("task", "shell", "Task", "CallPolicy"), ".functions.tasks"),
     **dict.fromkeys(("batch", "finish"), ".functions.context"),

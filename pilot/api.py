@@ -1,7 +1,8 @@
 """Every public name. `pilot` loads this on first use, so that agents and workers start without it."""
 
 from .client.api.handles import ComputePilot, ComputeUnit
-from .client.api.session import PilotManager, Session, UnitManager, list_sessions
+from .client.api.session import PilotManager, Session, UnitManager, compact_store, list_sessions
+from .client.api.standing import enqueue
 from .client.api.starting import start
 from .client.describe.descriptions import ComputePilotDescription, ComputeUnitDescription
 from .client.describe.hints import PilotFields, UnitFields, UnitOptions
@@ -126,6 +127,8 @@ __all__ = [
     "UnitView",
     "WaitingUnits",
     "batch",
+    "compact_store",
+    "enqueue",
     "finish",
     "group_failures",
     "list_sessions",

@@ -65,6 +65,15 @@ class CommandHandler(Handler):
         if settings.cwd is not None and settings.cwd != self.sandbox.path and (fault := folder_fault(settings.cwd)):
             self._close(Outcome(), f"it cannot be started: {fault}")
             return
+        self.in_use, self._inherited = settings.environment_file, self.context.environment
+        if settings.environment_file is not None:
+            try:
+                self._inherited = self.context.submitted_environment(settings.environment_file)
+            except OSError as error:
+                if is_shortage(error):
+                    raise
+                self._close(Outcome(), f"this host cannot read the environment that it was submitted in: {error}")
+                return
         self.in_use = None
         try:
             self.sandbox.make()
@@ -94,19 +103,22 @@ class CommandHandler(Handler):
         variables = {"PILOT_UNIT_ID": order.uid, "PILOT_ATTEMPT": str(order.number), "PWD": self._folder}
         launcher = []
         if self._is_mpi:
-            variables |= {name: value for name, value in mpi.DEFAULTS.items() if name not in context.environment}
+            variables |= {name: value for name, value in mpi.DEFAULTS.items() if name not in self._inherited}
             line = context.ticket.spec.mpi_launch
             launcher = mpi.launcher(self._shares(), max(1, int(threads)), context.machine.gpus.variable, line)
-        whole = (
-            context.environment | context.slot_variables(threads, place.devices) | variables if settings.expand else {}
-        )
+        whole = self._inherited | context.slot_variables(threads, place.devices) | variables if settings.expand else {}
         own = own_environment(settings, whole)
         argv = command_line(settings, whole | own, launcher, trapped=profile.checkpoint_signal)
-        self.in_use, self._search_path = argv[0], own.get("PATH", context.environment.get("PATH", os.defpath))
+        self.in_use, self._search_path = argv[0], own.get("PATH", self._inherited.get("PATH", os.defpath))
         try:
-            if "PATH" in own and "/" not in argv[0]:  # posix_spawnp would search the agent's PATH.
-                argv[0] = shutil.which(argv[0], path=own["PATH"]) or argv[0]
-            environment = context.slot_environment(threads, place.devices) | encoded(variables | own)
+            submitted = settings.environment_file is not None
+            if ("PATH" in own or submitted) and "/" not in argv[0]:  # posix_spawnp would search the agent's PATH.
+                argv[0] = shutil.which(argv[0], path=self._search_path) or argv[0]
+            if submitted:
+                inherited = encoded(self._inherited | context.slot_variables(threads, place.devices))
+            else:
+                inherited = context.slot_environment(threads, place.devices)
+            environment = inherited | encoded(variables | own)
             if self.given_up or self.spawning is None:
                 return
             context.processes.spawn(self.spawning, argv, environment, self.sandbox.descriptors, place.cores)

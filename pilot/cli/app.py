@@ -19,6 +19,9 @@ from .commands import (
     install,
     join,
     logs,
+    pause,
+    priority,
+    queue,
     retry,
     rm,
     run,
@@ -26,10 +29,12 @@ from .commands import (
     sessions,
     show,
     status,
+    submit,
     units,
     wait,
 )
 from .options import with_groups
+from .store import QUEUE, Store
 
 
 class _PlainHelp:
@@ -50,6 +55,18 @@ class _Command(_PlainHelp, TyperCommand):
     pass
 
 
+class _UnitCommand(_Command):
+    """A command that takes a Session and its units. An id from `pilot submit` needs no Session before it."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        given = self.make_parser(ctx).parse_args(list(args))[0]
+        if isinstance(name := given.get("name"), str) and name.isdecimal() and not ctx.resilient_parsing:
+            url, database = (each if isinstance(each, str) else None for each in map(given.get, ("db", "db_name")))
+            if QUEUE in (names := Store(url, database).names()) and name not in names:
+                args = [QUEUE, *args]
+        return super().parse_args(ctx, args)
+
+
 class _Group(_PlainHelp, TyperGroup):
     pass
 
@@ -62,14 +79,20 @@ app = typer.Typer(
 )
 _COMMANDS: dict[str, list[Callable[..., None]]] = {
     "Run": [run.run, retry.retry, add.add, join.join, wait.wait, cancel.cancel, rm.rm],
+    "Queue": [submit.submit, queue.queue, priority.priority, pause.pause, pause.resume],
     "Look": [sessions.sessions, status.status, units.units, show.show, logs.logs, export.export, dashboard.dashboard],
     "Set up": [doctor.doctor, install.install, serve.serve],
 }
+_ON_UNITS = (retry.retry, wait.wait, cancel.cancel, priority.priority, show.show, logs.logs)
 for panel, commands in _COMMANDS.items():
     for command in commands:
-        # In `pilot run`, every word after the program's name is that program's argument.
-        settings = {"allow_interspersed_args": command is not run.run}
-        app.command(cls=_Command, rich_help_panel=panel, context_settings=settings)(with_groups(command))
+        settings = {
+            # Every word after a program's name is that program's argument.
+            "allow_interspersed_args": command not in (run.run, submit.submit),
+            "ignore_unknown_options": command is priority.priority,  # A negative number looks like an option.
+        }
+        kind = _UnitCommand if command in _ON_UNITS else _Command
+        app.command(cls=kind, rich_help_panel=panel, context_settings=settings)(with_groups(command))
 _db = typer.Typer(cls=_Group, help="Run the private MongoDB that --db managed uses.", no_args_is_help=True)
 for command in (db.start, db.stop, db.status, db.url):
     _db.command(cls=_Command)(command)

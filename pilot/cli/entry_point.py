@@ -1,6 +1,7 @@
 """Runs the `pilot` command, and turns errors into messages and exit statuses."""
 
 import atexit
+import gc
 import os
 import signal
 import sys
@@ -8,10 +9,12 @@ import warnings
 
 from pilot import BadParameter, PilotException
 
-from .app import app
+from .commands.submit import submit
 from .exit_status import Exit
+from .options import with_groups
 from .output.terminal import say
 from .output.wording import for_command_line
+from .quick_parser import parse_plainly
 
 
 def main() -> None:
@@ -20,7 +23,7 @@ def main() -> None:
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         try:
-            app(prog_name="pilot")
+            _run(sys.argv[1:])
         finally:
             _skip_pymongo_exit_wait()
             sys.stdout.flush()
@@ -33,6 +36,20 @@ def main() -> None:
     except OSError as error:
         say(f"pilot: {error}")
         sys.exit(Exit.STUCK)
+
+
+def _run(words: list[str]) -> None:
+    if words[:1] == ["submit"] and (given := parse_plainly(command := with_groups(submit), words[1:])) is not None:
+        gc.disable()  # This process is brief, and collecting among its imports would take a tenth of its time.
+        atexit.register(gc.freeze)
+        try:
+            command(**given)
+        except KeyboardInterrupt:
+            sys.exit(Exit.INTERRUPTED)
+    else:
+        from .app import app  # It loads every command.
+
+        app(prog_name="pilot")
 
 
 def _skip_pymongo_exit_wait() -> None:

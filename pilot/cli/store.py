@@ -16,6 +16,7 @@ from .output.wording import in_commands
 if TYPE_CHECKING:
     from pilot import ComputeUnit, Overview, Session
 
+QUEUE = "queue"  # The standing Session that `pilot submit` adds to by default.
 _FEW_NAMES = 10  # Up to this many names are searched for one by one. For more, all units are read once.
 
 
@@ -72,7 +73,8 @@ class Store:
                     index = _indexed(overview.units(session, search=name, limit=None))
                 if name not in index:
                     raise DoesNotExist(f"{session} has no unit {name!r}. `{self.hint('units', session)}` lists them.")
-                found.update({row["uid"]: row for row in index[name]})
+                exact = [row for row in index[name] if row["uid"] == name]  # A small id may be another's name too.
+                found.update({row["uid"]: row for row in exact or index[name]})
         return list(found.values())
 
     def find_units(self, session: "Session", names: list[str]) -> dict[str, list["ComputeUnit"]]:

@@ -30,9 +30,14 @@ class SubmitEnvironment(NamedTuple):
     def load(cls, path: str | None) -> "SubmitEnvironment":
         """The environment saved at `path`, or this process's if that file is not on this host."""
         try:
-            return cls(*pickle.loads(Path(path).read_bytes())) if path else cls.capture()
+            return cls.read(path) if path else cls.capture()
         except OSError:
             return cls.capture()
+
+    @classmethod
+    def read(cls, path: str) -> "SubmitEnvironment":
+        """The environment saved at `path`. Raises OSError."""
+        return cls(*pickle.loads(Path(path).read_bytes()))
 
     def save(self, path: Path) -> str:
         write_private(path, pickle.dumps(tuple(self)))

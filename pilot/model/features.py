@@ -32,6 +32,9 @@ class Feature(StrEnum):
     JOINED_PILOTS = "joined_pilots"
     """A service follows a pilot that `pilot join` has started."""
 
+    OWN_ENVIRONMENT = "own_environment"
+    """A command starts in the environment of the terminal that submitted it."""
+
 
 SUPPORTED: tuple[str, ...] = tuple(feature.value for feature in Feature)
 """The features that this version's agents and services list."""

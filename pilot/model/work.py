@@ -31,7 +31,7 @@ class Directive(Struct, frozen=True):
 
 
 class Settings(Struct, frozen=True):
-    """How to run a unit. Apart from `folder`, the fields are those of its description."""
+    """How to run a unit. Apart from `folder` and `environment_file`, the fields are those of its description."""
 
     folder: str = ""  # the submitter's working directory
     executable: str | None = None
@@ -54,6 +54,7 @@ class Settings(Struct, frozen=True):
     cache: bool | str = False
     inputs: tuple[str, ...] = ()  # These and `outputs` are absolute paths.
     outputs: tuple[str, ...] = ()
+    environment_file: str | None = None  # a private file with the environment to start from, in place of the pilot's
 
 
 class Work(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):

@@ -10,11 +10,13 @@ Row = Mapping[str, Any]
 
 
 def session_phase(session: Row) -> str:
-    """One word for the whole Session: running, queued, stopped, failed, canceled, done or empty."""
+    """One word for the whole Session: running, queued, paused, stopped, failed, canceled, done or empty."""
     counts, pilots = session["units"], {pilot["state"] for pilot in session["pilots"]}
     if all(state in FINAL for state in counts):
         ended = (state.lower() for state in (State.FAILED, State.CANCELED, State.DONE) if state in counts)
         return next(ended, "empty")
+    if session["paused"]:
+        return "paused"
     return "running" if State.ACTIVE in pilots else "queued" if pilots - set(FINAL) else "stopped"
 
 

@@ -44,7 +44,8 @@ class Sweep:
         self._check(words)
         given = dict(given or {})
         environment = (
-            self._environment() | checked_unit_fields({"environment": given.pop("environment", {})})["environment"]
+            parse_variables(self.env)
+            | checked_unit_fields({"environment": given.pop("environment", {})})["environment"]
         )
         if not (commands := self._commands(words, environment, given)):
             return []
@@ -108,20 +109,23 @@ class Sweep:
             raise BadParameter("--commands holds the commands, so give none after it. To fill in {}, use --lines.")
         if self.commands is None and not (words and words[0].strip()):
             raise BadParameter("Give a command to run, as in: pilot run --range 1-10 -- echo {}")
-        if len(words) == 1 and len(words[0].split()) > 1 and not os.path.exists(words[0]):
-            line = shlex.join(["bash", "-c", words[0]])
-            raise BadParameter(
-                f"The command is one quoted word, and no shell reads it. Drop the quotes, or use: {line}"
-            )
+        require_separate_words(words)
         if not sources and ":::" in words:
             raise BadParameter("Values come from --range, --lines or --table: ls *.txt | pilot run --lines - -- wc {}")
         if not sources and "{}" in words and os.path.basename(words[0]) not in _OWN_BRACES:
             raise BadParameter("Nothing fills {}. Give --range, --lines or --table before the command.")
 
-    def _environment(self) -> dict[str, str]:
-        if wrong := [each for each in self.env or () if each.find("=") < 1]:
-            raise BadParameter(f"--env takes NAME=VALUE, not {wrong[0]!r}.")
-        return dict(each.split("=", 1) for each in self.env or ())
+
+def require_separate_words(words: list[str]) -> None:
+    if len(words) == 1 and len(words[0].split()) > 1 and not os.path.exists(words[0]):
+        line = shlex.join(["bash", "-c", words[0]])
+        raise BadParameter(f"The command is one quoted word, and no shell reads it. Drop the quotes, or use: {line}")
+
+
+def parse_variables(texts: list[str] | None) -> dict[str, str]:
+    if wrong := [each for each in texts or () if each.find("=") < 1]:
+        raise BadParameter(f"--env takes NAME=VALUE, not {wrong[0]!r}.")
+    return dict(each.split("=", 1) for each in texts or ())
 
 
 def _completed(labels: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:

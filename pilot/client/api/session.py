@@ -351,6 +351,12 @@ def list_sessions(database_url: str | None = None, database_name: str | None = N
         return [session.uid for session in all_sessions(backend)]
 
 
+def compact_store(database_url: str | None = None, database_name: str | None = None) -> None:
+    """Give the space of deleted Sessions back to the file system. A MongoDB that is named by URL is left as it is."""
+    with contextlib.closing(connect(resolve_address(database_url, database_name))) as backend:
+        backend.compact()
+
+
 def state_of(session: Session) -> SessionState:
     """Return the inside of a Session. Raises BadParameter for anything else."""
     if not isinstance(session, Session):

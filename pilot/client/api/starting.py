@@ -69,7 +69,7 @@ def start_with(
         session, undo = _open(session_type, name, url)
         try:
             manager = manager_types(session)[0](session, scheduler)
-            _provide_pilots(manager, description, spec, max_pilots)
+            provide_pilots(manager, description, spec, max_pilots)
             connection = state_of(session).connection
             if echo:
                 echo_of(connection).follow_all()
@@ -125,7 +125,7 @@ def _still_open(session_type: type[Session], name: str | None, url: str | None) 
     return None
 
 
-def _provide_pilots(manager: UnitManager, description: PilotDescription, spec: PilotSpec, most: int | None) -> None:
+def provide_pilots(manager: UnitManager, description: PilotDescription, spec: PilotSpec, most: int | None) -> None:
     """Start the pilot or set the rule, in place of those that an earlier call made on that resource."""
     state = state_of(manager.session)
     earlier = [pilot for pilot in manager.get_pilots() if record_of(pilot).live]

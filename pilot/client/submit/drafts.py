@@ -66,6 +66,8 @@ class Template:
             needs["requires"] = (*needs.get("requires", ()), Feature.MEMORY_GROWTH.value)
         if self.declared:
             needs["requires"] = (*needs.get("requires", ()), Feature.FILES.value)
+        if "environment_file" in settings:
+            needs["requires"] = (*needs.get("requires", ()), Feature.OWN_ENVIRONMENT.value)
         if chosen.get("estimate"):
             needs["estimated"] = True
         for name, flag in zip(_STAGING, ("stages_in", "stages_out"), strict=True):

@@ -13,8 +13,10 @@ from pilot.store import connect
 from pilot.store.backends.base import Contains
 from pilot.store.records import all_sessions
 from pilot.store.session_store import SessionStore
+from pilot.store.usage import session_size
 
 from .activity import TryRow, latest_tries, series
+from .queue import QueueRow, finish_time, queue_rows
 from .rows import SessionRow, UnitDetails, UnitRow, session_row, unit_details, unit_rows
 
 
@@ -114,6 +116,22 @@ class Overview:
         """When and where the `limit` units that started last have run: one row for each try, the earliest first."""
         _check_count("limit", limit, 1)
         return latest_tries(self._open(session)[0], limit)
+
+    def queue(self, session: str, limit: int | None = 100) -> list[QueueRow]:
+        """The first `limit` unfinished units, or all: those that run, and then those that wait, by priority and age.
+
+        Each is a row as `units` gives it, with `session` and `priority`.
+        """
+        _check_count("limit", 0 if limit is None else limit)
+        return queue_rows(self._open(session)[0], limit, self._wording)
+
+    def size(self, session: str) -> int:
+        """Roughly how many bytes the Session takes, in the store and in its folder. This looks at all its files."""
+        return session_size(self._backend, self._open(session)[1])
+
+    def finish_time(self, session: str) -> float | None:
+        """When the Session's last unit ended. None while it has unfinished units, or a script that may submit more."""
+        return finish_time(*self._open(session))
 
     def _open(self, session: str) -> tuple[SessionStore, Session]:
         store = SessionStore(self._backend, session)

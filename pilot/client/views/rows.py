@@ -48,6 +48,7 @@ class SessionRow(TypedDict):
     created: float
     closed: bool
     served: bool
+    paused: bool
     units: dict[str, int]
     pilots: list[PilotRow]
 
@@ -90,12 +91,13 @@ class UnitDetails(UnitRow):
 
 def session_row(store: SessionStore, session: Session) -> SessionRow:
     counts: Counter[str] = Counter()
-    for manager in store.records.managers():
+    for manager in (managers := store.records.managers()):
         counts.update({} if manager.hidden else manager.counts)
     return {
         "uid": session.uid,
         "created": session.created,
         "closed": session.closed,
+        "paused": any(manager.paused for manager in managers),
         "served": live_service(store) is not None,
         "units": {str(state): counts[state] for state in UNIT_STATES if counts[state]},
         "pilots": [_pilot_row(pilot) for pilot in store.records.pilots()],

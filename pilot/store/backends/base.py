@@ -110,6 +110,12 @@ class Backend(Protocol):
 
     def trim(self, session: str, through: int) -> None: ...
 
+    def size(self, session: str) -> int:
+        """Roughly how many bytes the Session's rows take."""
+
+    def compact(self) -> None:
+        """Give the space of deleted rows back to the file system, while other processes go on."""
+
     def close(self) -> None:
         """Close the connections. A later call opens them again."""
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+import pymongo
 from pymongo import InsertOne, MongoClient, ReplaceOne
 from pymongo.database import Database
 from pymongo.errors import (
@@ -29,6 +30,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 _DUPLICATE_KEY = 11000
 _MANY_ROWS = 8
+_MAINTENANCE_TIMEOUT = 3600.0
 _VERIFY_INTERVAL = 1.0
 _NOT_ALLOWED = (13, 18)  # Unauthorized, AuthenticationFailed
 _READS = ("find", "count", "histogram", "journal", "format_version")
@@ -243,6 +245,26 @@ class MongoBackend:
     @_translated
     def trim(self, session: str, through: int) -> None:
         self._db.journal.delete_many({"session": session, "agents": "", "number": {"$lte": through}})
+
+    @_translated
+    def size(self, session: str) -> int:
+        steps: list[Document] = [
+            {"$match": {"session": session}},
+            {"$group": {"_id": None, "size": {"$sum": {"$bsonSize": "$$ROOT"}}}},
+        ]
+        with pymongo.timeout(_MAINTENANCE_TIMEOUT):
+            return sum(found["size"] for table in (*TABLES, *LOGS) for found in self._db[table].aggregate(steps))
+
+    @_translated
+    def compact(self) -> None:
+        """Only the managed server is Pilot's to maintain. Any other reuses the space."""
+        if not self.address.managed:
+            return
+        with pymongo.timeout(_MAINTENANCE_TIMEOUT):
+            for _ in range(2):  # Deleted data counts as free space only after a checkpoint, which `fsync` makes.
+                self._db.client.admin.command("fsync")
+            for table in self._list_collections():
+                self._db.command("compact", table, freeSpaceTargetMB=1)
 
     def close(self) -> None:
         self._connection.close()

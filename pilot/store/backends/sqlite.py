@@ -16,7 +16,7 @@ from pilot.model.errors import DatabaseError, StoreLost
 from pilot.model.records import FORMAT_VERSION
 from pilot.system.state_folder import private_folder
 
-from .base import TABLES, Above, Bins, Contains, Prefix, Row, Where, pages
+from .base import LOGS, TABLES, Above, Bins, Contains, Prefix, Row, Where, pages
 from .host_lock import HostLock
 from .sqlite_files import StoreFiles, shows_damage
 from .sqlite_pool import Pool
@@ -24,6 +24,9 @@ from .sqlite_pool import Pool
 T = TypeVar("T")
 _ROWS_PER_WRITE = 300
 _LOCK_WAIT = 8.0
+_INCREMENTAL = 2  # the `auto_vacuum` mode in which free pages can be given back on request
+_PAGES_PER_STEP = 4096
+_ROW_BYTES = 150  # This allows for the keys and indexes of a row.
 _VERIFY_INTERVAL = 0.02  # Checking the files costs as much as a short read, so reads share one check for this long.
 _APPLICATION_ID = 0x50494C54  # "PILT"
 _decode_numbers = Decoder(list[int]).decode
@@ -163,6 +166,25 @@ class SqliteBackend:
     def trim(self, session: str, through: int) -> None:
         self._write("DELETE FROM journal WHERE session=? AND number<=?", (session, through))
 
+    def size(self, session: str) -> int:
+        """SQLite knows a blob's length without reading it."""
+        sums = (f"SELECT total(length(body) + {_ROW_BYTES}) FROM {table} WHERE session=?" for table in (*TABLES, *LOGS))
+        return int(sum(self._query(statement, (session,))[0][0] for statement in sums))
+
+    def compact(self) -> None:
+        """Free pages go in short steps. A file of the first release lacks the means, and is rewritten once."""
+        free, pages, mode = self._query(
+            "SELECT * FROM pragma_freelist_count, pragma_page_count, pragma_auto_vacuum", ()
+        )[0]
+        if mode == _INCREMENTAL:
+            for _ in range(0, free, _PAGES_PER_STEP):
+                self._write(f"PRAGMA incremental_vacuum({_PAGES_PER_STEP})", ())
+                time.sleep(0.01)  # Waiting writers get the lock.
+        elif free > pages // 10:
+            self._write(f"PRAGMA auto_vacuum={_INCREMENTAL}; VACUUM", ())
+        # The files shrink only when the log is written back. If a reader prevents that now, a later write does it.
+        self._write("PRAGMA wal_checkpoint(TRUNCATE)", ())
+
     def close(self) -> None:
         self._pool.close(then=self._host_lock.release)
 
@@ -225,6 +247,8 @@ class SqliteBackend:
         waiter, tries = _LockWaiter(), 0
         while True:
             try:
+                if not db.pragma("page_count"):  # The mode can be chosen only before the first page is written.
+                    db.pragma("auto_vacuum", _INCREMENTAL)
                 db.execute("PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL").fetchall()
                 break
             except apsw.BusyError:  # changing the mode does not call the busy handler

@@ -1,0 +1,37 @@
+"""`pilot rm` gives the disk back, while another Session of the store goes on."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from pilot import Session, list_sessions
+from tests.support import eventually, manager_with
+
+RELEASED = Path(__file__).parents[1] / "release/stores/format-1.sqlite"
+
+
+@pytest.mark.parametrize("store", ["new", "released", "managed mongod"])
+def test_rm_gives_the_disk_back(cli, store, pilot_home, monkeypatch, request):
+    if store == "released":
+        shutil.copy(RELEASED, pilot_home / "pilot.db")
+    elif store != "new":
+        request.getfixturevalue("mongod")  # This skips the test if there is no server to run.
+        monkeypatch.setenv("PILOT_DB_URL", "managed")
+
+    def megabytes():  # MongoDB's journal files have a fixed size, and are left out.
+        return sum(path.stat().st_size for kind in ("pilot.db*", "*.wt") for path in pilot_home.rglob(kind)) >> 20
+
+    with Session(name="large") as large:
+        manager_with(large).submit_units([{"function": os.urandom, "args": [5_000_000]}] * 12)
+    with Session(name="kept") as kept:
+        manager = manager_with(kept)
+        earlier = manager.submit_units({"function": bytes, "args": [100_000]})
+        earlier.wait()
+        assert 55 <= next(row["size"] for row in cli.json("sessions") if row["uid"] == "large") >> 20 <= 65
+        eventually(lambda: megabytes() > 40, 100)
+        meanwhile = manager.submit_units([{"executable": "true"}] * 500)
+        cli("rm", "large")
+        assert megabytes() < 10 and "large" not in list_sessions()
+        assert set(manager.wait_units(meanwhile)) == {"Done"} and earlier.result() == bytes(100_000)
