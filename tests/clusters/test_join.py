@@ -3,8 +3,10 @@
 import json
 import subprocess
 import sys
+from importlib.util import find_spec
 
 from pilot.cli.doctor.mpi import judge
+from tests.servers import lacking, require
 
 
 def test_a_hand_written_job_joins_with_both_its_nodes(on_login):
@@ -22,7 +24,6 @@ def test_a_hand_written_job_joins_with_both_its_nodes(on_login):
                 script.write(f"{sys.executable} -m pilot join campaign --db managed {options}\\necho status $?\\n")
             return sh("sbatch --parsable job.sh")
 
-        control.start(expose=True)
         with Session("managed", name="campaign") as session:
             manager = UnitManager(session)
             pair = manager.submit_units([{"function": meet, "args": [each], "cores": 2} for each in (0, 1)])
@@ -67,7 +68,17 @@ def test_doctor_proves_a_cluster_and_leaves_no_job(cluster):
     assert waiting["result"] == "problem" and "has not started" in waiting["detail"]
 
 
-def test_ranks_that_each_run_alone_are_a_problem():
+def test_doctor_finds_ranks_that_each_run_alone(pilot_home, tmp_path):
+    (launch := tmp_path / "launch").write_text('for rank in 0 1; do SLURM_PROCID=$rank "$@"; done')
+    (config := pilot_home / "config/pilot/resources.toml").parent.mkdir(parents=True)
+    config.write_text(f'[site]\nresource = "localhost"\nmpi_launch = ["bash", "{launch}"]\n')
+    require(lacking(["mpiexec"], "openmpi-bin") or (None if find_spec("mpi4py") else "pip install mpi4py"))
+    command = [sys.executable, "-m", "pilot", "doctor", "--on", "site", "-j", "2"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=170)
+    assert done.returncode == 1 and "do not form one world: they say rank 0 of 1" in done.stdout, done
+
+
+def test_only_one_whole_world_passes():
     assert judge("mpicc", 2, "rank 1 of 2 sum 3 on b\nrank 0 of 2 sum 3 on a\n", None).result == "ok"
     alone = judge("mpicc", 2, "rank 0 of 1 sum 1 on a\nrank 0 of 1 sum 1 on b\n", None)
     assert alone.result == "problem" and "rank 0 of 1" in alone.detail

@@ -2,11 +2,13 @@
 
 import contextlib
 import os
+import re
 import resource
 import signal
 import socket
 import socketserver
 import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -175,6 +177,20 @@ def test_the_relay_holds_a_thousand_nodes_with_few_descriptors(serve_ssh, echo, 
         assert {each.rlimit(resource.RLIMIT_NOFILE) for each in relays} == {(1024, 1024)}
     opened.close()
     eventually(lambda: not any(is_running(each.pid) for each in relays))
+
+
+def test_a_dozen_batch_pilots_start_through_one_login(cluster, serve_ssh, pilot_home):
+    require(lacking(["zsh"], "zsh"))
+    sshd = serve_ssh(cluster=cluster)
+    (sshd.home / ".bash_profile").write_text("export PILOT_DB_HOST=lan\nexec zsh\n")
+    log_in_once(sshd, pilot_home)
+    wanted = {"resource": "slurm+ssh://testhost", "cores": 1, "python": sys.executable}
+    with Session("managed") as session:
+        manager = manager_with(session, *[wanted | {"batch_options": ["--hold"]}] * 11, wanted)
+        assert len(cluster.jobs()) == 12
+        assert manager.submit_units({"command": "echo $PILOT_DB_HOST"}).result() == "lan\n"
+        tickets = [path.read_bytes() for path in sshd.home.rglob("ticket")]
+        assert len(tickets) == 12 and len({re.search(rb"@10\.77\.0\.1:\d+", each)[0] for each in tickets}) == 1
 
 
 def test_pilot_db_host_names_the_relay(cluster):
