@@ -18,7 +18,6 @@ from ..context import encoded
 from ..core.events import Spawned
 from ..core.execution import Result
 from ..handler import Handler
-from ..node.allocation import NODES
 from ..operations import Failure
 from ..processes import ProcessTree
 from ..sandbox import Sandbox, last_line
@@ -105,7 +104,9 @@ class CommandHandler(Handler):
         if self._is_mpi:
             variables |= {name: value for name, value in mpi.DEFAULTS.items() if name not in self._inherited}
             line = context.ticket.spec.mpi_launch
-            launcher = mpi.launcher(self._shares(), max(1, int(threads)), context.machine.gpus.variable, line)
+            program, machine = settings.executable or "".join((settings.command or "").split()[:1]), context.machine
+            each = max(1, int(threads))
+            launcher = mpi.launcher(self._shares(), each, machine.gpus.variable, program, line, machine.job)
         whole = self._inherited | context.slot_variables(threads, place.devices) | variables if settings.expand else {}
         own = own_environment(settings, whole)
         argv = command_line(settings, whole | own, launcher, trapped=profile.checkpoint_signal)
@@ -136,14 +137,15 @@ class CommandHandler(Handler):
 
     def _shares(self) -> list[mpi.Share]:
         context, order, place = self.context, self.execution.order, self.execution.booking.place
-        # Slurm's names for its nodes need not be their host names.
-        names = context.environment[NODES].split(",") if NODES in context.environment else context.hosts
+        job, hosts = context.machine.job, context.hosts or (context.machine.node.host,)
+        names = [node.name for node in job.nodes] if job else hosts
         if order.places:
             places = zip(order.places, order.devices, strict=True)
-            return [mpi.Share(names[each.node], each.ranks, each.cores, gpus) for each, gpus in places]
-        name = names[place.node] if names else context.machine.node.host
-        gpus = [context.machine.gpus.ids[device] for device in place.devices]
-        return [mpi.Share(name, ranks_of(self.execution.profile), place.cores, gpus)]
+            return [
+                mpi.Share(names[each.node], hosts[each.node], each.ranks, each.cores, gpus) for each, gpus in places
+            ]
+        name, gpus = names[place.node], [context.machine.gpus.ids[device] for device in place.devices]
+        return [mpi.Share(name, context.machine.node.host, ranks_of(self.execution.profile), place.cores, gpus)]
 
     def _ended(self, tree: ProcessTree) -> None:
         self.tree, self._exit_code = None, tree.code
@@ -176,6 +178,7 @@ class CommandHandler(Handler):
         settings = self._settings
         lines = (settings.executable or settings.command or "", *settings.pre_exec, *settings.post_exec)
         said = why_shell_failed(code, stderr, lines, self._folder, self._search_path)
+        said = said or (mpi.wrong_library(stderr) if self._is_mpi else None)
         said = said or last_line(stderr) or ("the disk is full" if self._disk_full() else "")
         return f"it {linux.describe_exit(code)}" + (f": {said}" if said else "")
 

@@ -1,18 +1,19 @@
 """The words and variables that start an MPI unit's ranks, each on its own cores and GPUs. No I/O."""
 
+import os
 import re
+import shlex
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
+from pilot.launchers.batch.layout import Layout
+
 T = TypeVar("T")
 
-_ACROSS_NODES = (
-    *("srun", "--overlap", "--whole", "--cpu-bind=none", "--kill-on-bad-exit", "--export=ALL"),
-    *("--ntasks={ranks}", "--distribution=arbitrary", "--nodelist={hosts}"),
-)
-# mpiexec would spread the ranks over any Slurm job that it finds itself in.
-_ON_ONE_NODE = ("env", "-u", "SLURM_JOBID", "-u", "SLURM_NODELIST", "mpiexec", "-n", "{ranks}")
+_START, _RANK = (os.path.join(os.path.dirname(__file__), name) for name in ("mpi_start.sh", "mpi_rank.sh"))
 _PLACEHOLDER = re.compile(r"\{(ranks|hosts|nodes|cores_per_rank)\}")
+# mpi_rank.sh sets variables that make a library fail where it would run as rank 0 of 1. Its message then has these.
+_WRONG_LIBRARY = {b"not_launched_for_open_mpi": "Open MPI", b"MPIR_CVAR_NOLOCAL": "MPICH or one of its kin"}
 
 # The pilot has counted and chosen the cores. As variables, these settings do no harm to another kind of MPI.
 DEFAULTS = {
@@ -25,22 +26,11 @@ DEFAULTS = {
     "I_MPI_PIN": "0",
 }
 
-# mpiexec takes words such as ":" and "-mca" for its own wherever they stand, so the unit's get a "+" in front.
-_MARK_WORDS = 'n=$1; shift; words=("${@:n+1}"); exec "${@:1:n}" "${words[@]/#/+}"'
-# Arguments: the GPU variable, the number of ranks, "cores/GPUs" for each rank, the program.
-_BECOME_RANK = (
-    "rank=${OMPI_COMM_WORLD_RANK:-${PMIX_RANK:-${PMI_RANK:-${PALS_RANKID:-$SLURM_PROCID}}}}; "
-    '[ -n "$rank" ] || { echo "mpi_launch gave this process no rank" >&2; exit 1; }; '
-    "share=${@:rank+3:1}; cores=${share%%/*}; "
-    "unset CUDA_VISIBLE_DEVICES ROCR_VISIBLE_DEVICES HIP_VISIBLE_DEVICES GPU_DEVICE_ORDINAL; "
-    'export "$1=${share#*/}" PILOT_RANK=$rank; shift $(($2 + 2)); '
-    '[ -z "$cores" ] || taskset -pc $cores $$ >/dev/null; exec -- "${@#+}"'
-)
-
 
 class Share(NamedTuple):
     """An MPI unit's part of one node."""
 
+    name: str  # The batch system's name for the node.
     host: str
     ranks: int
     cores: Sequence[int]  # This is empty if units run unpinned.
@@ -53,16 +43,46 @@ def part(items: Sequence[T], rank: int, ranks: int) -> Sequence[T]:
     return items[first : max(first + 1, (rank + 1) * len(items) // ranks)]
 
 
-def launcher(shares: Sequence[Share], threads: int, gpu_variable: str, line: Sequence[str] = ()) -> list[str]:
-    """The words before the program. Ranks are numbered in the order of `shares`. `line` is the user's mpi_launch."""
-    hosts = [share.host for share in shares for _ in range(share.ranks)]
-    values = {"ranks": len(hosts), "hosts": ",".join(hosts), "nodes": len(shares), "cores_per_rank": threads}
-    line = line or (_ACROSS_NODES if len(shares) > 1 else _ON_ONE_NODE)
-    words = [_PLACEHOLDER.sub(lambda found: str(values[found[1]]), word) for word in line]
-    words += ["bash", "-c", _BECOME_RANK, "rank", gpu_variable, str(len(hosts))]
-    words += [
-        "/".join(",".join(map(str, part(items, rank, share.ranks))) for items in (share.cores, share.gpus))
+def launcher(
+    shares: Sequence[Share], threads: int, gpu_variable: str, program: str, line: Sequence[str], job: Layout | None
+) -> list[str]:
+    """The words before the program. Ranks are numbered in the order of `shares`. `line` is the user's mpi_launch.
+
+    The library is known only after the unit's `pre_exec`, so mpi_start.sh makes the choice among the lines.
+    """
+    names = [share.name for share in shares for _ in range(share.ranks)]
+    values = {"ranks": len(names), "hosts": ",".join(names), "nodes": len(shares), "cores_per_rank": threads}
+    starter = job and job.ranks
+    system_line = (starter.line_with_gpus if any(share.gpus for share in shares) else starter.line) if starter else ()
+
+    def filled(words: Sequence[str]) -> list[str]:
+        return [_PLACEHOLDER.sub(lambda found: str(values[found[1]]), word) for word in words]
+
+    rank = ["bash", _RANK, gpu_variable, str(len(names))] + [
+        "/".join([*(",".join(map(str, part(each, rank, share.ranks))) for each in (share.cores, share.gpus)), host])
         for share in shares
+        for host in [share.host if len(shares) > 1 else ""]
         for rank in range(share.ranks)
     ]
-    return ["bash", "-c", _MARK_WORDS, "mpi", str(len(words)), *words]
+    settings = {
+        "program": [program],
+        "ranks": [str(len(names))],
+        "places": [f"{share.name}:{share.ranks}" for share in shares],
+        "own_line": filled(line),
+        "system_line": filled(system_line),
+        "kinds": starter.kinds if starter else [],
+        "default_kind": [starter.default if starter else ""],
+        "remote": [job.remote if job else ""],
+        "rank_words": [str(len(rank))],
+    }
+    assignments = "".join(f"pilot_{name}=({shlex.join(words)}); " for name, words in settings.items())
+    return ["bash", "-c", f"{assignments}. {shlex.quote(_START)}", "mpi", *rank]
+
+
+def wrong_library(stderr: bytes) -> str | None:
+    """The reason, if the ranks were stopped since each would have run alone."""
+    library = next((name for mark, name in _WRONG_LIBRARY.items() if mark in stderr), None)
+    return library and (
+        f"its program uses {library}, but was launched for another MPI library, so each rank would have run alone. "
+        "Put the mpiexec of its library first on PATH, for example in `pre_exec`, or mend `mpi_launch`"
+    )

@@ -4,20 +4,18 @@ import math
 import os
 import re
 import time
-from collections.abc import Mapping, MutableMapping
+from collections.abc import MutableMapping
+from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
+
+from pilot.launchers.batch import released
+from pilot.launchers.batch.layout import LAYOUT_VARIABLE, NODE_VARIABLE, Layout
 from pilot.model.errors import PilotException
 from pilot.model.records import PilotSpec
 
 from .gpus import MASKS
-
-NODES = "PILOT_SLURM_NODES"  # The launcher's script sets this variable and the next two.
-_END = "PILOT_SLURM_END"
-_MPI = "PILOT_SLURM_MPI"
-_OF_THE_STEP = re.compile(
-    "SLURM_(?!JOB|CONF|CLUSTER|SUBMIT|JWT|MEM_PER_|NODELIST|[CG]PUS_ON_NODE|TOPOLOGY)|PMI_(FD|RANK|SIZE)|PMIX_(?!MCA_)"
-)
 
 
 class Allocation(NamedTuple):
@@ -27,54 +25,52 @@ class Allocation(NamedTuple):
     memory: int | None = None
     gpus: int | tuple[str, ...] | None = None
     ends: float | None = None  # The end of the wall time, on the steady clock.
+    job: Layout | None = None
 
 
 def find_allocation(spec: PilotSpec, now: float) -> Allocation:
-    """Under Slurm this also readies the agent's environment for units."""
-    ends = now + spec.seconds if spec.seconds else None
-    if _END not in os.environ:
-        os.environ.pop(NODES, None)  # It is inherited if a unit of another pilot started this one.
+    """In a batch job this also readies the agent's environment for units."""
+    ends, environment = now + spec.seconds if spec.seconds else None, os.environ
+    if (found := _take_layout(environment)) is None:
         return Allocation(0, 1, spec.cores, spec.memory, spec.gpus, ends)
-    allocation = _in_slurm(spec, os.environ)
-    if (end := os.environ.pop(_END)).isdigit():
-        ends = min(ends or math.inf, now + int(end) - time.time())
-    _leave_step(os.environ)
-    return allocation._replace(ends=ends)
+    job, name = found
+    if job.ends is not None:
+        ends = min(ends or math.inf, now + job.ends - time.time())
+    for variable in [variable for variable in environment if re.match(job.dropped, variable)]:
+        del environment[variable]
+    environment.update(job.variables)
 
-
-def _in_slurm(spec: PilotSpec, environment: Mapping[str, str]) -> Allocation:
-    try:
-        node, nodes = int(environment["SLURM_NODEID"]), len(environment[NODES].split(","))
-        cores = per_node(environment["SLURM_JOB_CPUS_PER_NODE"])[node]
-    except (LookupError, ValueError) as error:
-        raise PilotException(f"Slurm's variables do not describe this node ({error!r}).") from None
-    mebibytes = int(environment.get("SLURM_MEM_PER_NODE") or 0) or cores * int(
-        environment.get("SLURM_MEM_PER_CPU") or 0
-    )
-    memory = mebibytes << 20 or None
-    # Without a mask the job was given no GPUs, whatever the node has.
-    gpus = spec.gpus if isinstance(spec.gpus, tuple) else None if any(each in environment for each in MASKS) else 0
+    index, count = [each.name for each in job.nodes].index(name), len(job.nodes)
+    cores, memory, gpus = job.nodes[index].cores, job.nodes[index].memory, spec.gpus
+    if not isinstance(gpus, tuple) and gpus != 0:
+        # Without a mask the job has no GPUs, whatever the node has, unless the system gives them without one.
+        has_some = any(each in environment for each in MASKS) or (job.nodes[index].gpus and not job.masks_gpus)
+        gpus = None if has_some else 0
     if spec.resource == "allocation":  # The job existed before, so the spec's totals choose a part of it.
 
         def share(total: int) -> int:
-            return (total + nodes - 1 - node) // nodes
+            return (total + count - 1 - index) // count
 
-        cores = max(1, min(cores, share(spec.cores))) if spec.cores else cores
+        cores = max(1, min(cores or spec.cores, share(spec.cores))) if spec.cores else cores
         memory = min(memory or spec.memory, share(spec.memory)) if spec.memory else memory
-        gpus = share(spec.gpus) if isinstance(spec.gpus, int) else gpus
-    return Allocation(node, nodes, cores, memory, gpus)
+        if isinstance(spec.gpus, int) and spec.gpus != sum(each.gpus or 0 for each in job.nodes):
+            gpus = share(spec.gpus)
+    return Allocation(index, count, cores, memory, gpus, ends, job)
 
 
-def per_node(text: str) -> list[int]:
-    """Slurm's `4(x2),1` as [4, 4, 1]."""
-    return [int(count) for count, times in re.findall(r"(\d+)(?:\(x(\d+)\))?", text) for _ in range(int(times or 1))]
+def _take_layout(environment: MutableMapping[str, str]) -> tuple[Layout, str] | None:
+    """The job and this node's name. Their variables are removed, so that a pilot which a unit starts has none."""
+    try:
+        if NODE_VARIABLE in environment:
+            text = Path(environment[LAYOUT_VARIABLE]).read_bytes()
+            return msgspec.json.decode(text, type=Layout), environment[NODE_VARIABLE]
+        if released.END in environment:
+            from pilot.launchers.batch.slurm import released_layout  # It loads all that a launcher needs.
 
-
-def _leave_step(environment: MutableMapping[str, str]) -> None:
-    """Drop the variables of the agents' Slurm step. With them, a unit's srun or MPI would take that step's shape."""
-    for name in [name for name in environment if _OF_THE_STEP.match(name)]:
-        del environment[name]
-    environment["SLURM_OVERLAP"] = "1"
-    environment["SLURM_TASKS_PER_NODE"] = environment["SLURM_JOB_CPUS_PER_NODE"]  # mpirun counts slots by it.
-    if kind := environment.pop(_MPI, None):
-        environment["SLURM_MPI_TYPE"] = kind
+            return released_layout(environment)
+    except (LookupError, ValueError, OSError) as error:
+        raise PilotException(f"its job does not describe this node ({error!r}).") from None
+    finally:
+        for name in (NODE_VARIABLE, LAYOUT_VARIABLE, released.NODES, released.END, released.MPI):
+            environment.pop(name, None)
+    return None

@@ -59,7 +59,10 @@ def _query_nvml() -> list[Device] | str:
         pynvml.nvmlInit()
         devices = []
         for index in range(pynvml.nvmlDeviceGetCount()):
-            handle, memory = pynvml.nvmlDeviceGetHandleByIndex(index), 0
+            try:
+                handle, memory = pynvml.nvmlDeviceGetHandleByIndex(index), 0
+            except pynvml.NVMLError:  # CUDA too leaves out a device that is forbidden or lost, and numbers the rest.
+                continue
             with contextlib.suppress(pynvml.NVMLError):  # NVML gives no size for unified memory or under MIG.
                 memory = pynvml.nvmlDeviceGetMemoryInfo(handle).total
             devices.append(Device(pynvml.nvmlDeviceGetUUID(handle), memory))

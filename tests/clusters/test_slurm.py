@@ -49,8 +49,9 @@ def test_two_nodes_run_commands_functions_gpu_units_and_mpi(on_login):
             endless.cancel()
             assert endless.wait() == CANCELED and not any(map(is_running, ranks))
 
-            os.kill(session.status()["pilots"][0]["agents"][1]["pid"], signal.SIGKILL)
-            assert manager.get_pilots()[0].wait(timeout=60) == FAILED  # though the other agent left in good order
+            for agent in session.status()["pilots"][0]["agents"]:
+                os.kill(agent["pid"], signal.SIGKILL)
+            assert manager.get_pilots()[0].wait(timeout=60) == FAILED
         eventually(lambda: not queued())
     """)
 

@@ -20,7 +20,8 @@ G = 1 << 30
     ("fields", "expected"),
     [
         ({}, ""),
-        ({"nodes": 2}, "--nodes=2 --exclusive"),
+        ({"nodes": 2}, "--nodes=2 --exclusive --mem=0"),
+        ({"nodes": 2, "batch_options": ("--mem-per-gpu=1G",)}, "--nodes=2 --exclusive --mem-per-gpu=1G"),
         ({"nodes": 2, "batch_options": ("-c 4",)}, "--nodes=2 -c 4"),
         (
             {"nodes": 2, "cores": 7, "gpus": 4, "memory": 4 * G},
@@ -36,7 +37,7 @@ def test_sbatch_options(fields, expected):
     assert shlex.join(sbatch_options(PilotSpec(**fields))) == expected
 
 
-def test_a_node_takes_its_part_from_the_allocation(monkeypatch):
+def test_a_node_takes_its_part_from_the_script_of_the_first_release(monkeypatch):
     environment = {
         "PILOT_SLURM_NODES": "a,b,c",
         "PILOT_SLURM_END": "5000",
@@ -46,7 +47,7 @@ def test_a_node_takes_its_part_from_the_allocation(monkeypatch):
     }
     monkeypatch.setattr("os.environ", environment)
     monkeypatch.setattr("time.time", lambda: 4000)
-    assert find_allocation(PilotSpec("slurm", cores=35, seconds=3600), now=7) == (2, 3, 3, 3 * G, 0, 1007)
+    assert find_allocation(PilotSpec("slurm", cores=35, seconds=3600), now=7)[:6] == (2, 3, 3, 3 * G, 0, 1007)
     assert "SLURM_NODEID" not in environment
 
 

@@ -1,56 +1,62 @@
-"""A pilot that is a Slurm job, submitted from this host or over ssh."""
+"""Slurm."""
 
-import contextlib
 import math
 import re
 import shlex
-import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
-from pilot.launchers.base import JobState, JobStatus
-from pilot.launchers.ssh.shell import NoAnswer, Refused
-from pilot.launchers.ssh.shell_launcher import ShellLauncher
+from pilot.launchers.base import JobState, JobStatus, Launch
 from pilot.model.errors import PilotException
 from pilot.model.records import PilotSpec
 
-# The job script asks Slurm's controller once, so that the agents need not. See agent/node/allocation.py.
-PROLOGUE = r"""export PILOT_SLURM_NODES=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | paste -sd,)
-export PILOT_SLURM_END=${SLURM_JOB_END_TIME:-$(SLURM_TIME_FORMAT=%s timeout 30 squeue -h -j "$SLURM_JOB_ID" -o %e)}
-export PILOT_SLURM_MPI=$SLURM_MPI_TYPE
-if [ -z "$PILOT_SLURM_MPI" ] && timeout 30 scontrol show config | grep -Eq '^MpiDefault *= *(none|\(null\))'; then
-  srun --mpi=list 2>&1 | grep -qw pmix && PILOT_SLURM_MPI=pmix
-fi
-unset ${!SLURM_NTASKS@} ${!SLURM_STEP@} ${!SLURM_CPU_BIND@} SLURM_NPROCS SLURM_DISTRIBUTION
-unset SLURM_CPUS_PER_TASK SRUN_CPUS_PER_TASK SLURM_GPUS_PER_TASK SLURM_TRES_PER_TASK
-unset CUDA_VISIBLE_DEVICES ROCR_VISIBLE_DEVICES HIP_VISIBLE_DEVICES GPU_DEVICE_ORDINAL
-nodes=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | wc -l)"""
-# One agent on each node, with all that the job has there. Without --overlap no other step could start.
-AGENT_STEP = (
-    'srun --nodes="$nodes" --ntasks="$nodes" --ntasks-per-node=1 --overlap --whole --cpu-bind=none --mpi=none '
-    "--kill-on-bad-exit --wait=0 --export=ALL --input=none"
-)
+from . import released, scripts
+from .launcher import BatchLauncher
+from .layout import JobNode, Layout, RankStarter
+from .system import MEBIBYTE, BatchSystem, gpu_count, output_of, own_options
 
-_OF_A_JOB = ("SLURM_", "SLURMD_", "SRUN_", "PMI_", "PMIX_")
-_OF_THE_CLUSTER = ("SLURM_CONF", "SLURM_JWT", "PMIX_MCA_")
-_CRASHED = {"BOOT_FAIL", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY"}
-_ENDED = {*_CRASHED, "CANCELLED", "COMPLETED", "DEADLINE", "PREEMPTED", "TIMEOUT"}
-_RUNNING = {"RUNNING", "COMPLETING", "SIGNALING", "STAGE_OUT", "RESIZING"}
-_LOST_REPLY = re.compile("timed out|Zero Bytes were transmitted|connection failure|receive failure", re.IGNORECASE)
+_CRASHED = {"BOOT_FAIL", "NODE_FAIL"}  # FAILED and OUT_OF_MEMORY may come from one unit or one agent.
+_STATES = {
+    **dict.fromkeys(("CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "OUT_OF_MEMORY"), JobState.GONE),
+    **dict.fromkeys(("PREEMPTED", "TIMEOUT", *_CRASHED), JobState.GONE),
+    **dict.fromkeys(("RUNNING", "COMPLETING", "SIGNALING", "STAGE_OUT", "RESIZING"), JobState.RUNNING),
+    **dict.fromkeys(("SUSPENDED", "STOPPED"), JobState.SUSPENDED),
+}
 _SETS_CORES = re.compile(r"-[nc]|--(ntasks|cpus-per|exclusive|oversubscribe)")
+_SETS_MEMORY = re.compile(r"--mem(-per-[cg]pu)?(=|$)")
 # A user's defaults for these commands would filter or reshape their answers.
-_PLAIN = "unset ${!SQUEUE_@} ${!SCANCEL_@}; "
+_SQUEUE = "unset ${!SQUEUE_@}; squeue --noheader --states=all --user=$(id -u)"
+# srun reads these as options, which would give the agents' step the shape of the user's tasks.
+_SHAPES_A_STEP = re.compile(
+    "SLURM_(NTASKS|STEP|CPU_BIND|NPROCS|DISTRIBUTION|CPUS_PER_|GPUS(_PER_|$)|GPU_BIND|GRES|TRES_|EXACT|EXCLUSIVE|LABEL)"
+    "|SRUN_CPUS_PER_TASK|(CUDA|ROCR|HIP)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL"
+)
+# With these, a unit's srun or MPI would take the shape of the agents' step.
+_OF_THE_STEP = (
+    "SLURM_(?!JOB|CONF|CLUSTER|SUBMIT|JWT|MEM_PER_|NODELIST|[CG]PUS_ON_NODE|TOPOLOGY)|PMI_(FD|RANK|SIZE)|PMIX_(?!MCA_)"
+)
+# Each step has all that the job has on its nodes. Without --overlap no other step could start.
+_STEP = ["srun", "--overlap", "--whole", "--mem=0", "--cpu-bind=none", "--export=ALL"]
+_DAEMONS = [
+    *_STEP,
+    "--ntasks-per-node=1",
+    "--mpi=none",
+    "--input=none",
+    "--no-kill",
+    "--kill-on-bad-exit=0",
+    "--wait=0",
+]
+_RANKS = [*_STEP, "--kill-on-bad-exit", "--ntasks={ranks}", "--distribution=arbitrary", "--nodelist={hosts}"]
 
 
 def sbatch_options(spec: PilotSpec) -> list[str]:
     """The flags that ask for the spec's totals, followed by the user's own, which win."""
-    own = [word for each in spec.batch_options for word in _words(each)]
-    gpus, nodes = spec.gpus if isinstance(spec.gpus, int) else None, spec.nodes
-    mebibytes = (spec.memory or 0) / (1 << 20)
+    own, gpus, nodes = own_options(spec), gpu_count(spec), spec.nodes
+    mebibytes = (spec.memory or 0) / MEBIBYTE
     amounts: dict[str, float | None] = {"nodes": nodes, "time": (spec.seconds or 0) / 60}
     if nodes:
-        amounts |= {"ntasks-per-node": (spec.cores or 0) / nodes, "gpus-per-node": (gpus or 0) / nodes}
+        amounts |= {"ntasks-per-node": (spec.cores or 0) / nodes, "gpus-per-node": gpus / nodes}
         amounts["mem"] = mebibytes / nodes
-    elif spec.cores:  # Slurm chooses how many nodes that takes
+    elif spec.cores:  # Slurm chooses how many nodes that takes.
         amounts |= {"ntasks": spec.cores, "gpus": gpus, "mem-per-cpu": mebibytes / spec.cores}
     else:
         amounts |= {"gpus": gpus, "mem": mebibytes}
@@ -58,106 +64,145 @@ def sbatch_options(spec: PilotSpec) -> list[str]:
     options += [f"--{name}={text}" for name, text in (("partition", spec.queue), ("account", spec.project)) if text]
     if nodes and not spec.cores and not any(map(_SETS_CORES.match, own)):
         options.append("--exclusive")
+        if not mebibytes and not any(map(_SETS_MEMORY.match, own)):
+            options.append("--mem=0")  # --exclusive gives all the CPUs, but only the default memory.
     if spec.after_job:
         own.append(f"--dependency=afterany:{spec.after_job.partition(';')[0]}")
     return options + own
 
 
-def _words(option: str) -> list[str]:
-    """`--name=any text` is one word; `-C gpu` and `--qos high` are two; `-C gpu --exclusive` is three."""
-    if re.match(r"--[\w-]+=|[^-]", option):
-        return [option]
-    flags = re.split(r"\s+(?=--?[a-zA-Z])", option)
-    return [word for flag in flags for word in (_words(flag) if len(flags) > 1 else flag.split(None, 1))]
+class Slurm(BatchSystem):
+    title = released.SYSTEM
+    job_variable = "SLURM_JOB_ID"
+    node_variable = "SLURMD_NODENAME"
+    of_a_job = "SLURM_(?!CONF|JWT)|SLURMD_|SRUN_|PMI_|PMIX_(?!MCA_)"
+    of_the_site = ("SLURM_",)
+    job_id = r"^(\d+(;\S+)?)$"  # A job that went to another cluster has that cluster's name.
+    passing = (
+        r"(QOS|Assoc|Max)\w*SubmitJob|inactive or drain|down, drained or reserved|Unable to contact slurm controller"
+        "|temporarily (unavailable|unable)|submissions disabled|in standby mode"
+    )
+    lost_reply = "timed out|Zero Bytes were transmitted|connection failure|(send|receive) failure"
+    unlisted_timeout = 60.0  # Slurm lists ended jobs for minutes, so an absent one is suspect.
+    tends_jobs = True
 
-
-def outside_any_job(environment: Mapping[str, str]) -> dict[str, str]:
-    """A job that is submitted from within another must not inherit that job's Slurm variables."""
-    if "SLURM_JOB_ID" not in environment:
-        return dict(environment)
-    return {
-        name: value
-        for name, value in environment.items()
-        if not name.startswith(_OF_A_JOB) or name.startswith(_OF_THE_CLUSTER)
-    }
-
-
-class SlurmLauncher(ShellLauncher):
-    batch = True
-    command_timeout = 60.0
-    unlisted_timeout = 60.0  # a job that Slurm has not listed for this many seconds counts as gone
-    _unlisted_since: float | None = None
-
-    def environment(self) -> dict[str, str]:
-        return outside_any_job(super().environment())
-
-    def launch(self) -> str:
-        self.prepare(AGENT_STEP, PROLOGUE, on_nodes=True)
-        output = f"{self.folder.replace('%', '%%')}/agent.log"
+    def submit(self, launch: Launch, folder: str, script: str, site: str) -> str:
+        # --export beats a site's SBATCH_EXPORT, and with --no-kill the job goes on when one of its nodes fails.
+        usual = ["--export=ALL", "--no-kill", *([f"--exclude={','.join(launch.avoid)}"] if launch.avoid else [])]
         # The name is the tag by which the job is found again. A requeued job would come back to a pilot that has ended.
-        fixed = [f"--job-name={self.request.pilot}", "--no-requeue", "--parsable", "--open-mode=append"]
-        fixed += [f"--chdir={self.folder}", f"--output={output}"]
-        command = shlex.join(["sbatch", *sbatch_options(self.request.spec), *fixed])
-        try:
-            answer = self._slurm(f"{command} {self.file('start')} >{self.file('job')} && cat {self.file('job')}")
-        except (NoAnswer, Refused) as error:
-            if isinstance(error, NoAnswer) or _LOST_REPLY.search(str(error)):
-                return self._await_listing(error)
-            self.gone()
-            raise
-        return _job_in(answer) or self._await_listing(Refused(f"sbatch named no job: {answer}"))
+        fixed = [f"--job-name={launch.pilot}", "--no-requeue", "--parsable", "--open-mode=append"]
+        fixed += [f"--chdir={folder}", f"--output={folder.replace('%', '%%')}/agent.log"]
+        return shlex.join(["sbatch", *usual, *sbatch_options(launch.spec), *fixed, script])
 
-    def find(self) -> str | None:
-        listing = f"squeue --noheader --states=all --user=$(id -u) --name={shlex.quote(self.request.pilot)} --format=%i"
-        return _job_in(self._slurm(f"cat {self.file('job')} 2>/dev/null; {listing}"))
+    def find(self, name: str) -> str:
+        return f"{_SQUEUE} --name={shlex.quote(name)} --format=%i"
 
-    def status(self, job: str) -> JobStatus:
-        try:
-            answer = self._slurm(f"squeue --noheader --states=all --format='%T|%r' {_selecting(job, '--jobs=')}")
-        except (NoAnswer, Refused) as error:
-            if "Invalid job id" not in str(error):
-                self._unlisted_since = None
-                return JobStatus(JobState.UNKNOWN, str(error))
-            answer = ""
-        if "|" not in answer:
-            self._unlisted_since = self._unlisted_since or time.monotonic()
-            if time.monotonic() - self._unlisted_since < self.unlisted_timeout:
-                return JobStatus(JobState.UNKNOWN)
-            return self.gone(f"Slurm no longer knows its job {job}")
-        self._unlisted_since = None
-        state, _, reason = answer.splitlines()[-1].partition("|")
-        if state in _ENDED:
-            detail = "" if reason == "None" else f" ({reason})"
-            if reason == "JobLaunchFailure" or reason.startswith("RaisedSignal:53"):  # it could not open its log
-                detail += f". The nodes must be able to write {self.folder}: put PILOT_HOME on a shared file system"
-            return self.gone(f"its Slurm job {job} ended as {state}{detail}", state in _CRASHED)
-        if state in _RUNNING:
-            return JobStatus(JobState.RUNNING)
-        return JobStatus(JobState.PENDING, state.capitalize() if reason == "None" else reason)
+    def listing(self, jobs: Collection[str]) -> str:
+        clusters: dict[str, list[str]] = {}
+        for job in jobs:
+            number, mark, cluster = job.partition(";")
+            clusters.setdefault(mark + cluster, []).append(number)
+        lines = ["failed=0"]
+        for suffix, numbers in clusters.items():
+            options = [*_on_cluster(suffix), f"--jobs={','.join(numbers)}", f"--format=%A{suffix}|%T|%r"]
+            lines.append(
+                f"said=$({_SQUEUE} {shlex.join(options)} 2>&1) || [[ $said = *'Invalid job id'* ]] || failed=1"
+            )
+            lines.append('echo "$said"')
+        return "\n".join([*lines, "((!failed))"])
 
-    def cancel(self, job: str) -> None:
-        self._slurm(f"scancel {_selecting(job, '')}")
+    def states(self, output: str, failed: bool) -> dict[str, JobStatus] | None:
+        rows = re.findall(r"^(\d[^|\s]*)\|(\w+)\|(.*)$", output, re.MULTILINE)
+        return None if failed else {job: _status(state, reason) for job, state, reason in rows}
 
-    def _slurm(self, script: str) -> str:
-        return self.run(_PLAIN + script, self.command_timeout)
+    def cancel(self, job: str) -> str:
+        return f"unset ${{!SCANCEL_@}}; {shlex.join(['scancel', *_on_cluster(job), job.partition(';')[0]])}"
 
-    def _await_listing(self, error: PilotException) -> str:
-        """The controller may have taken the job without answering. It is never submitted again."""
-        deadline = time.monotonic() + 2 * self.unlisted_timeout
-        while time.monotonic() < deadline:
-            with contextlib.suppress(NoAnswer, Refused):
-                if job := self.find():
-                    return job
-            time.sleep(self.poll_interval)
-        raise PilotException(f"{error}\nNo job named {self.request.pilot} has appeared in the queue since.")
+    def layout(self, environment: Mapping[str, str], spec: PilotSpec) -> Layout:
+        """The controller is asked once, so that the agents need not. Only it knows the GPUs of each node."""
+        job = environment[self.job_variable]
+        shown = output_of("env", "SLURM_TIME_FORMAT=%s", "scontrol", "--details", "show", "job", job)
+        record = next((each for each in shown.split("\n\n") if each.strip().startswith(f"JobId={job} ")), "")
+        ends = re.search(r"\bEndTime=(\d+)\s", record)
+        end = ends[1] if ends else environment.get("SLURM_JOB_END_TIME", "")
+        layout = _from_variables(environment, _host_names(environment.get("SLURM_JOB_NODELIST", "")), end)
+        by_name = {node.name: node for node in layout.nodes}
+        for names, mebibytes, gres in re.findall(r"^ +Nodes=(\S+) CPU_IDs=\S+ Mem=(\d+) GRES=(.*)$", record, re.M):
+            gpus = sum(map(int, re.findall(r"(?:^|,)gpu(?::[^:(,]+)?:(\d+)(?=\(|,|$)", gres)))
+            for node in filter(None, map(by_name.get, _host_names(names))):
+                node.memory, node.gpus = int(mebibytes) * MEBIBYTE or node.memory, gpus
+        for node in layout.nodes:
+            # A step that names no GPUs would inherit the job's request, such as its total or its number for each task.
+            devices = [f"--gpus={node.gpus}", "--gpu-bind=none"] if node.gpus else []
+            node.start = [*_DAEMONS, "--nodes=1", "--ntasks=1", f"--nodelist={node.name}", *devices]
+
+        found = re.search(r"^MpiDefault *= *(\w+)", output_of("scontrol", "show", "config"), re.MULTILINE)
+        default = environment.get("SLURM_MPI_TYPE") or (found[1] if found else "none")
+        kinds = re.findall(r"\b(pmix|pmi2)\b", output_of("srun", "--mpi=list"))
+        each_node = _gpus_of_each(layout)
+        line = [*_RANKS, "--gres=none"] if any(node.gpus for node in layout.nodes) else _RANKS
+        layout.ranks = RankStarter(line, [] if each_node is None else _RANKS + each_node, kinds, default)
+        if "SLURM_MPI_TYPE" in environment or (default == "none" and "pmix" in kinds):  # for a unit's own srun
+            layout.variables["SLURM_MPI_TYPE"] = environment.get("SLURM_MPI_TYPE", "pmix")
+        return layout
+
+    def steps(self, layout: Layout, program: list[str]) -> list[list[str]]:
+        if (each_node := _gpus_of_each(layout)) is None:
+            return [[*node.start, *program] for node in layout.nodes]
+        count = len(layout.nodes)
+        return [[*_DAEMONS, f"--nodes={count}", f"--ntasks={count}", *each_node, *program]]
+
+    def step_environment(self, environment: Mapping[str, str]) -> dict[str, str]:
+        kept = {name: value for name, value in environment.items() if not _SHAPES_A_STEP.match(name)}
+        return kept | {"SLURM_OOM_KILL_STEP": "0"}  # Older versions ignore the variable, but would refuse the flag.
 
 
-def _job_in(text: str) -> str | None:
-    """The first line that is a job id, followed by `;cluster` if it went to another cluster."""
-    found = re.search(r"^\d+(;\S+)?$", text, re.MULTILINE)
-    return found[0] if found else None
+class SlurmLauncher(BatchLauncher):
+    system = Slurm()
 
 
-def _selecting(job: str, flag: str) -> str:
-    number, _, cluster = job.partition(";")
-    return shlex.join([*([f"--clusters={cluster}"] if cluster else []), flag + number])
+def released_layout(environment: Mapping[str, str]) -> tuple[Layout, str]:
+    """The layout of a job with the first release's script, and the name of this node."""
+    layout = _from_variables(environment, environment[released.NODES].split(","), environment[released.END])
+    kind = environment.get(released.MPI, "")
+    layout.ranks = RankStarter(_RANKS, _RANKS, ["pmi2", *kind.split()], kind or "the site's")
+    layout.variables |= {"SLURM_MPI_TYPE": kind} if kind else {}
+    return layout, layout.nodes[int(environment["SLURM_NODEID"])].name
+
+
+def _from_variables(environment: Mapping[str, str], names: list[str], end: str) -> Layout:
+    cpus = environment.get("SLURM_JOB_CPUS_PER_NODE", "")  # such as `4(x2),1`
+    counts = [int(count) for count, times in re.findall(r"(\d+)(?:\(x(\d+)\))?", cpus) for _ in range(int(times or 1))]
+    if not names or len(counts) != len(names):
+        raise PilotException(f"Slurm's variables do not describe its job: the nodes {names} have the CPUs {cpus!r}.")
+    per_node, per_cpu = (int(environment.get(f"SLURM_MEM_PER_{kind}") or 0) * MEBIBYTE for kind in ("NODE", "CPU"))
+    nodes = [
+        JobNode(name, cores, per_node or cores * per_cpu or None) for name, cores in zip(names, counts, strict=True)
+    ]
+    variables = {"SLURM_OVERLAP": "1", "SLURM_TASKS_PER_NODE": cpus}  # mpirun counts slots by the second.
+    variables["SLURM_OOM_KILL_STEP"] = "0"
+    return Layout(Slurm.title, nodes, int(end) if end.isdecimal() else None, True, _OF_THE_STEP, variables)
+
+
+def _gpus_of_each(layout: Layout) -> list[str] | None:
+    """The flags that give a step all the GPUs of each of its nodes, or None if the nodes have different numbers."""
+    count, *others = {node.gpus for node in layout.nodes}
+    return None if others else [f"--gres=gpu:{count}", "--gpu-bind=none"] if count else []
+
+
+def _host_names(ranges: str) -> list[str]:
+    return output_of("scontrol", "show", "hostnames", ranges).split() if re.search(r"[\[,]", ranges) else ranges.split()
+
+
+def _on_cluster(job: str) -> list[str]:
+    return [f"--clusters={cluster}"] if (cluster := job.partition(";")[2]) else []
+
+
+def _status(state: str, reason: str) -> JobStatus:
+    known = _STATES.get(state, JobState.PENDING)
+    if known is JobState.GONE:
+        detail = "" if reason == "None" else f" ({reason})"
+        if reason == "JobLaunchFailure" or reason.startswith("RaisedSignal:53"):  # It could not open its log.
+            detail += f"; {scripts.UNSHARED}"
+        return JobStatus(known, f"ended as {state}{detail}", state in _CRASHED)
+    return JobStatus(known, None if known is JobState.RUNNING else state.capitalize() if reason == "None" else reason)

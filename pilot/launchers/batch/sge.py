@@ -1,0 +1,185 @@
+"""Grid Engine, in its open and commercial forms."""
+
+import contextlib
+import math
+import os
+import re
+import shlex
+import time
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+from pilot.launchers.base import JobState, JobStatus, Launch
+from pilot.model.errors import PilotException
+from pilot.model.records import PilotSpec
+
+from . import scripts
+from .launcher import BatchLauncher
+from .layout import JobNode, Layout
+from .system import MEBIBYTE, BatchSystem, bytes_in, flags, gpu_count, output_of, own_options, seconds_in
+
+# Each site names its own resources. Of these, the first that it counts is used.
+_MEMORY = ("m_mem_free", "h_rss", "mem_free", "virtual_free", "h_vmem")
+_GPUS = ("gpu", "gpus", "ngpus", "gpu_card")
+_USUAL_ENVIRONMENTS = ("smp", "mpi", "orte")
+_ONE_HOST = "$pe_slots"
+
+
+class GridEngine(BatchSystem):
+    title = "Grid Engine"
+    job_variable = "JOB_ID"
+    of_a_job = (
+        "SGE_(?!ROOT$|CELL$|QMASTER_PORT$|EXECD_PORT$|CLUSTER_NAME$)|QRSH_|JOB_(ID|NAME|SCRIPT)$"
+        "|(NSLOTS|NHOSTS|NQUEUES|PE|PE_HOSTFILE|QUEUE|REQNAME|REQUEST|RESTARTED|ENVIRONMENT)$"
+    )
+    of_the_site = ("SGE_",)
+    job_id = r"^(?:job_number: *)?(\d+)$"
+    passing = "jobs are allowed per|unable to (contact|send message to) qmaster|Connection refused"
+    lost_reply = "failed receiving gdi request"
+
+    def current_job(self, environment: Mapping[str, str]) -> str | None:
+        return super().current_job(environment) if "SGE_JOB_SPOOL_DIR" in environment else None  # Others set JOB_ID.
+
+    def survey(self, spec: PilotSpec) -> str:
+        if max(spec.cores or 0, spec.nodes or 0) < 2 and not (spec.nodes or spec.memory or gpu_count(spec)):
+            return ""
+        queue = shlex.join(flags({"-q": spec.queue}))
+        return f"""qconf -sc || exit
+            for name in $(qconf -spl 2>/dev/null); do
+              ! qselect -pe "$name" {queue} >/dev/null 2>&1 || qconf -sp "$name"
+            done"""
+
+    def submit(self, launch: Launch, folder: str, script: str, site: str) -> str:
+        spec, own = launch.spec, " ".join(own_options(launch.spec))
+        words = [word for each in own_options(spec) for word in (each.split() if f"-pe {each}" in own else [each])]
+        slots, parallel = (spec.cores or 1, []) if "-pe" in words else _parallel_environment(spec, site)
+        resources, counted = [], _consumables(site)
+        if spec.seconds:
+            resources.append(f"h_rt={math.ceil(spec.seconds)}")
+        if spec.memory:
+            name = next((name for name in _MEMORY if name in counted), "mem_free")
+            resources.append(f"{name}={math.ceil(spec.memory / MEBIBYTE / _times(counted.get(name), slots, spec))}M")
+        if (gpus := gpu_count(spec)) and not any(f"{name}=" in own for name in _GPUS):
+            if (kind := next((name for name in _GPUS if name in counted), None)) is None:
+                raise PilotException(
+                    f"This Grid Engine counts none of {', '.join(_GPUS)}. Leave `gpus` out, and ask for them by the "
+                    "site's name in `batch_options`."
+                )
+            resources.append(f"{kind}={math.ceil(gpus / _times(counted[kind], slots, spec))}")
+        if launch.avoid:
+            resources.append(f"hostname=!({'|'.join(launch.avoid)})")
+        # With -w e, a job that no queue could ever run is refused.
+        usual = flags(
+            {"-w": "e", "-l": ",".join(resources), "-q": spec.queue, "-P": spec.project, "-hold_jid": spec.after_job}
+        )
+        fixed = flags(
+            {"-N": launch.pilot, "-r": "n", "-b": "n", "-S": "/bin/bash", "-j": "y", "-o": scripts.SYSTEM_LOG}
+        )
+        return shlex.join(["qsub", *usual, *parallel, *words, *fixed, "-terse", "-cwd", "-C", "", script])
+
+    def find(self, name: str) -> str:
+        asked = f"said=$(qstat -j {shlex.quote(name)} 2>&1)"
+        return f"""{asked} || [[ $said = *'do not exist'* ]] || {{ echo "$said" >&2; exit 1; }}
+            echo "$said" | grep ^job_number || true"""
+
+    def listing(self, jobs: Collection[str]) -> str:
+        return f"""said=$(qstat -s prs -u "$(id -un)") && {{
+            echo "$said"
+            for job in $(echo "$said" | awk '$5 ~ /E/ && $1 ~ /^({"|".join(jobs)})$/ {{print $1}}'); do
+              qstat -j $job | sed -n "s/^error reason[^:]*: */error $job /p"
+            done
+        }}"""
+
+    def states(self, output: str, failed: bool) -> dict[str, JobStatus] | None:
+        errors = dict(re.findall(r"^error (\d+) (.*)", output, re.MULTILINE))
+        rows = re.findall(r"^ *(\d+) +\S+ +\S+ +\S+ +([a-zA-Z]+) ", output, re.MULTILINE)
+        return None if failed else {job: _status(state, errors.get(job, "")) for job, state in rows}
+
+    def cancel(self, job: str) -> str:
+        return shlex.join(["qdel", job])
+
+    def layout(self, environment: Mapping[str, str], spec: PilotSpec) -> Layout:
+        slots: dict[str, int] = {}
+        if path := environment.get("PE_HOSTFILE"):
+            for host, count, *_ in map(str.split, Path(path).read_text().splitlines()):
+                slots[host] = slots.get(host, 0) + int(count)
+        slots = slots or {os.uname().nodename: 1}
+        asked = re.search(r"^hard.resource_list: *(\S+)", output_of("qstat", "-j", environment["JOB_ID"]), re.MULTILINE)
+        requests = dict(re.findall(r"(\w+)=([^,]*)", asked[1] if asked else ""))
+        counted = _consumables(output_of("qconf", "-sc")) if requests.keys() & {*_MEMORY, *_GPUS} else {}
+
+        def amount(names: tuple[str, ...], index: int, count: int) -> int | None:
+            name = next((name for name in names if name in requests), "")
+            times = {"JOB": int(index == 0), "HOST": 1}.get(counted.get(name, ""), count)
+            return None if (each := bytes_in(requests.get(name, ""))) is None else each * times
+
+        nodes = [
+            JobNode(host, count, amount(_MEMORY, index, count) or None, amount(_GPUS, index, count))
+            for index, (host, count) in enumerate(slots.items())
+        ]
+        for node in nodes:
+            node.start = ["qrsh", "-inherit", "-nostdin", "-noshell", node.name]
+        return Layout(self.title, nodes, _end(Path(environment["SGE_JOB_SPOOL_DIR"]), requests))
+
+
+class GridEngineLauncher(BatchLauncher):
+    system = GridEngine()
+
+
+def _parallel_environment(spec: PilotSpec, site: str) -> tuple[int, list[str]]:
+    """The slots, and the flags for them. Only a parallel environment's allocation rule decides a job's nodes."""
+    nodes, cores = spec.nodes, spec.cores
+    if cores == 1 == (nodes or 1) or not (cores or nodes):
+        return 1, []
+    rules = {}
+    for text in sorted(site.split("pe_name")[1:], key=lambda text: text.split()[0] not in _USUAL_ENVIRONMENTS):
+        rule = "".join(re.findall(r"^allocation_rule +(\S+)", text, re.MULTILINE))
+        if rule == _ONE_HOST or re.search(r"^control_slaves +TRUE", text, re.MULTILINE):  # `qrsh -inherit` needs that.
+            rules[text.split()[0]] = rule
+    fixed = sorted({int(rule) for rule in rules.values() if rule.isdecimal()})
+    if cores and not nodes:
+        choices = [(rule, cores, "") for rule in ("$fill_up", _ONE_HOST, "$round_robin")]
+        choices += [(str(size), cores, "") for size in reversed(fixed) if cores % size == 0]
+    else:
+        sizes = [math.ceil(cores / nodes)] if cores and nodes else fixed[-1:]
+        choices = [(_ONE_HOST, cores or 1, "" if cores else "-")] if nodes == 1 else []  # `1-` takes all that is free.
+        choices += [(str(size), size * (nodes or 1), "") for size in sizes]
+    for wanted, slots, open_end in choices:
+        if name := next((name for name, rule in rules.items() if rule == wanted), None):
+            return slots, ["-pe", name, f"{slots}{open_end}"]
+    known = ", ".join(f"{name} ({rule})" for name, rule in rules.items()) or "none"
+    raise PilotException(
+        f"No parallel environment of Grid Engine{f' in the queue {spec.queue!r}' if spec.queue else ''} gives "
+        f"nodes={nodes} and cores={cores}. The usable ones, with their allocation rules, are: {known}. "
+        "Check `queue`, leave `nodes` out, or put `-pe NAME SLOTS` in `batch_options`."
+    )
+
+
+def _consumables(complexes: str) -> dict[str, str]:
+    """How each resource in the output of `qconf -sc` is counted: for each slot (YES), HOST or JOB."""
+    return dict(re.findall(r"^(\w+)(?: +\S+){4} +(YES|JOB|HOST) ", complexes, re.MULTILINE))
+
+
+def _times(counted: str | None, slots: int, spec: PilotSpec) -> int:
+    """How many times over a job gets what it asks for."""
+    return {"JOB": 1, "HOST": spec.nodes or 1}.get(counted or "", slots)
+
+
+def _end(spool: Path, requests: Mapping[str, str]) -> float | None:
+    """The job's folder on its first node has the limits that hold, which may be the queue's."""
+    began, limits = time.time(), [requests.get(name, "") for name in ("h_rt", "s_rt")]
+    with contextlib.suppress(OSError):
+        limits += re.findall(r"^[hs]_rt=(\S+)", (spool / "config").read_text(errors="replace"), re.MULTILINE)
+        began = (spool / "config").stat().st_mtime
+    return min((began + seconds for seconds in map(seconds_in, limits) if seconds), default=None)
+
+
+def _status(state: str, error: str) -> JobStatus:
+    if "E" in state:
+        advice = f"; {scripts.UNSHARED}" if re.search("can't (chdir|open output|stat)", error) else ""
+        return JobStatus(JobState.GONE, f"could not start ({error or state}){advice}", True)
+    if "q" in state:
+        return JobStatus(JobState.PENDING, "held" if "h" in state else "queued")
+    if re.search("[sST]", state) and "d" not in state:
+        return JobStatus(JobState.SUSPENDED, "Suspended")
+    return JobStatus(JobState.RUNNING)
