@@ -21,8 +21,8 @@ from .system import MEBIBYTE, BatchSystem, bytes_in, flags, gpu_count, output_of
 # Each site names its own resources. Of these, the first that it counts is used.
 _MEMORY = ("m_mem_free", "h_rss", "mem_free", "virtual_free", "h_vmem")
 _GPUS = ("gpu", "gpus", "ngpus", "gpu_card")
-_USUAL_ENVIRONMENTS = ("smp", "mpi", "orte")
 _ONE_HOST = "$pe_slots"
+_USUAL_RULES = {"smp": _ONE_HOST, "mpi": "$fill_up", "orte": "$fill_up"}
 
 
 class GridEngine(BatchSystem):
@@ -44,10 +44,14 @@ class GridEngine(BatchSystem):
         if max(spec.cores or 0, spec.nodes or 0) < 2 and not (spec.nodes or spec.memory or gpu_count(spec)):
             return ""
         queue = shlex.join(flags({"-q": spec.queue}))
-        return f"""qconf -sc || exit
-            for name in $(qconf -spl 2>/dev/null); do
-              ! qselect -pe "$name" {queue} >/dev/null 2>&1 || qconf -sp "$name"
-            done"""
+        # Some versions answer qconf only on administration hosts. Elsewhere the usual names must serve.
+        return f"""usable() {{ qselect -pe "$1" {queue} >/dev/null 2>&1; }}
+            if qconf -sc 2>/dev/null; then
+              for name in $(qconf -spl 2>/dev/null); do ! usable "$name" || qconf -sp "$name"; done
+            else
+              qstat -F -u "$(id -un)" || exit
+              for name in {" ".join(_USUAL_RULES)}; do ! usable "$name" || echo "pe_name $name"; done
+            fi"""
 
     def submit(self, launch: Launch, folder: str, script: str, site: str) -> str:
         spec, own = launch.spec, " ".join(own_options(launch.spec))
@@ -132,9 +136,9 @@ def _parallel_environment(spec: PilotSpec, site: str) -> tuple[int, list[str]]:
     if cores == 1 == (nodes or 1) or not (cores or nodes):
         return 1, []
     rules = {}
-    for text in sorted(site.split("pe_name")[1:], key=lambda text: text.split()[0] not in _USUAL_ENVIRONMENTS):
-        rule = "".join(re.findall(r"^allocation_rule +(\S+)", text, re.MULTILINE))
-        if rule == _ONE_HOST or re.search(r"^control_slaves +TRUE", text, re.MULTILINE):  # `qrsh -inherit` needs that.
+    for text in sorted(site.split("pe_name")[1:], key=lambda text: text.split()[0] not in _USUAL_RULES):
+        rule = "".join(re.findall(r"^allocation_rule +(\S+)", text, re.MULTILINE)) or _USUAL_RULES[text.split()[0]]
+        if rule == _ONE_HOST or not re.search(r"^control_slaves +FALSE", text, re.M):  # `qrsh -inherit` needs them.
             rules[text.split()[0]] = rule
     fixed = sorted({int(rule) for rule in rules.values() if rule.isdecimal()})
     if cores and not nodes:
@@ -156,8 +160,9 @@ def _parallel_environment(spec: PilotSpec, site: str) -> tuple[int, list[str]]:
 
 
 def _consumables(complexes: str) -> dict[str, str]:
-    """How each resource in the output of `qconf -sc` is counted: for each slot (YES), HOST or JOB."""
-    return dict(re.findall(r"^(\w+)(?: +\S+){4} +(YES|JOB|HOST) ", complexes, re.MULTILINE))
+    """How each resource in the output of `qconf -sc` or `qstat -F` is counted: for each slot (YES), HOST or JOB."""
+    counted = dict.fromkeys(re.findall(r"^\s+[ghq]c:(\w+)=", complexes, re.MULTILINE), "YES")
+    return counted | dict(re.findall(r"^(\w+)(?: +\S+){4} +(YES|JOB|HOST) ", complexes, re.MULTILINE))
 
 
 def _times(counted: str | None, slots: int, spec: PilotSpec) -> int:
