@@ -9,7 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 from pilot.launchers.base import AgentTicket
@@ -26,6 +26,7 @@ from .core import actions as a
 from .core import events as e
 from .core.agent import NEIGHBOURS_INTERVAL, TICK_INTERVAL, AgentCore
 from .core.execution import STOP_GRACE, Execution, Result
+from .functions.actors import MethodHandler, ReplicaHandler
 from .functions.handler import CallHandler
 from .functions.pool import WorkerPool
 from .handler import Handler
@@ -76,10 +77,11 @@ class Runner:
             a.StageIn: self._stage_in,
             a.StageOut: self._stage_out,
             a.StartCommand: lambda action: self._start(CommandHandler(self._context, action.execution)),
-            a.StartCall: lambda action: self._start(CallHandler(self._context, action.execution, self._workers)),
+            a.StartCall: lambda action: self._start(self._call_handler(action.execution)),
             a.SendCall: self._by_handler(lambda handler, action: handler.send_call(action.batch, action.start_by)),
             a.EndBatch: self._by_handler(lambda handler, action: handler.end_batch()),
             a.ResumeCall: self._by_handler(lambda handler, action: handler.resume()),
+            a.Retire: self._by_handler(lambda handler, action: handler.retire()),
             a.Terminate: self._by_handler(lambda handler, action: handler.terminate(action.grace)),
             a.GiveUp: self._by_handler(lambda handler, action: handler.give_up()),
             a.Checkpoint: self._by_handler(lambda handler, action: handler.checkpoint(action.signal)),
@@ -118,8 +120,8 @@ class Runner:
             while actions := core.start_next(linux.steady_time()):
                 self._perform(actions)
                 operations.run_waiting()
-            context.sandboxes.wanted = queued = bool(core.queue)
-            if self._urgent and not queued:  # The agent may run out of work, so the service should know at once.
+            context.sandboxes.wanted = bool(core.queue)
+            if self._urgent and not core.backlog:  # The agent may run out of work, so the service should know at once.
                 self._urgent = False
                 if context.sandboxes:
                     self._remove(context.sandboxes.clear)
@@ -208,7 +210,7 @@ class Runner:
 
     def _flush(self, delays: int = _MAX_FLUSH_DELAYS) -> None:
         # Each write wakes the service and the script, so reports wait a little longer while plenty of work is queued.
-        if delays and len(self._core.queue) > 2 * self._link.reports.unsent:
+        if delays and self._core.backlog > 2 * self._link.reports.unsent:
             self._reactor.later(_FLUSH_AFTER, partial(self._flush, delays - 1))
         else:
             self._flush_planned = False
@@ -216,6 +218,13 @@ class Runner:
 
     def _set_hosts(self, action: a.SetHosts) -> None:
         self._context.hosts = action.hosts
+
+    def _call_handler(self, execution: Execution) -> Handler:
+        if execution.replica is not None:
+            replica = cast(ReplicaHandler | None, self._handlers.get(execution.replica))
+            return MethodHandler(self._context, execution, self._workers, replica)
+        kind = CallHandler if execution.profile.actor is None else ReplicaHandler
+        return kind(self._context, execution, self._workers)
 
     def _start(self, handler: Handler) -> None:
         self._handlers[handler.execution] = handler

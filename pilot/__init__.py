@@ -20,6 +20,7 @@ _LIGHT = {
     "start": ".client.api.starting",
     **dict.fromkeys(("task", "shell", "Task", "CallPolicy"), ".functions.tasks"),
     **dict.fromkeys(("batch", "finish"), ".functions.context"),
+    "actor": ".functions.actors",
     "Executor": ".functions.executor",
     "spawn": ".functions.spawning",
     **dict.fromkeys(("Input", "Output"), ".values.paths"),

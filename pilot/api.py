@@ -1,5 +1,6 @@
 """Every public name. `pilot` loads this on first use, so that agents and workers start without it."""
 
+from .client.api.actor_handle import ActorHandle, ActorMethod
 from .client.api.handles import ComputePilot, ComputeUnit
 from .client.api.session import PilotManager, Session, UnitManager, compact_store, list_sessions
 from .client.api.standing import enqueue
@@ -35,6 +36,7 @@ from .constants import (
     UNSCHEDULED,
     WAIT_QUEUE_SIZE,
 )
+from .functions.actors import actor
 from .functions.context import batch, finish, set_nesting_limit
 from .functions.executor import Executor
 from .functions.reservations import reserve
@@ -93,6 +95,8 @@ __all__ = [
     "UNIT_STATE",
     "UNSCHEDULED",
     "WAIT_QUEUE_SIZE",
+    "ActorHandle",
+    "ActorMethod",
     "BadParameter",
     "CallPolicy",
     "ComputePilot",
@@ -126,6 +130,7 @@ __all__ = [
     "UnitOptions",
     "UnitView",
     "WaitingUnits",
+    "actor",
     "batch",
     "compact_store",
     "enqueue",

@@ -107,3 +107,9 @@ def test_links_in_the_docs_lead_somewhere():
 def test_the_architecture_page_names_files_that_exist():
     paths = re.findall(r"`((?:pilot|agent|schedulers|tests)/[\w/.]*)`", (ROOT / "docs/architecture.md").read_text())
     assert len(paths) > 50 and [path for path in paths if not (ROOT / path).exists()] == []
+
+
+def test_serve_model_answers_every_call_across_the_loss_of_its_pilot(tmp_path):
+    right, *rest = output_of(example("serve_model"), tmp_path).splitlines()
+    assert int(re.fullmatch(r"(\d+) of 450 digits are right", right)[1]) > 440
+    assert rest == ["served by 2 pilots", "loaded 2 times"]

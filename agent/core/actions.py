@@ -45,7 +45,7 @@ class StartCommand(Action, frozen=True):
 
 
 class StartCall(Action, frozen=True):
-    """Find or start a worker for the call."""
+    """Find or start a worker for the call. An actor's call gets the worker of its replica."""
 
     execution: Execution
 
@@ -66,6 +66,12 @@ class EndBatch(Action, frozen=True):
 
 class ResumeCall(Action, frozen=True):
     """Tell a call that it has cores again."""
+
+    execution: Execution
+
+
+class Retire(Action, frozen=True):
+    """Have an idle replica's process exit in good order."""
 
     execution: Execution
 

@@ -1,7 +1,6 @@
 """The agent's state machine. It takes events and the time on the agent's steady clock, and returns actions."""
 
 import math
-from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -17,11 +16,12 @@ from pilot.model.work import TAIL_BYTES, Directive, sandbox_path
 
 from . import actions as a
 from . import events as e
-from .batching import BATCH_WINDOW, take_batch
+from .batching import Batches
 from .execution import NO_RESULT, STOP_GRACE, Delivery, Execution, Fetched, Key, Payload, Phase, Result
 from .limits import Limits, over_memory_limit, over_timeout, ran_out_of_memory
 from .neighbours import Neighbours
 from .order_queue import OrderQueue
+from .replicas import CANCEL_WAIT, Replica, Replicas, lost_call
 from .slots import Booking, Slots
 
 TICK_INTERVAL = 0.1
@@ -62,17 +62,17 @@ class AgentCore:
         self._wall_time_end = wall_time_end
         self._work_ends = None if wall_time_end is None else now + working_time(wall_time_end - now)
         self._limits = Limits(now, self._work_ends)
-        self._reclaiming: dict[Execution, None] = {}  # This and the next are ordered sets.
-        self._batching: dict[Execution, None] = {}
-        self._postponed: deque[Callable[[], None]] = deque()  # These steps wait until no batch is open.
+        self._reclaiming: dict[Execution, None] = {}  # This is an ordered set.
+        self._batches = Batches(lambda action: self._actions.append(action))
+        self._replicas = Replicas()
         self._fetching: set[Key] = set()
         self._used_folders: set[int] = set()
         self._final_cleanup: list[a.Action] = []
         self._actions: list[a.Action] = []
         self._on: dict[type[e.Event], Callable[[Any], None]] = {
             e.OrdersArrived: self._on_orders,
-            e.FetchBegan: lambda event: self._in_turn(partial(self._on_fetch_began, event.order)),
-            e.FetchEnded: lambda event: self._in_turn(partial(self._on_fetch_ended, event.order, event.payload)),
+            e.FetchBegan: lambda event: self._batches.in_turn(partial(self._on_fetch_began, event.order)),
+            e.FetchEnded: lambda event: self._batches.in_turn(partial(self._on_fetch_ended, event)),
             e.Tick: self._on_tick,
             e.NeighboursDue: self._on_neighbours_due,
             e.SessionChecked: self._on_session_checked,
@@ -89,9 +89,11 @@ class AgentCore:
             e.MemorySampled: self._on_memory_sampled,
             e.CoresLent: self._on_cores_lent,
             e.CoresReclaimed: lambda event: self._reclaiming.setdefault(event.execution),
+            e.Constructed: self._on_constructed,
+            e.CancelWaitOver: lambda event: self._batches.after(partial(self._cancel_now, event.key)),
             e.BatchAdvanced: self._on_batch_advanced,
-            e.BatchWindowOver: self._on_batch_window_over,
-            e.BatchEnded: lambda event: self._close_batch(event.execution),
+            e.BatchWindowOver: self._batches.on_window_over,
+            e.BatchEnded: lambda event: self._batches.close(event.execution),
         }
 
     @property
@@ -102,6 +104,11 @@ class AgentCore:
     @property
     def done(self) -> bool:
         return self.leaving is not None and not self.executions
+
+    @property
+    def backlog(self) -> int:
+        """How many orders are about to start. While there are many, reports need not be sent at once."""
+        return len(self.queue) + (self._replicas.brief_calls(self._now) if self._replicas else 0)
 
     def open(self, pilot: str, nodes: int) -> list[a.Action]:
         """The first actions of an agent that is one of the `nodes` of `pilot`."""
@@ -126,7 +133,11 @@ class AgentCore:
         self._now, self._actions = now, []
         if self._reclaiming:  # A unit that is half done goes before all that have not begun.
             self._resume(next(iter(self._reclaiming)))
-        elif self._postponed or len(self.executions) >= self._most_units:
+        elif (
+            self._batches.postponed
+            or (self._replicas and any(map(self._serve, self._replicas.values())))
+            or len(self.executions) >= self._most_units
+        ):
             pass
         elif (startable := self.queue.pop_startable(self._slots)) is not None:
             self._admit(*startable)
@@ -135,8 +146,8 @@ class AgentCore:
     # Orders
 
     def _on_orders(self, event: e.OrdersArrived) -> None:
-        if self._postponed or any(not isinstance(order, (m.Run, m.Grant)) for order, _ in event.deliveries):
-            self._after_batches(partial(self._obey, event.deliveries))
+        if self._batches.postponed or any(not isinstance(order, (m.Run, m.Grant)) for order, _ in event.deliveries):
+            self._batches.after(partial(self._obey, event.deliveries))
         else:
             self._obey(event.deliveries)
 
@@ -145,39 +156,54 @@ class AgentCore:
             if isinstance(order, m.Run):
                 if self.leaving is not None:
                     self._report(m.Returned(order.uid, order.attempt))
+                elif order.replica is not None:
+                    if not self._replicas.accept(order, payload, self._now):
+                        self._report(m.Returned(order.uid, order.attempt))
                 elif not order.places:
                     self.queue.add(order, payload, self._now)
                 elif (holder := self.executions.get((order.uid, order.attempt))) is not None:
                     self._admit(order, holder.booking, payload)  # The unit spans nodes, and each has booked its part.
             elif isinstance(order, m.Cancel | m.Recall):
                 key = order.uid, order.attempt
-                if not self._hand_back(key) and isinstance(order, m.Cancel) and key in self.executions:
-                    self._stop(self.executions[key], *_CANCELLED)
+                if not self._hand_back(key) and key in self.executions:
+                    self._call_off(self.executions[key], order)
             elif isinstance(order, m.Grant):
                 self._actions.append(a.SetHosts(order.hosts))
             else:
                 self._leave(order.reason)
 
-    def _in_turn(self, step: Callable[[], None]) -> None:
-        """Take `step` after the orders that came before it."""
-        if self._postponed:
-            self._postponed.append(step)
+    def _call_off(self, execution: Execution, order: m.Cancel | m.Recall) -> None:
+        if isinstance(order, m.Recall):
+            if (replica := self._replicas.get(execution.key)) is not None:
+                replica.recalled = True
+                self._serve(replica)  # A Stop may follow at once, and would interrupt it.
+        elif execution.replica is not None and execution.phase is Phase.RUNNING:
+            self._actions.append(a.SetTimer(CANCEL_WAIT, e.CancelWaitOver(execution.key)))
         else:
-            step()
+            self._stop(execution, *_CANCELLED)
+
+    def _cancel_now(self, key: Key) -> None:
+        if key in self.executions:
+            self._stop(self.executions[key], *_CANCELLED)
 
     def _on_fetch_began(self, order: m.Run) -> None:
+        if order.replica is not None:  # An actor's call keeps its place meanwhile.
+            self._obey([(order, None)])
+            return
         self._fetching.add(key := (order.uid, order.attempt))
         if self.leaving is not None:
             self._hand_back(key)
 
-    def _on_fetch_ended(self, order: m.Run, payload: Fetched) -> None:
-        if (key := (order.uid, order.attempt)) in self._fetching:
+    def _on_fetch_ended(self, event: e.FetchEnded) -> None:
+        if (order := event.order).replica is not None:
+            self._replicas.fetched(order, event.payload)
+        elif (key := (order.uid, order.attempt)) in self._fetching:
             self._fetching.remove(key)
-            self._obey([(order, payload)])
+            self._obey([(order, event.payload)])
 
     def _hand_back(self, key: Key) -> bool:
         """Return an order to the service, if it is still queued or being fetched."""
-        if queued := self.queue.remove(key) or key in self._fetching:
+        if queued := self.queue.remove(key) or key in self._fetching or self._replicas.remove_call(key):
             self._fetching.discard(key)
             self._report(m.Returned(*key))
         return queued
@@ -191,8 +217,12 @@ class AgentCore:
 
     # Starting
 
-    def _admit(self, order: m.Run, booking: Booking, payload: Fetched) -> None:
+    def _admit(self, order: m.Run, booking: Booking, payload: Fetched, replica: Replica | None = None) -> None:
         execution = Execution(order, booking, payload if isinstance(payload, Payload) else None, self._now)
+        if replica is not None:
+            execution.replica, replica.current = replica.execution, execution
+        elif execution.profile.actor is not None:
+            self._replicas[execution.key] = Replica(execution)
         if booking.place.devices and execution.is_command:
             self._actions.append(a.FreeGpus(booking.place.devices))
         self._report_start(execution)
@@ -248,7 +278,8 @@ class AgentCore:
         if event.by != execution.blocked_by:
             execution.blocked_by = event.by
             waits = event.by and _printable(f"waits for {event.by}")
-            self._report(m.Started(*execution.key, execution.started, execution.booking.place, waits))
+            ready = execution.key in self._replicas and self._replicas[execution.key].ready
+            self._report(m.Started(*execution.key, execution.started, execution.booking.place, waits, ready=ready))
         # A unit that is checkpointing is not being ended yet, so its output is still waited for.
         stopped_for = execution.stopped_for
         if event.by and stopped_for and (stopped_for[0] is not m.Cause.CHECKPOINTED or self.leaving is not None):
@@ -258,72 +289,87 @@ class AgentCore:
 
     def _on_worker_ready(self, event: e.WorkerReady) -> None:
         execution = event.execution
-        self._close_batch(execution)  # A batch is open only if an earlier worker was dead and could not take it.
+        self._batches.close(execution)  # A batch is open only if an earlier worker was dead and could not take it.
         self._set_running(execution)
         if execution.stopped_for is not None:
             return
-        limit = 0 if self._postponed else min(event.batch_limit, len(self.queue) // self._node.cores)
-        if not limit or not (batch := take_batch(execution, self.queue, limit)):
-            self._actions.append(a.SendCall(execution))
-            return
-        execution.batch, self._batching[execution] = deque([order for order, _ in batch]), None
-        calls = [(order.uid, payload.work.call) for order, payload in batch]
-        self._actions.append(a.SendCall(execution, calls, self._now + BATCH_WINDOW))
-        self._actions.append(a.SetTimer(BATCH_WINDOW, e.BatchWindowOver(execution)))
+        if (replica := self._replicas.of_call(execution)) is not None:
+            self._batches.send(execution, replica.calls, 0 if replica.recalled else event.batch_limit, self._now)
+        else:
+            limit = min(event.batch_limit, len(self.queue) // self._node.cores)
+            self._batches.send(execution, self.queue, limit, self._now)
 
     def _on_batch_advanced(self, event: e.BatchAdvanced) -> None:
-        execution, batch = event.execution, event.execution.batch
-        assert batch
+        execution = event.execution
         del self.executions[execution.key]
         for result, time in event.returned:
             cause, reason = execution.stopped_for or (m.Cause.SUCCEEDED, None)
             self._report_end(execution, cause, reason, result, time)
             if execution.stopped_for is not None:
                 execution.stopped_for = m.Cause.INTERRUPTED, "its worker was stopped for another unit"
-            execution.order = order = batch.popleft()
-            execution.key, execution.started = (order.uid, order.attempt), time
-            self.queue.remove(execution.key)
-        execution.calls_done += len(event.returned)
+            self._batches.advance(execution, time)
         self._report_start(execution)
-        if not batch:
-            self._close_batch(execution)
+        if not execution.batch:
+            self._batches.close(execution)
 
-    def _on_batch_window_over(self, event: e.BatchWindowOver) -> None:
-        if event.execution.batch:
-            self._actions.append(a.EndBatch(event.execution))
+    # Actors
 
-    def _close_batch(self, execution: Execution) -> None:
-        if execution in self._batching:
-            del self._batching[execution]
-            self.queue.put_back(execution.batch)
-            execution.batch = ()
-            while self._postponed and not self._batching:
-                self._postponed.popleft()()
+    def _on_constructed(self, event: e.Constructed) -> None:
+        execution = event.execution
+        self._replicas[execution.key].ready = True
+        execution.settings = replace(execution.settings, timeout=None)  # From now on it limits each call.
+        self._report(m.Started(*execution.key, execution.started, execution.booking.place, ready=True))
 
-    def _after_batches(self, step: Callable[[], None]) -> None:
-        """Take `step` once no batch is open. Until then, a worker may start an order that the core sees as queued."""
-        if not self._batching:
-            step()
-            return
-        if not self._postponed:
-            self._actions.extend(map(a.EndBatch, self._batching))
-        self._postponed.append(step)
+    def _serve(self, replica: Replica) -> bool:
+        """Give a free replica its next call, or retire it. Return whether there was anything to do."""
+        if replica.is_free and replica.recalled:
+            replica.retired = True
+            self._actions.append(a.Retire(replica.execution))
+        elif replica.is_free and (call := replica.calls.pop_fetched()) is not None:
+            self._admit(call[0], replica.call_booking, call[1], replica)
+        else:
+            return False
+        return True
+
+    def _actor_loss(self, execution: Execution, result: Result) -> tuple[str, Result] | None:
+        if execution.replica is not None:
+            return lost_call(execution, result)
+        return self._replicas[execution.key].loss(result)
+
+    def _leave_actor(self, execution: Execution) -> None:
+        if (replica := self._replicas.of_call(execution)) is not None:
+            replica.call_ended(self._now)
+        elif execution.key in self._replicas:
+            self._hand_back_all(self._replicas[execution.key].calls.older_than(math.inf))
+            del self._replicas[execution.key]
 
     # Lending
 
     def _on_cores_lent(self, event: e.CoresLent) -> None:
-        if (execution := event.execution).phase is Phase.ENDED:  # Its staging was overdue.
+        execution = event.execution
+        if execution.phase is Phase.ENDED:  # Its staging was overdue.
             return
-        execution.booking = self._slots.rebook(execution.booking, 0) or execution.booking
-        self._report(m.Lending(*execution.key, True))
+        if execution.replica is None or execution.phase is Phase.RUNNING:  # Only a call that runs will take them back.
+            self._set_cores(execution, lending=True)
 
     def _resume(self, execution: Execution) -> None:
-        cores = demand_of(execution.profile, self._spec.slots_per_gpu).cores
-        if (booking := self._slots.rebook(execution.booking, cores)) is not None:
+        if self._set_cores(execution, lending=False):
             del self._reclaiming[execution]
-            execution.booking = booking
-            self._report(m.Lending(*execution.key, False))
             self._actions.append(a.ResumeCall(execution))
+
+    def _set_cores(self, execution: Execution, lending: bool) -> bool:
+        """Lend a unit's cores or take them back, if they are free. An actor's call has those of its replica."""
+        if (holder := execution.replica or execution).phase is Phase.ENDED:
+            return True
+        cores = 0 if lending else demand_of(holder.profile, self._spec.slots_per_gpu).cores
+        if (booking := self._slots.rebook(holder.booking, cores)) is None:
+            return False
+        holder.booking = booking
+        self._report(m.Lending(*holder.key, lending))
+        if holder is not execution:
+            execution.booking = replace(execution.booking, place=booking.place)
+            self._report(m.Lending(*execution.key, lending))
+        return True
 
     # Limits
 
@@ -347,7 +393,7 @@ class AgentCore:
             self._actions.append(a.SampleMemory(sampled))
         # While the store is away nobody could take the orders over, so they stay.
         if event.store_reachable and (overdue := self.queue.older_than(now - HAND_BACK_AFTER)):
-            self._after_batches(partial(self._hand_back_all, overdue))
+            self._batches.after(partial(self._hand_back_all, overdue))
         self._slots.release_idle_cores()
         if not self.busy:
             self._actions.append(self._folder_removal())
@@ -379,6 +425,8 @@ class AgentCore:
         phase, blocked_by, first = execution.phase, execution.blocked_by, execution.stopped_for is None
         if phase is Phase.ENDED or (phase is Phase.EXITED and first and not blocked_by):
             return
+        if execution.key in self._replicas and self._replicas[execution.key].retired and phase is Phase.RUNNING:
+            return  # It has done its work, and ends within its grace.
         if first:
             execution.stopped_for = cause, f"{reason}, while it waited for {blocked_by}" if blocked_by else reason
         execution.grace = min(execution.grace, most_grace)
@@ -403,7 +451,7 @@ class AgentCore:
     def _on_finished(self, event: e.Finished) -> None:
         execution, result = event.execution, event.result
         execution.phase = Phase.EXITED
-        self._close_batch(execution)
+        self._batches.close(execution)
         if _got_outside_sigterm(execution, result) and self.leaving is None and not self._spec.local:
             # A batch system signals all of a job's processes, and may reach the unit before the agent.
             self._actions.append(a.SetTimer(_SIGTERM_WAIT, e.SigtermWaitOver(execution, result)))
@@ -412,8 +460,10 @@ class AgentCore:
 
     def _conclude(self, execution: Execution, result: Result) -> None:
         """Decide the cause of the ending, and stage the output of a success."""
-        if execution.stopped_for is not None:
-            self._end(execution, *execution.stopped_for, result)
+        if execution.profile.actor is not None and (loss := self._actor_loss(execution, result)) is not None:
+            self._end(execution, m.Cause.INTERRUPTED, *loss)
+        elif execution.stopped_for is not None:
+            self._end(execution, *execution.stopped_for, replace(result, crashed=False))
         elif self.leaving is not None and _got_outside_sigterm(execution, result):
             self._end(execution, m.Cause.INTERRUPTED, self._interruption(), result)
         elif result.failure is not None:
@@ -428,8 +478,11 @@ class AgentCore:
         execution.phase, self._last_busy = Phase.ENDED, self._now
         self.executions.pop(execution.key, None)
         self._reclaiming.pop(execution, None)
-        self._slots.release(execution.booking)
+        if execution.replica is None:
+            self._slots.release(execution.booking)
         self._report_end(execution, cause, reason, result, self._now)
+        if self._replicas:
+            self._leave_actor(execution)
 
     def _report_end(
         self, execution: Execution, cause: m.Cause, reason: str | None, result: Result, time: float
@@ -446,7 +499,8 @@ class AgentCore:
         reason = reason and _printable(reason)
         place = execution.booking.place
         ended = m.Ended(order.uid, order.attempt, execution.started, time, place, cause, result.outcome, reason)
-        if cause is m.Cause.FAILED:
+        if cause is m.Cause.FAILED or (cause is m.Cause.INTERRUPTED and execution.profile.actor is not None):
+            ended.crashed = result.crashed
             ended.out_of_memory = ran_out_of_memory(execution, reason, result.outcome.exit_code)
         ended.reused = result.reused
         self._actions.append(a.SendReport(ended, True, result.blobs))
@@ -468,10 +522,11 @@ class AgentCore:
         if self.leaving is None:
             self.leaving = reason
             self._report(m.Leaving(reason, failed))
-            self._after_batches(partial(self._give_up_all, reason))
+            self._batches.after(partial(self._give_up_all, reason))
 
     def _give_up_all(self, reason: str) -> None:
-        self._hand_back_all([*self.queue.older_than(math.inf), *sorted(self._fetching)])
+        queues = [self.queue, *(replica.calls for replica in self._replicas.values())]
+        self._hand_back_all([*(key for queue in queues for key in queue.older_than(math.inf)), *sorted(self._fetching)])
         left = math.inf if self._wall_time_end is None else self._wall_time_end - self._now
         for execution in list(self.executions.values()):
             self._stop(execution, m.Cause.INTERRUPTED, self._interruption(), max(0.1, left / 2, left - _LAST_REPORTS))

@@ -5,7 +5,7 @@ from msgspec import Struct
 from pilot.model.messages import Run
 from pilot.model.records import Candidate, Trace
 
-from .execution import Delivery, Execution, Fetched, Result
+from .execution import Delivery, Execution, Fetched, Key, Result
 
 
 class Event(Struct, frozen=True, gc=False):
@@ -84,7 +84,7 @@ class MainProcessExited(Event, frozen=True):
 
 
 class Finished(Event, frozen=True):
-    """The call has returned, or the last process is gone. This comes once after each StartCommand or StartCall."""
+    """The call has returned, or the last process is gone. This comes once after each action that starts a handler."""
 
     execution: Execution
     result: Result
@@ -125,6 +125,18 @@ class CoresReclaimed(Event, frozen=True):
     """The call has stopped waiting, and goes on after ResumeCall."""
 
     execution: Execution
+
+
+class Constructed(Event, frozen=True):
+    """The constructor of an actor's replica has returned, and its worker waits for calls."""
+
+    execution: Execution
+
+
+class CancelWaitOver(Event, frozen=True):
+    """An actor's call was cancelled a moment ago, and is stopped now unless it has returned."""
+
+    key: Key
 
 
 class BatchAdvanced(Event, frozen=True):

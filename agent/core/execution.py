@@ -40,6 +40,7 @@ class Result(Struct, frozen=True, gc=False):
     has_sandbox: bool = False  # Whether its sandbox still exists.
     blobs: dict[Blob, bytes] | None = None  # The contents of the blobs that `outcome` names.
     reused: str | None = None  # If the outcome is an earlier unit's, this is that unit's sandbox.
+    crashed: bool = False  # An actor's process has died without a reply.
 
 
 NO_RESULT = Result(Outcome())
@@ -78,6 +79,7 @@ class Execution:
         self.result = NO_RESULT  # The result waits here while the output is staged.
         self.batch: deque[Run] | tuple[()] = ()  # The queued orders that its worker may start next.
         self.calls_done = 0  # How many calls of its batch have been reported.
+        self.replica: Execution | None = None  # For an actor's call: the replica whose slots and worker it uses.
 
     @property
     def is_command(self) -> bool:

@@ -17,6 +17,8 @@ _Heap = list[tuple[tuple[int, int, int], int, Key, Run]]
 @lru_cache(maxsize=1024)
 def _needs_gpu(encoded: bytes) -> bool:
     profile = profile_of(encoded)
+    if profile.is_actor_call:  # It books nothing, whatever its fields have been changed to.
+        return False
     return bool(profile.gpus or profile.gpu_slots or profile.gpu_memory) and not profile.gpu_optional
 
 
@@ -39,6 +41,18 @@ class OrderQueue:
 
     def remove(self, key: Key) -> bool:
         return self._waiting.pop(key, None) is not None
+
+    def fill(self, key: Key, payload: Fetched) -> None:
+        """Give its payload to an order that has kept its place while that was fetched."""
+        if key in self._waiting:
+            self._waiting[key] = self._waiting[key][0], payload
+
+    def pop_fetched(self) -> tuple[Run, Fetched] | None:
+        """Remove the next of orders that book nothing, or return None if it has no payload yet."""
+        if not self._prune(heap := self._heaps[0]) or self._waiting[heap[0][2]][1] is None:
+            return None
+        _, _, key, order = heapq.heappop(heap)
+        return order, self._waiting.pop(key)[1]
 
     def older_than(self, time: float) -> list[Key]:
         return [key for key, _ in takewhile(lambda each: each[1][0] < time, self._waiting.items())]

@@ -14,6 +14,7 @@ HEADER = struct.Struct("<Q")
 SOCKET_DESCRIPTOR = 3  # The worker's end of its socket to the agent.
 # The pipe on which a worker leaves the replies within a batch. The agent does not poll it, so a write wakes nobody.
 PROGRESS_DESCRIPTOR = 4
+CONSTRUCTOR = "__init__"
 
 
 class _Message(Struct, tag=True, array_like=True, gc=False):
@@ -35,6 +36,7 @@ class Call(_Message):
     start_by: float = 0.0  # No call of the batch may start after this time.
     snapshot: bytes | None = None  # The source of the user's modules. It comes only with a worker's first call.
     initializer: bytes | None = None  # So does this.
+    method: str | None = None  # For an actor: the method to call in place of the function, or CONSTRUCTOR.
 
 
 class Resume(_Message):

@@ -70,6 +70,15 @@ class Script:
             self._variables.keep_patches()
         return self._initialized.folder
 
+    def construct(self, build: Callable[[], object]) -> None:
+        """Run the present function as an actor's constructor. The variables that came with it are the actor's own."""
+        from .initialized import Initialized
+
+        assert self._current is not None
+        self._initialized = Initialized(build, self._current.variables, self._current.packed.variables)
+        if self._variables is not None:
+            self._variables.keep_patches()
+
     def function(self, stored: StoredFunction) -> Callable[..., Any]:
         """The function, with all else as it was in the script when the call was submitted."""
         if stored is self._current and stored.function is not None:

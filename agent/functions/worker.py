@@ -18,6 +18,7 @@ from pilot.model.errors import InitializerFailed
 from pilot.system import linux
 from pilot.values import pickling, worker_state
 
+from .instance import Instance
 from .leftovers import Leftovers
 from .protocol import (
     HEADER,
@@ -135,6 +136,7 @@ class Worker:
         self._folder: str | None = None  # An initializer may choose the folder for all calls.
         worker_state.lender = self._channel.lending
         self._in_call = False
+        self._instance: Instance | None = None  # It is set if the worker is an actor's.
         signal.signal(signal.SIGTERM, self._on_sigterm)
         os.register_at_fork(after_in_child=self._restore_sigterm)
 
@@ -156,6 +158,8 @@ class Worker:
             if isinstance(answer, Reply) and answer.last:
                 return
             del call, answer
+        if self._instance is not None:
+            self._instance.close()
 
     def _run_all(self, call: Call) -> Reply | Skipped:
         reply = self._run(call)
@@ -172,7 +176,8 @@ class Worker:
 
     def _run(self, call: Call) -> Reply:
         reply = self._answer(call)
-        self._leftovers.settle()
+        if call.method is None:  # An actor's threads and timers last from call to call.
+            self._leftovers.settle()
         self._flush()
         if self._channel.forked:  # This is a child that the function forked, and it must not reply.
             os._exit(reply.failure is not None)
@@ -180,13 +185,17 @@ class Worker:
         # The kernel's peak is the whole process's, so it is this call's only if it has risen.
         reply.cpu_time, reply.peak_memory = cpu_time - self._cpu_time, peak if peak > self._peak else 0
         self._cpu_time, self._peak, self._calls = cpu_time, peak, self._calls + 1
-        reply.last, reply.ended = self._calls >= self._max_calls or self._must_exit(), linux.steady_time()
+        reply.last = (self._calls >= self._max_calls or self._must_exit()) if call.method is None else False
+        reply.ended = linux.steady_time()
         return reply
 
     def _answer(self, call: Call) -> Reply:
         context = "it cannot be loaded: "
         try:
             function = self._function(call)
+            if call.method is not None:
+                self._instance = self._instance or Instance(self._script)
+                function = self._instance.callable(call.method, function)
             args, kwargs = _arguments(call)
             context = ""
             try:
@@ -221,12 +230,13 @@ class Worker:
         stored = self._functions[call.key]
         if call.snapshot is not None and worker_state.snapshot is None:
             self._script.use_snapshot(stored, call.snapshot)
-        os.chdir(self._folder or call.folder)
+        if self._instance is None:  # An actor stays in the folder that its last call has left it in.
+            os.chdir(self._folder or call.folder)
         self._variables[b"PILOT_UNIT_ID"] = uid = call.uid.encode(*_FILE_SYSTEM_CODEC)
         os.putenv(b"PILOT_UNIT_ID", uid)
-        if self._place != (place := (call.number, call.folder)):
+        if self._place != (place := (call.number, call.folder if self._instance is None else self._place[1])):
             self._place = place
-            os.environ.update(PILOT_ATTEMPT=str(call.number), PWD=os.fsdecode(call.folder))
+            os.environ.update(PILOT_ATTEMPT=str(call.number), PWD=os.fsdecode(place[1]))
         if not self._calls:
             dedication = stored.packed.dedication
             if dedication is not None and dedication.initializer is not None:

@@ -7,7 +7,6 @@ import sys
 import threading
 import weakref
 from collections.abc import Iterator
-from contextvars import ContextVar
 from functools import partial
 from types import TracebackType
 
@@ -15,6 +14,7 @@ from msgspec.structs import replace
 
 from pilot.client.api import futures, unit_waits
 from pilot.client.api.handles import ComputeUnit, SessionConnection
+from pilot.client.api.sending import current_batch, finish_blocks
 from pilot.client.api.session import (
     Session,
     UnitManager,
@@ -149,39 +149,21 @@ class _Batch:
         connection.mirror.withdraw(self.units, reason)
 
 
-_batch: ContextVar[_Batch | None] = ContextVar("batch", default=None)
-_finish_blocks: ContextVar[tuple[list[ComputeUnit], ...]] = ContextVar("finishing", default=())
-
-
-def send(connection: SessionConnection, drafts: Drafts) -> list[ComputeUnit]:
-    """Submit drafts in the background, or add them to the open `batch`. Open `finish` blocks will wait for them."""
-    if (open_batch := _batch.get()) is not None and not open_batch.ended:
-        units = open_batch.add(connection, drafts)
-    else:
-        units = connection.submit_later(drafts)
-        if drafts.derived and any(unit.state in FINAL for unit in units):
-            # A unit from an earlier run shows its old failure until the service has handled this submission.
-            connection.settle()
-    for spawned in _finish_blocks.get():
-        spawned += units
-    return units
-
-
 @contextlib.contextmanager
 def batch() -> Iterator[None]:
     """Collect the `distribute`, `map` and `spawn` calls in a `with` block, and submit them together when it ends.
 
     If the block raises or one call is refused, none is submitted. A nested block joins the outer one.
     """
-    if (outer := _batch.get()) is not None and not outer.ended:
+    if (outer := current_batch.get()) is not None and not outer.ended:
         yield
         return
-    token = _batch.set(open_batch := _Batch())
+    token = current_batch.set(open_batch := _Batch())
     try:
         try:
             yield
         finally:
-            _batch.reset(token)
+            current_batch.reset(token)
             open_batch.end()
     except BaseException as error:
         if open_batch.connection is not None:
@@ -203,13 +185,13 @@ class finish:
 
     def __enter__(self) -> list[ComputeUnit]:
         self._units: list[ComputeUnit] = []
-        self._token = _finish_blocks.set((*_finish_blocks.get(), self._units))
+        self._token = finish_blocks.set((*finish_blocks.get(), self._units))
         return self._units
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        _finish_blocks.reset(self._token)
+        finish_blocks.reset(self._token)
         if error is None:
             wait_for_all(self._units)
 
@@ -221,7 +203,7 @@ class finish:
     ) -> None:
         import asyncio
 
-        _finish_blocks.reset(self._token)
+        finish_blocks.reset(self._token)
         if error is None:
             await asyncio.gather(*(asyncio.wrap_future(futures.when_final(unit)) for unit in self._units))
             wait_for_all(self._units)

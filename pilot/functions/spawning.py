@@ -6,6 +6,7 @@ from types import FunctionType
 from typing import Any, Protocol, TypeAlias, TypeVar, Unpack, overload
 
 from pilot.client.api.handles import ComputeUnit
+from pilot.client.api.sending import send
 from pilot.client.connection.connection import connection_of
 from pilot.client.connection.mirror import record_of
 from pilot.client.connection.outbox import Drafts
@@ -13,12 +14,13 @@ from pilot.client.describe.arguments import uids_of
 from pilot.client.describe.hints import Uid, UnitOptions
 from pilot.client.submit.drafts import Template
 from pilot.client.submit.function_packing import check_function, name_of
+from pilot.client.submit.signatures import check_signature
 from pilot.client.submit.submission import Drafter
 from pilot.model.errors import BadParameter
 
-from .context import default_target, send
+from .context import default_target
 from .spaces import TaskName, spawned_units
-from .tasks import check_signature, checked_options
+from .tasks import checked_options
 
 T = TypeVar("T")
 Dependencies: TypeAlias = Uid | Iterable["Dependencies"] | None

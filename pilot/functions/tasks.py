@@ -4,29 +4,30 @@ Stored pickles hold this module's path, the names of its classes, and the attrib
 """
 
 import functools
-import inspect
 import os
 import pkgutil
 import subprocess
-from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Mapping
 from enum import Enum
 from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar, Unpack, overload
 
 from pilot.client.api.handles import ComputeUnit
+from pilot.client.api.sending import send_parts
 from pilot.client.connection.connection import Connection
 from pilot.client.connection.outbox import Drafts
 from pilot.client.describe import lazy
 from pilot.client.describe.arguments import uids_of
 from pilot.client.describe.hints import Uids, UnitOptions
 from pilot.client.submit.drafts import Template
-from pilot.client.submit.function_packing import BadCall, check_function, name_of
+from pilot.client.submit.function_packing import check_function, name_of
+from pilot.client.submit.signatures import check_signature, columns_of
 from pilot.client.submit.submission import Drafter
 from pilot.model.errors import BadParameter, suggest
 from pilot.values.picklers import is_importable
 
 from .autoreload import follow_reloads
-from .context import default_target, send
+from .context import default_target
 
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
@@ -137,13 +138,8 @@ class Task(Generic[P, R]):
 
         Several iterables must be equally long, and give one argument each. Every call also gets `kwargs`.
         """
-        try:
-            rows = [each if isinstance(each, Sequence) else list(each) for each in iterables]
-        except TypeError as error:
-            raise BadCall(f"map() takes iterables: {error}.") from error
-        if len(lengths := {len(each) for each in rows}) != 1:
-            raise BadCall(f"map() takes one or more iterables of one length, not of lengths {sorted(lengths)}.")
-        return self._submit(zip(*rows, strict=True), len(rows), kwargs) if rows[0] else []
+        columns = columns_of(iterables)
+        return self._submit(zip(*columns, strict=True), len(columns), kwargs) if columns[0] else []
 
     @overload
     def with_options(self, **options: Unpack[UnitOptions]) -> Self: ...
@@ -197,14 +193,7 @@ class Task(Generic[P, R]):
             check_signature(self.function, (None,) * width, kwargs)
             self._good_shapes.add(shape)
         connection, manager = default_target()
-        units: list[ComputeUnit] = []
-        for drafts in self._draft(connection, manager, calls, kwargs):
-            if units:
-                connection.settle()  # Wait for the previous part, so that the service never holds all parts in memory.
-            if self._singleton:
-                drafts.singletons = [unit.uid for unit in drafts.units]
-            units += send(connection, drafts)
-        return units
+        return send_parts(connection, self._draft(connection, manager, calls, kwargs), self._singleton)
 
     def _draft(self, connection: Connection, manager: str, calls: Calls, kwargs: dict[str, Any]) -> Iterable[Drafts]:
         if (template := self._template) is None or template.folder != os.getcwd():
@@ -247,18 +236,6 @@ class _Named:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pkgutil.resolve_name, (self._name,)
-
-
-def check_signature(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
-    """Raise BadCall if the function cannot be called with these arguments."""
-    try:
-        signature = inspect.signature(function, follow_wrapped=False)  # A decorator may supply arguments.
-    except ValueError:  # Some built-ins have no signature.
-        return
-    try:
-        signature.bind(*args, **kwargs)
-    except TypeError as error:
-        raise BadCall(f"{name_of(function)}{signature} cannot be called like this: {error}.") from None
 
 
 @overload

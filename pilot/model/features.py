@@ -35,6 +35,9 @@ class Feature(StrEnum):
     OWN_ENVIRONMENT = "own_environment"
     """A command starts in the environment of the terminal that submitted it."""
 
+    ACTORS = "actors"
+    """A unit may be an actor's replica, or a call that runs in one."""
+
 
 SUPPORTED: tuple[str, ...] = tuple(feature.value for feature in Feature)
 """The features that this version's agents and services list."""

@@ -119,6 +119,13 @@ class StopLocalPilots(Message):
     """Cancel the pilots on the Session's home host, because its script was interrupted."""
 
 
+class StopActor(Message):
+    """End an actor's replicas once its calls have ended. With `cancel`, cancel those calls."""
+
+    actor: str
+    cancel: bool = False
+
+
 # Reports, from agents. Their times are on the agent's steady clock.
 
 
@@ -143,6 +150,7 @@ class Started(Message):
     time: float
     place: Place
     waits: str | None = None  # What holds it up. The report is sent again whenever that changes.
+    ready: bool = False  # It is an actor's replica, and its constructor has returned.
 
 
 class Lending(Message):
@@ -176,6 +184,7 @@ class Ended(Message):
     reason: str | None = None
     reused: str | None = None  # It did not run. `outcome` is that of a Candidate, and this is its sandbox.
     out_of_memory: bool = False  # This is not a Cause, since a released service could not read a new one.
+    crashed: bool = False  # It was interrupted because its actor's process died, which may be its own fault.
 
 
 class Returned(Message):
@@ -207,6 +216,7 @@ Request: TypeAlias = (
     | StopLocalPilots
     | UpdateUnits
     | PauseUnits
+    | StopActor
 )
 Report: TypeAlias = Hello | Started | Lending | Ended | Returned | Leaving
 
@@ -258,6 +268,7 @@ class Run(Message):
     resumed: bool = False  # It resumes from a checkpoint, so its input files are in place.
     printed: dict[int, Printed] = {}  # the positions in `inputs` that hold a command's stdout, not a pickle
     files: Files | None = None
+    replica: tuple[str, int] | None = None  # For an actor's call: the uid and attempt of the replica that runs it.
 
 
 class Cancel(Message):
@@ -268,7 +279,7 @@ class Cancel(Message):
 
 
 class Recall(Message):
-    """Hand the order back unless it has started."""
+    """Hand the order back unless it has started. An actor's replica that has started ends after its present call."""
 
     uid: str
     attempt: int

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from enum import Enum
+from functools import partial
 
 from .booking import unit_limit
 from .fit import expected_nodes, fits_beside, misfit, nodes_of, time_needed, working_time
 from .history import since_reopening
 from .phrases import ADD_PILOT, Phrase, Phrased, Topic, Wording, reword
-from .records import Manager, Need, Pilot, PilotSpec, ScalingRule, Unit
+from .records import ActorPart, Manager, Need, Pilot, PilotSpec, ScalingRule, Unit
 from .states import FINAL, State
 
 Lookup = Callable[[str], Unit | None]
@@ -143,13 +144,19 @@ def crowded_out(unit: Unit, manager: Manager, pilots: Iterable[Pilot], blockers:
             if len(here) >= sum(unit_limit(node, unit.depth) for node in pilot.nodes) > 0:
                 full = pilot.uid
                 continue
-            if not here or fits_beside(unit.needs, pilot, here):
+            # The pilot's record may have been read before it became Active, and the blockers' afterwards.
+            if not here or pilot.state is not State.ACTIVE or fits_beside(unit.needs, pilot, here):
                 return None
-            blocker = here[0]
+            blocker = next((each for each in here if each.needs.is_replica), here[0])
     if blocker is None:
         return full and (
             f"waiting units take all the processes and file descriptors that {full} has. Nest less deeply, raise "
             "its limits (ulimit -n and -u), or add a pilot"
+        )
+    if blocker.needs.is_replica:
+        return (
+            f"the actor {label(blocker)} holds what it needs on {blocker.pilot}. Stop an actor, give actors less "
+            "(cores may be a fraction), or add a pilot"
         )
     if blocker.needs.held_by is not None:
         return (
@@ -167,6 +174,47 @@ def _unmet(unit: Unit, lookup: Lookup) -> Iterator[tuple[str, Need, Unit | None]
             yield uid, need, parent
 
 
+def may_overtake(call: Unit, blocked: Unit) -> bool:
+    """Whether an actor's call may run before an earlier one that waits for its parents.
+
+    It may if it comes from an older unit, since that unit could be one of those parents and wait for the call.
+    """
+    return bool(call.spawners) and call.spawners != blocked.spawners and call.rank < blocked.order
+
+
+def _earlier_blocked_call(unit: Unit, manager: Manager, lookup: Lookup) -> Unit | None:
+    """The call whose unmet parents hold up this later call of the same actor."""
+    if (part := unit.needs.actor) is None or not part.method or part.uid not in manager.blocked_calls:
+        return None
+    first = lookup(manager.blocked_calls[part.uid])
+    return first if first is not None and first.order < unit.order and not may_overtake(unit, first) else None
+
+
+def _unfinished_replicas(part: ActorPart, manager: Manager, lookup: Lookup) -> list[Unit]:
+    return list(filter(None, (lookup(uid) for uid in part.replica_uids if uid in manager.replicas)))
+
+
+def _staying_replicas(manager: Manager, lookup: Lookup) -> Iterator[Unit]:
+    """The replicas that hold slots, and whose end is not in sight."""
+    for replica in filter(None, map(lookup, manager.replicas)):
+        part = replica.needs.actor
+        if replica.assignment and part and (not replica.stopped_at or part.uid in manager.blocked_calls):
+            yield replica
+
+
+def _why_call_waits(
+    call: Unit, part: ActorPart, manager: Manager, lookup: Lookup, why: Callable[[Unit], str | None]
+) -> str:
+    if (first := _earlier_blocked_call(call, manager, lookup)) is not None:
+        return f"waits for {label(first)}, an earlier call of its actor, whose dependencies are not met"
+    replicas = _unfinished_replicas(part, manager, lookup)
+    if not replicas or any(each.assignment and each.assignment.ready for each in replicas):
+        return "waits for earlier calls of its actor"
+    if (constructing := next((each for each in replicas if each.state is State.EXECUTING), None)) is not None:
+        return f"waits for the constructor of its actor {label(constructing)}"
+    return f"waits for its actor {label(replicas[0])}: {why(replicas[0])}"
+
+
 def why_waiting(
     unit: Unit, manager: Manager, pilots: Mapping[str, Pilot], lookup: Lookup, now: float, wording: Wording = str
 ) -> str | None:
@@ -179,6 +227,8 @@ def why_waiting(
             return unit.reason if unit.state is State.EXECUTING else None
         if pilot.state is not State.ACTIVE:
             return f"waits for {pilot.uid} to become Active" + (f" ({pilot.reason})" if pilot.reason else "")
+        if unit.needs.is_actor_call:
+            return "waits for earlier calls of its actor"
         return _waits_for_gpu(unit, [pilot]) or f"waits for free slots on {pilot.uid}"
     for uid, need, parent in _unmet(unit, lookup):
         if parent is None:
@@ -188,8 +238,14 @@ def why_waiting(
         return f"waits for {unit.joins[1]} of the Session {unit.joins[0]!r} to end, as it does the same work"
     if manager.paused and not unit.spawners:
         return PAUSED
+    if (part := unit.needs.actor) is not None and part.method:
+        why = partial(why_waiting, manager=manager, pilots=pilots, lookup=lookup, now=now, wording=wording)
+        return _why_call_waits(unit, part, manager, lookup, why)
     if found := obstacle(unit, manager, pilots.values(), now):
         return reword(found, wording)
+    replicas = [each for each in _staying_replicas(manager, lookup) if each.uid != unit.uid]
+    if replicas and (found := crowded_out(unit, manager, pilots.values(), replicas)):
+        return found
     if unit.uid in manager.holds:
         return f"waits for free slots; a place is held for it on {manager.holds[unit.uid]}"
     active = [pilot for pilot in pilots.values() if pilot.state is State.ACTIVE]
@@ -217,20 +273,50 @@ def why_stalled(
     stuck: dict[str, str] = {}
     clear: set[str] = set()
     obstacles: dict[object, str | None] = {}
+    # While another unit runs, it may yet stop an actor.
+    if not any(each.unfinished - each.waiting for each in managers.values() if not each.hidden):
+        replicas = {each.uid: each for manager in managers.values() for each in _staying_replicas(manager, lookup)}
+        blockers = list(({each.uid: each for each in blockers} | replicas).values())
+    occupied = {each.assignment.replica[0]: each for each in blockers if each.assignment and each.assignment.replica}
+
+    def is_under_way(unit: Unit) -> bool:
+        """Whether it is bound, and not queued behind a call that is one of the blockers."""
+        if occupied and (assignment := unit.assignment) and assignment.replica and assignment.started is None:
+            return occupied.get(assignment.replica[0], unit).uid == unit.uid
+        return unit.pilot is not None
+
+    def awaited(unit: Unit) -> Iterator[tuple[str, Need, Unit | None]]:
+        yield from _unmet(unit, lookup)
+        if unit.pilot is None and (first := _earlier_blocked_call(unit, managers[unit.manager], lookup)):
+            yield first.uid, Need.FINAL, first
+
+    def actor_obstacle(part: ActorPart, manager: Manager) -> str | None:
+        """Why none of an actor's replicas will ever take another call."""
+        why = None
+        for replica in _unfinished_replicas(part, manager, lookup):
+            if (call := occupied.get(replica.uid)) is not None:
+                why = f"its actor runs one call at a time, and is in {label(call)}, which is waiting too"
+            elif replica.pilot is not None or (why := stuck.get(replica.uid) or examine(replica)) is None:
+                return None
+        return why
+
+    def own_obstacle(unit: Unit, manager: Manager) -> str | None:
+        if (part := unit.needs.actor) is not None and part.method:
+            return actor_obstacle(part, manager)
+        found = obstacle(unit, manager, pilots.values(), now)
+        return crowded_out(unit, manager, pilots.values(), blockers) if blockers and found is None else found
 
     def examine(start: Unit) -> str | None:
         """A depth-first walk up the dependencies, without recursion: chains can be very long."""
-        path = {start.uid: (start, _unmet(start, lookup))}
+        path = {start.uid: (start, awaited(start))}
         while path:
             unit, parents = next(reversed(path.values()))
             found: str | None = None
             if (edge := next(parents, None)) is None:
                 kind = (unit.manager, unit.profile, unit.estimate)
                 if kind not in obstacles:
-                    manager = managers[unit.manager]
-                    obstacles[kind] = obstacle(unit, manager, pilots.values(), now)
-                    if blockers and obstacles[kind] is None:
-                        obstacles[kind] = crowded_out(unit, manager, pilots.values(), blockers)
+                    obstacles[kind] = None  # Examining an actor's replicas may lead back to its calls.
+                    obstacles[kind] = own_obstacle(unit, managers[unit.manager])
                 paused = managers[unit.manager].paused and not unit.spawners  # Another process may resume it.
                 if (why := obstacles[kind]) is not None and unit.joins is None and not paused:
                     found = Phrased(f"{label(unit)} cannot run: ", why)
@@ -243,8 +329,8 @@ def why_stalled(
                 found = "these units wait for each other: " + " -> ".join(map(label, [*cycle[:20], parent]))
             elif parent.uid in stuck:
                 found = stuck[parent.uid]
-            elif parent.pilot is None and parent.uid not in clear:
-                path[parent.uid] = (parent, _unmet(parent, lookup))
+            elif not is_under_way(parent) and parent.uid not in clear:
+                path[parent.uid] = (parent, awaited(parent))
             if found:
                 stuck.update(dict.fromkeys(path, found))
                 return found
@@ -253,7 +339,7 @@ def why_stalled(
     first = None
     for unit in units:
         if unit.state not in FINAL:
-            if unit.pilot is not None or (found := stuck.get(unit.uid) or examine(unit)) is None:
+            if is_under_way(unit) or (found := stuck.get(unit.uid) or examine(unit)) is None:
                 return None
             first = first or found
     return first

@@ -24,6 +24,21 @@ Value: TypeAlias = bytes | Blob
 INLINE_BYTES = 2048
 
 
+class ActorPart(Struct, frozen=True, array_like=True, omit_defaults=True):
+    """What a unit is to an actor: a call if it names a `method`, and otherwise one of its replicas."""
+
+    uid: str
+    replicas: int
+    method: str = ""
+    name: str = ""  # for a replica: the name by which `get_actor` finds it, if it was given one
+    methods: tuple[str, ...] = ()  # for a replica: those that can be called
+
+    @property
+    def replica_uids(self) -> list[str]:
+        """The uids of the units that are the actor's replicas."""
+        return [f"{self.uid}.{index}" for index in range(self.replicas)]
+
+
 class Profile(Struct, frozen=True, omit_defaults=True):
     """What placing and retrying a unit depends on. Units with equal profiles share a queue."""
 
@@ -51,6 +66,17 @@ class Profile(Struct, frozen=True, omit_defaults=True):
     grace: float | None = None  # seconds from SIGTERM to SIGKILL; None for the default
     memory_growth: float = 1
     memory_limit: int | None = None  # as in the unit's settings until it grows; the first release has it only there
+    actor: ActorPart | None = None
+
+    @property
+    def is_replica(self) -> bool:
+        """Whether the unit runs an actor's constructor, and then serves its calls."""
+        return self.actor is not None and not self.actor.method
+
+    @property
+    def is_actor_call(self) -> bool:
+        """Whether the unit is a call of an actor's method."""
+        return self.actor is not None and bool(self.actor.method)
 
 
 @lru_cache(maxsize=1 << 16)
@@ -110,6 +136,8 @@ class Assignment(Struct, array_like=True, gc=False):
     evicted: bool = False  # Its pilot was removed without draining, so it is cancelled if it has started.
     orphaned: bool = False  # It is being cancelled because the try that submitted it is over.
     change: Change | None = None  # This takes effect if the agent hands the order back.
+    ready: bool = False  # for an actor's replica: its constructor has returned
+    replica: tuple[str, int] | None = None  # for an actor's call: the uid and attempt of the replica that runs it
 
 
 class Attempt(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
@@ -222,6 +250,8 @@ class Unit(Struct, array_like=True, omit_defaults=True, gc=False):
     files: Files | None = None  # from the client, for a unit with `inputs`, `outputs`, or files in its cache key
     # The client sets this to the Session and uid of an unfinished twin. The service clears it once that has ended.
     joins: tuple[str, str] | None = None
+    # For an actor's replica: the Session's `serial` when the actor was told to stop. Later calls fail.
+    stopped_at: int = 0
 
     @property
     def needs(self) -> Profile:
@@ -402,11 +432,14 @@ class Manager(Struct, omit_defaults=True):
     max_pilots: int | None = None  # its scheduler's, which the service needs before it has loaded a plug-in
     joined: int = 0  # how many of its waiting units wait only for a twin in another Session
     paused: bool = False  # It starts only the nested units that its running ones need.
+    # Its actors' unfinished replicas, each with the name that finds it, or "". `waiting` and `lending` leave them out.
+    replicas: dict[str, str] = field(default_factory=dict)
+    blocked_calls: dict[str, str] = field(default_factory=dict)  # actor -> its next call, while that has unmet parents
 
     @property
     def unfinished(self) -> int:
-        """How many of its units have not ended."""
-        return sum(count for state, count in self.counts.items() if state not in FINAL)
+        """How many of its units have not ended. Actors' replicas are left out, since nothing waits for those."""
+        return sum(count for state, count in self.counts.items() if state not in FINAL) - len(self.replicas)
 
 
 class Session(Struct, omit_defaults=True):

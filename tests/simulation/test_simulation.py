@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from pilot.agent.core.agent import AgentCore
+from pilot.agent.core.batching import Batches
 from pilot.agent.core.execution import NO_RESULT, Phase
 from pilot.model import messages as m
 from pilot.model.records import PilotSpec
@@ -106,7 +107,7 @@ def calls_handed_back_that_ran(leave_at):
 
 def test_no_call_is_handed_back_that_its_worker_has_started(monkeypatch):
     assert not any(map(calls_handed_back_that_ran, range(40)))
-    monkeypatch.setattr(AgentCore, "_after_batches", lambda _, step: step())
+    monkeypatch.setattr(Batches, "after", lambda _, step: step())
     assert any(map(calls_handed_back_that_ran, range(40)))
 
 

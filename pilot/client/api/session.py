@@ -12,6 +12,7 @@ import sys
 import time
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self, TypeVar, overload
@@ -29,7 +30,7 @@ from pilot.client.views.status import status_of
 from pilot.launchers.base import AgentTicket
 from pilot.model import messages
 from pilot.model.errors import BadParameter, DatabaseError, DoesNotExist, IncorrectState, PilotException
-from pilot.model.records import Manager
+from pilot.model.records import ActorPart, Manager
 from pilot.model.scheduler import Scheduler
 from pilot.store import connect
 from pilot.store.address import Address
@@ -40,6 +41,7 @@ from pilot.values import pickling, worker_state
 from pilot.values.scope import scope
 
 from . import closing, prompts, restarting, unit_waits
+from .actor_handle import ActorHandle, reduce_actor
 from .base_manager import BaseManager, create_manager
 from .echo import echo_of
 from .handles import ComputeUnit
@@ -431,6 +433,14 @@ def _reduce_unit(unit: ComputeUnit) -> tuple[Any, ...]:
 
 # This is not `ComputeUnit.__reduce__`, because loading a unit needs the open Sessions, which handles do not know.
 copyreg.pickle(ComputeUnit, _reduce_unit)
+
+
+def actor_named(session: str, manager: str, part: ActorPart, fields: dict[str, Any]) -> ActorHandle:
+    """Return the handle of an actor of an open Session. A pickled handle is a call of this function."""
+    return ActorHandle(session_named(session)._connection, manager, part, fields)
+
+
+copyreg.pickle(ActorHandle, partial(reduce_actor, actor_named))
 
 
 def _print_unfinished() -> None:

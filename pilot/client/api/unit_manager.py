@@ -27,6 +27,7 @@ from pilot.model.states import FINAL, UNIT_STATES, Metric, State
 from pilot.system.uids import new_uid
 
 from . import steering, unit_waits
+from .actor_handle import ActorHandle, find_actor
 from .base_handle import CallbackFunction, States
 from .base_manager import BaseManager
 from .handles import ComputePilot, ComputeUnit
@@ -189,6 +190,10 @@ class BaseUnitManager(BaseManager):
             units = [unit for unit in units if unit.state in states]
         return next(iter(units), None) if is_single(unit_ids) else units
 
+    def get_actor(self, name: str) -> ActorHandle:
+        """Return the actor that was started with this `name`, from any process. Raises DoesNotExist if none runs."""
+        return find_actor(self._open(), self.uid, name)
+
     def cancel_units(self, unit_ids: Uids | None = None) -> None:
         """Ask for units (by default all) to be cancelled. Those that run are Canceled once their processes end."""
         uids = None if unit_ids is None else [unit.uid for unit in self._named(unit_ids)]
@@ -281,7 +286,8 @@ class BaseUnitManager(BaseManager):
         deadline = waits.Deadline(seconds)
         while True:
             units = self._named(unit_ids) if unit_ids is not None else self.get_units()
-            found = unit_waits.wait_for_these(connection, units, test, deadline, progress)
+            awaited = units if unit_ids is not None else self._awaitable(units)
+            found = unit_waits.wait_for_these(connection, awaited, test, deadline, progress)
             if unit_ids is not None or not found or sum(self.counts().values()) == len(units):
                 return like(unit_ids, [unit.state for unit in units])
 
@@ -291,7 +297,8 @@ class BaseUnitManager(BaseManager):
     def as_completed(self, unit_ids: Uids | None = None) -> Iterator[ComputeUnit]: ...
     def as_completed(self, unit_ids: Uids | None = None) -> Iterator[ComputeUnit]:
         """Yield the units (by default all), each as soon as it is final. Raises Stalled if the rest cannot run."""
-        return unit_waits.as_completed(self._connection, as_list(self.get_units(unit_ids)))
+        units = self._awaitable(self.get_units()) if unit_ids is None else as_list(self.get_units(unit_ids))
+        return unit_waits.as_completed(self._connection, units)
 
     def records(self, state: States | None = None, results: bool = False) -> list[dict[str, Any]]:
         """Return one flat dict for each unit, ready for `pandas.DataFrame`. Metadata keys become columns.
@@ -324,6 +331,10 @@ class BaseUnitManager(BaseManager):
 
     def _own(self) -> list[ComputePilot]:
         return [pilot for pilot in list(self._connection.mirror.pilots.values()) if self.uid in record_of(pilot).serves]
+
+    def _awaitable(self, units: list[ComputeUnit]) -> list[ComputeUnit]:
+        """An actor's replica runs until it is stopped, so only a wait that names it waits for it."""
+        return [unit for unit in units if unit.state in FINAL or not record_of(unit).needs.is_replica]
 
     def _named(self, unit_ids: object) -> list[ComputeUnit]:
         connection, given = self._open(), as_list(unit_ids)

@@ -28,10 +28,10 @@ def wait_for_all(connection: Connection, manager: str, deadline: waits.Deadline,
             return None
         mirror.fold()
         left = connection.store.records.units(manager=manager, state=[str(state) for state in UNFINISHED])
-        return stalls.stalled_records(connection, left)
+        return stalls.stalled_records(connection, (unit for unit in left if not unit.needs.is_replica))
 
     def count() -> tuple[int, int]:
-        total = sum((record := mirror.managers[manager]).counts.values())
+        total = sum((record := mirror.managers[manager]).counts.values()) - len(record.replicas)
         return total - record.unfinished, total
 
     connection.refresh()

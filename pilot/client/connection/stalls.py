@@ -53,6 +53,14 @@ def _mention_pause(connection: Connection) -> None:
         print(f"pilot: Session {uid}: it is paused, and this wait goes on. To resume: {command}", file=sys.stderr)
 
 
+def stalled_actor(connection: Connection, manager: str, actor: str, replicas: Sequence[Unit]) -> str | None:
+    """Say why an actor that was told to stop can never end, which is because its calls cannot."""
+    connection.mirror.fold()
+    units = connection.store.records.units(manager=manager, state=[str(state) for state in UNFINISHED])
+    calls = (unit for unit in units if (part := unit.needs.actor) and part.uid == actor and part.method)
+    return stalled_records(connection, calls)
+
+
 def _why(connection: Connection, units: Iterable[Unit], holders: Iterable[Unit]) -> str | None:
     mirror = connection.mirror
     pilots = {pilot.uid: pilot for pilot in mirror.pilot_records()}
@@ -62,13 +70,17 @@ def _why(connection: Connection, units: Iterable[Unit], holders: Iterable[Unit])
 def _deadlocked(connection: Connection) -> dict[str, Unit]:
     """The running units, if all of them wait and together they keep every other unit from starting."""
     mirror, records = connection.mirror, connection.store.records
-    if any(each.unfinished - each.waiting > each.lending for each in mirror.manager_records()):
+    managers = mirror.manager_records()
+    # Calls that are queued behind an actor's waiting call are bound too, so with actors the counts do not tell.
+    if any(each.unfinished - each.waiting > each.lending for each in managers if not each.replicas):
         return {}
     if time.monotonic() - mirror.moved_at < _QUIET:
         return {}
     mirror.fold()
     lenders = [unit for unit in records.units(state=str(State.EXECUTING)) if unit.needs.held_by is None]
-    queued = records.units(state=[str(State.SCHEDULING), str(State.UNSCHEDULED)])
+    if not all(each.assignment and (each.assignment.lending or each.assignment.ready) for each in lenders):
+        return {}
+    queued = records.units(state=[str(state) for state in UNFINISHED if state is not State.EXECUTING])
     return {unit.uid: unit for unit in lenders} if _why(connection, queued, lenders) else {}
 
 

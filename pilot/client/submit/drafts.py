@@ -68,6 +68,8 @@ class Template:
             needs["requires"] = (*needs.get("requires", ()), Feature.FILES.value)
         if "environment_file" in settings:
             needs["requires"] = (*needs.get("requires", ()), Feature.OWN_ENVIRONMENT.value)
+        if "actor" in needs:
+            needs["requires"] = (*needs.get("requires", ()), Feature.ACTORS.value)
         if chosen.get("estimate"):
             needs["estimated"] = True
         for name, flag in zip(_STAGING, ("stages_in", "stages_out"), strict=True):
@@ -112,7 +114,7 @@ class Template:
 
 def chosen_fields(unit: Unit, work: Work) -> dict[str, Any]:
     """Return the description fields that made a record, except its function and that function's arguments."""
-    derived = ("estimated", "stages_in", "stages_out", "held_by", "folder", "requires")
+    derived = ("estimated", "stages_in", "stages_out", "held_by", "folder", "requires", "actor")
     chosen = {
         name: value for name, value in (json.loads(work.settings) | decode(unit.profile)).items() if name not in derived
     }

@@ -193,9 +193,11 @@ def draft_retries(connection: Connection, units: list[Unit], changes: Mapping[st
         work = decode_work(connection.read(record, record.work))
         replaced, changed = (changes, checked) if record.uid in asked_for else ({}, {})
         kept = {name: value for name, value in chosen_fields(record, work).items() if name not in replaced}
-        function = {"function": work.function} if work.function is not None else {}
+        function: dict[str, Any] = {"function": work.function} if work.function is not None else {}
         if Feature.DEDICATED_WORKERS in record.needs.requires:
             kept["requires"] = (Feature.DEDICATED_WORKERS.value,)
+        if (part := record.needs.actor) is not None:
+            function["actor"] = part
         template = Template(kept | changed | function, settings_of(work.settings).folder)
         inputs = [uid for uid, need in record.parents if need is Need.RESULT]
         stored = work.function

@@ -129,6 +129,7 @@ def unit_rows(store: SessionStore, units: list[Unit], wording: Wording) -> list[
     managers = {manager.uid: manager for manager in store.records.managers()}
     pilots = {pilot.uid: pilot for pilot in store.records.pilots()}
     awaited = {uid for unit in units if unit.state not in FINAL for uid, _ in unit.parents}
+    awaited.update(uid for each in managers.values() for uid in (*each.replicas, *each.blocked_calls.values()))
     parents, now = {unit.uid: unit for unit in store.records.units_named(awaited)}, time.time()
 
     def reason(unit: Unit) -> str | None:

@@ -85,7 +85,8 @@ class Autoscaler:
         """How many of the rule's pilots the waiting units would fill. The count stops once it reaches `max_pilots`."""
         pilots = 0.0
         for count, sample in self._dispatch.ready[manager.uid].kinds():
-            if unit := next((unit for unit in sample if rule_misfit(unit, rule) is None), None):
+            wanted = (unit for unit in sample if not self._dispatch.actors.restarts_unasked(unit))
+            if unit := next((unit for unit in wanted if rule_misfit(unit, rule) is None), None):
                 pilots += count * _share(unit, rule)
                 if pilots >= rule.max_pilots:
                     break

@@ -5,9 +5,10 @@ from typing import assert_never
 
 from pilot.model import messages as m
 from pilot.model.errors import BadParameter, IncorrectState, PilotException
-from pilot.model.records import Ending, Manager, Refusal, Unit, Writer
+from pilot.model.records import Ending, Manager, Refusal, Unit, Writer, profile_of
 from pilot.model.states import FINAL, State
 
+from .actors import Actors
 from .autoscale import Autoscaler
 from .crowding import Crowding
 from .dispatch import Dispatch
@@ -33,6 +34,7 @@ class Rules:
         self.dispatch = Dispatch(working_set)
         self.lifecycle = Lifecycle(working_set, self.dispatch)
         self._scheduling = Scheduling(working_set, self.dispatch, make_scheduler)
+        self._actors = Actors(working_set, self.dispatch, self.lifecycle)
         self._crowding = Crowding(working_set, self.dispatch)
         self._reports = Reports(working_set, self.dispatch, self.lifecycle, self._scheduling)
         self._intake = Intake(working_set, self.lifecycle)
@@ -60,6 +62,9 @@ class Rules:
             if parents := {uid for unit in message.units for uid, _ in unit.parents}:
                 named |= parents.difference(_uids(message.units))
             named.update(message.derived if isinstance(message, m.SubmitUnits) else _uids(message.units))
+            for profile in {unit.profile for unit in message.units}:
+                if (part := profile_of(profile).actor) is not None and part.uid not in self.dispatch.actors:
+                    named.update(part.replica_uids)  # They say why the actor has ended.
             if isinstance(message, m.SubmitUnits) and message.spawner is not None:
                 named.add(message.spawner)
         return {uid for uid in named if uid not in self.working_set.units}
@@ -130,6 +135,8 @@ class Rules:
         """Place what can be placed, and return all that has changed since the last call."""
         self._steering.pause_left_behind()
         self._successors.run()
+        if self.dispatch.actors:
+            self._actors.serve()
         self._crowding.update()
         self.dispatch.serve_queues()
         self._scheduling.run()
@@ -161,6 +168,8 @@ class Rules:
                 self._steering.update(request)
             case m.PauseUnits():
                 self._steering.pause(request)
+            case m.StopActor():
+                self._actors.stop(request)
             case m.PutManager():
                 self._put_manager(request.manager)
             case m.SubmitPilots():
@@ -180,7 +189,8 @@ class Rules:
             case m.Close():
                 session.closed, session.erase = True, session.erase or request.erase
                 working_set.touch(session)
-                self._cancel(self._unfinished(), CLOSE_REASON)
+                ending = self._actors.stop_idle()
+                self._cancel([unit for unit in self._unfinished() if unit.uid not in ending], CLOSE_REASON)
                 self._stop_pilots(CLOSE_REASON)
             case m.Reopen():
                 if session.erase:

@@ -40,7 +40,7 @@ class Crowding:
         for pilot_load in self._dispatch.pilot_loads.values():
             for node_load in pilot_load.node_loads:
                 for uid, booking in node_load.bookings.items():
-                    if booking.indefinite and (unit := pilot_load.bound[uid]).needs.held_by is None:
+                    if booking.indefinite and (unit := pilot_load.bound[uid]).assignment and unit.assignment.lending:
                         counts[node_load, unit.profile, unit.depth] += 1
         return [crowd for crowd, count in counts.items() if count >= 2 * crowd[0].node.cores + 4]
 

@@ -10,6 +10,7 @@ from pilot.model.records import Assignment, Need, Pilot, Place, Unit, Value
 from pilot.model.scheduler import LOOK_AHEAD, should_stop_looking
 from pilot.model.states import FINAL, State
 
+from .actor_table import ActorTable
 from .events import Transfer
 from .memory import grow_memory
 from .pilot_load import PilotLoad
@@ -33,6 +34,7 @@ class Dispatch:
         # These are each manager's unbound units whose dependencies are met.
         self.ready: defaultdict[str, UnitQueue] = defaultdict(UnitQueue)
         self.paused: defaultdict[str, dict[str, Unit]] = defaultdict(dict)  # likewise, while the manager is paused
+        self.actors = ActorTable()  # An actor's unbound calls wait here, and not in `ready`.
         # These units wait for a transfer worker. A pool of workers is named by its manager and whether it stages in.
         # A plain dict would get slower with each item that is taken from its front.
         self._to_transfer: defaultdict[tuple[str, bool], OrderedDict[str, Unit]] = defaultdict(OrderedDict)
@@ -47,7 +49,9 @@ class Dispatch:
         pilot_load.bound[unit.uid] = unit
         if unit.assignment is not None:
             pilot_load.book(unit, unit.assignment, self._working_set.now)
-            self._working_set.managers[unit.manager].lending += unit.assignment.lending
+            self._working_set.count_lending(unit, unit.assignment.lending)
+            if unit.assignment.replica is not None:
+                self.actors.of(unit).note_sent(unit, unit.assignment.replica, _size(unit.work))
         elif unit.state in STAGING_IN:
             self._stage_in(unit, pilot_load)
         else:
@@ -74,6 +78,21 @@ class Dispatch:
             if not (pilot_load.node_loads and self._try_order(unit, pilot_load)):
                 pilot_load.queue.add(unit)
 
+    def order_call(self, call: Unit, replica: Unit) -> None:
+        """Bind an actor's call to the pilot of a replica that is ready, and order it there."""
+        assert replica.assignment is not None
+        pilot_load, actor = self.pilot_loads[replica.pilot or ""], self.actors.of(call)
+        node_load, target = pilot_load.node_loads[replica.assignment.places[0].node], (replica.uid, replica.attempt)
+        self._working_set.set_pilot(call, replica.pilot)
+        self._working_set.advance(call, State.PENDING_EXECUTION)
+        pilot_load.bound[call.uid] = call
+        call.attempt += 1
+        call.assignment = Assignment(node_load.queue_places, queued=replica.uid in actor.sent, replica=target)
+        order = self.run_order(call, pilot_load)
+        order.key, order.replica = (0, 0, 0), target  # Only the order of submission counts.
+        actor.note_sent(call, target, _size(call.work) + sum(map(_size, order.inputs)))
+        self._working_set.send(node_load.node.agent, order)
+
     def unbind(self, unit: Unit, keep_state: bool = False) -> None:
         """Offer a bound unit to the scheduler again. With `keep_state`, its state and history do not show that."""
         assignment = unit.assignment
@@ -85,7 +104,10 @@ class Dispatch:
             self._working_set.move(unit, State.SCHEDULING)
         if unit.attempts:
             grow_memory(unit, self._working_set)
-        self.offer(unit)
+        if unit.needs.is_actor_call:
+            self.actors.of(unit).add_waiting(unit)
+        else:
+            self.offer(unit)
 
     def withdraw(self, unit: Unit) -> None:
         """Take an unfinished unit out of every queue and booking."""
@@ -111,7 +133,9 @@ class Dispatch:
         assert assignment is not None
         pilot_load.unbook(unit, assignment)
         if assignment.lending:
-            self._working_set.managers[unit.manager].lending -= 1
+            self._working_set.count_lending(unit, -1)
+        if assignment.replica is not None:
+            self.actors.of(unit).note_returned(unit, assignment.replica[0])
         if len(assignment.places) > 1:
             for place in assignment.places:
                 self._working_set.send(pilot_load.pilot.nodes[place.node].agent, Cancel(unit.uid, unit.attempt))
@@ -249,6 +273,10 @@ class Dispatch:
                 working_set.step.transfers.append(
                     Transfer(replace(unit), inbound, pilot, working_set.sandbox(unit), sources)
                 )
+
+
+def _size(value: Value | None) -> int:
+    return 0 if value is None else len(value) if isinstance(value, bytes) else value.size
 
 
 def _host(pilot: Pilot) -> str | None:

@@ -9,7 +9,7 @@ from pilot.model.errors import BadParameter, DoesNotExist, IncorrectState
 from pilot.model.messages import Batch, RetryUnits, SubmitUnits
 from pilot.model.phrases import ASK_FOR_LESS
 from pilot.model.reasons import label, listed, misfits
-from pilot.model.records import ORPHANED, Files, Need, Unit
+from pilot.model.records import ORPHANED, ActorPart, Files, Manager, Need, Unit
 from pilot.model.states import FINAL, State
 
 from . import reuse
@@ -239,10 +239,18 @@ class Intake:
             kind = unit.manager, unit.profile, timed and unit.estimate
             if kind not in reasons_by_kind:
                 manager = self._working_set.manager(unit.manager)
-                reasons_by_kind[kind] = misfits(unit, manager, pilots, None) if manager.raise_insufficient else None
+                checked = manager.raise_insufficient and not unit.needs.is_actor_call
+                reasons_by_kind[kind] = misfits(unit, manager, pilots, None) if checked else None
             if reasons := reasons_by_kind[kind]:
                 unfit[unit.uid] = listed(reasons)
         return unfit
+
+    def _check_name(self, part: ActorPart, manager: Manager) -> None:
+        if any(name == part.name and not uid.startswith(f"{part.uid}.") for uid, name in manager.replicas.items()):
+            raise BadParameter(
+                f"An actor named {part.name!r} runs already. Use manager.get_actor({part.name!r}), stop that actor "
+                "first, or choose another name with with_options(name=...)."
+            )
 
     def _check(self, units: list[Unit], unfit: dict[str, str]) -> None:
         together = {unit.uid for unit in units} if any(unit.parents for unit in units) else set()
@@ -250,6 +258,8 @@ class Intake:
             which = f"Unit {position + 1} of {len(units)}" + (f" ({unit.name})" if unit.name else "")
             if unit.uid in unfit:
                 raise BadParameter(f"{which} fits no pilot: {unfit[unit.uid]}. Nothing was submitted. {ASK_FOR_LESS}")
+            if (part := unit.needs.actor) is not None and part.name:
+                self._check_name(part, self._working_set.managers[unit.manager])
             for uid, _ in unit.parents:
                 if uid not in self._working_set.units and uid not in together:
                     raise DoesNotExist(f"{which} depends on {uid!r}, which is no unit of this Session.")

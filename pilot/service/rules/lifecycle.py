@@ -2,9 +2,9 @@
 
 from msgspec.structs import replace
 
-from pilot.model.messages import Cancel
+from pilot.model.messages import Cancel, Recall
 from pilot.model.reasons import DependencyStatus, label
-from pilot.model.records import CLOSED, ORPHANED, Need, Unit
+from pilot.model.records import CLOSED, ORPHANED, ActorPart, Need, Unit
 from pilot.model.states import FINAL, State
 
 from . import reuse
@@ -42,8 +42,28 @@ class Lifecycle:
             self.by_cache_key[unit.cache_key] = unit
         if unit.files is not None:
             self.file_order.register(unit, unit.files)
-        if unit.needs.held_by is not None:
+        needs = unit.needs
+        if needs.held_by is not None:
             self.reservations[unit.uid] = unit
+        if needs.actor is not None:
+            self._join_actor(unit, needs.actor)
+
+    def _join_actor(self, unit: Unit, part: ActorPart) -> None:
+        actor, manager = self._dispatch.actors.of(unit), self._working_set.managers[unit.manager]
+        if not part.method:
+            actor.replicas[unit.uid], actor.stopped_at = unit, unit.stopped_at
+            if unit.uid not in manager.replicas:
+                manager.replicas[unit.uid] = "" if unit.stopped_at else part.name
+                manager.waiting -= unit.pilot is None
+        elif 0 < actor.stopped_at < unit.order:
+            actor.too_late.append(unit)
+        elif unit.pilot is None:
+            actor.add_waiting(unit)
+
+    def _leave_actor(self, replica: Unit) -> None:
+        manager = self._working_set.managers[replica.manager]
+        del manager.replicas[replica.uid], self._dispatch.actors.of(replica).replicas[replica.uid]
+        manager.waiting += replica.pilot is None
 
     def queue(self, unit: Unit) -> None:
         """Have an unbound unit wait for its parents, or for a pilot."""
@@ -80,6 +100,16 @@ class Lifecycle:
         self._close(unit, state, reason, time)
         self.wake_children(unit)
 
+    def fail(self, unit: Unit, reason: str) -> None:
+        """Fail a unit that has not been ordered, unless it has ended already."""
+        if unit.state not in FINAL:
+            self.finish(unit, State.FAILED, reason)
+
+    def is_blocked(self, unit: Unit) -> bool:
+        """Whether an unbound unit waits for its parents, or for the units of its last try to end."""
+        blocked = unit.parents and self.graph.is_blocked(unit)
+        return bool(blocked or (self.nesting.spawned and self.nesting.has_orphans(unit)))
+
     def withdraw_key(self, unit: Unit) -> None:
         """Keep a unit's outcome out of the cache, because it ran on other inputs than its key was made from."""
         if (key := unit.cache_key) is not None:
@@ -98,7 +128,9 @@ class Lifecycle:
         elif assignment.cancel is None:
             assignment.cancel = reason
             self._working_set.touch_unit(unit)
-            self._dispatch.send_order(unit, Cancel(unit.uid, unit.attempt))
+            # Stopping a call that runs would cost its actor's state, which is too much for another unit's failure.
+            order = Recall if assignment.orphaned and assignment.replica is not None else Cancel
+            self._dispatch.send_order(unit, order(unit.uid, unit.attempt))
 
     def reuse_outcome(self, unit: Unit, original: Unit) -> None:
         """End a unit with the outcome of one that did the same work. The caller must call `wake_children`."""
@@ -145,8 +177,7 @@ class Lifecycle:
                 del self.by_cache_key[unit.cache_key]
 
     def _offer(self, unit: Unit) -> None:
-        blocked = unit.parents and self.graph.is_blocked(unit)
-        if not blocked and not (self.nesting.spawned and self.nesting.has_orphans(unit)):
+        if not (self._dispatch.actors and unit.needs.is_actor_call) and not self.is_blocked(unit):
             if unit.joins is None:
                 self._dispatch.offer(unit)
             elif unit.uid not in self.joined:
@@ -216,6 +247,8 @@ class Lifecycle:
     ) -> None:
         orphaned = orphaned or (unit.assignment is not None and unit.assignment.orphaned)
         self._dispatch.withdraw(unit)
+        if self._dispatch.actors and unit.needs.is_replica:
+            self._leave_actor(unit)
         self._working_set.move(unit, state, time)
         unit.reason = reason
         if reason == CLOSE_REASON:

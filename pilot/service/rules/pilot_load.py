@@ -3,7 +3,7 @@
 import math
 
 from pilot.model.booking import Demand, FreeResources, demand_of
-from pilot.model.fit import misfit, nodes_of, spans_nodes, spread, time_needed, working_time
+from pilot.model.fit import fits_beside, misfit, nodes_of, spans_nodes, spread, time_needed, working_time
 from pilot.model.records import Assignment, Pilot, Place, Unit
 from pilot.model.states import State
 
@@ -19,6 +19,7 @@ class PilotLoad:
         self.inbound: set[str] = set()  # units that stage files in and are not yet ordered
         self.interrupted: list[Unit] = []  # units that spanned its nodes, and were stopped as it began to end
         self.node_loads: list[NodeLoad] = []
+        self._replicas: dict[str, Unit] = {}  # actors' replicas that are booked here, and stay until they are stopped
         self.last_busy_at = now  # when a unit last left it
         self.last_needed_at = now  # when work or an attached script last kept it from idling out
         self.ending_since = now  # when it was told to stop, or later when its job was cancelled
@@ -50,10 +51,13 @@ class PilotLoad:
         return left is None or time_needed(unit, working_time(seconds) if seconds else left) <= left
 
     def suits(self, unit: Unit) -> bool:
-        """Whether the pilot could run the unit if it were idle, regardless of time."""
+        """Whether the pilot could run the unit if it were idle but for its actors, regardless of time."""
         if (fits := self._fits.get(unit.profile)) is None:
             pilot = self.pilot
-            fits = self._fits[unit.profile] = misfit(unit.needs, pilot.uid, pilot.spec, nodes_of(pilot)) is None
+            fits = misfit(unit.needs, pilot.uid, pilot.spec, nodes_of(pilot)) is None
+            if fits and self._replicas:
+                fits = fits_beside(unit.needs, pilot, self._replicas.values())
+            self._fits[unit.profile] = fits
         return fits
 
     def time_left(self, now: float) -> float | None:
@@ -150,6 +154,8 @@ class PilotLoad:
         return [(self.node_loads[node], self._demand(unit, ranks)) for node, ranks in shares or ()]
 
     def book(self, unit: Unit, assignment: Assignment, now: float) -> None:
+        if assignment.replica is not None:  # An actor's call uses its replica's slots.
+            return
         for place in assignment.places:
             node_load = self.node_loads[place.node]
             if assignment.queued and assignment.started is None:
@@ -161,10 +167,17 @@ class PilotLoad:
             if assignment.lending:
                 demand = demand._replace(cores=0)
             ends = (assignment.started or now) + unit.estimate if unit.estimate else math.inf
-            indefinite = assignment.lending or unit.needs.held_by is not None
+            needs = unit.needs
+            indefinite = assignment.lending or needs.held_by is not None or needs.actor is not None
+            if needs.actor is not None:
+                self._replicas[unit.uid], self._fits = unit, {}
             node_load.take(unit.uid, Booking(demand, place.devices, ends, indefinite))
 
     def unbook(self, unit: Unit, assignment: Assignment) -> None:
+        if assignment.replica is not None:
+            return
+        if self._replicas and self._replicas.pop(unit.uid, None) is not None:
+            self._fits = {}
         for place in assignment.places:
             if assignment.queued and assignment.started is None:
                 self.node_loads[place.node].queued -= 1

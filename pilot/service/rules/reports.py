@@ -1,5 +1,7 @@
 """Decides what becomes of a unit when its agent reports, its transfer ends or its pilot is lost."""
 
+from msgspec.structs import replace
+
 from pilot.model.fit import working_time
 from pilot.model.messages import Cause, Ended, Lending, Recall, Returned, Started
 from pilot.model.reasons import rule_misfit
@@ -40,6 +42,9 @@ class Reports:
             self._ended(unit, unit.assignment, pilot_load, report)
         elif isinstance(report, Started):
             self._started(unit, unit.assignment, pilot_load, report)
+            if report.ready and unit.assignment is not None:
+                unit.assignment.ready = True
+                self._working_set.touch_unit(unit)
             if report.waits != unit.reason and unit.state is State.EXECUTING:
                 unit.reason = report.waits
                 self._working_set.touch_unit(unit)
@@ -84,9 +89,7 @@ class Reports:
             pilot_load.unbook(unit, assignment)
             assignment.lending = lending
             pilot_load.book(unit, assignment, self._working_set.now)
-            manager = self._working_set.managers[unit.manager]
-            manager.lending += 1 if lending else -1
-            self._working_set.touch(manager)
+            self._working_set.touch(self._working_set.count_lending(unit, 1 if lending else -1))
             self._working_set.touch_unit(unit)
 
     def _ended(self, unit: Unit, assignment: Assignment, pilot_load: PilotLoad, report: Ended) -> None:
@@ -104,7 +107,12 @@ class Reports:
         started, stopped = node_load.node.epoch + report.started, node_load.node.epoch + report.stopped
         if assignment.started is None:
             self._start_try(unit, pilot_load, started)
-        node_load.observe(unit.profile, stopped - started, self._working_set.now)
+        if assignment.replica is None:
+            node_load.observe(unit.profile, stopped - started, self._working_set.now)
+            if assignment.recalled and unit.needs.is_replica:
+                report = _recalled_replica(unit, report, self._dispatch.actors.of(unit).has_calls)
+        else:
+            self._call_ended(unit, assignment.replica[0], report)
         places = assignment.places if len(assignment.places) > 1 else (report.place,)
         self._record_try(
             unit,
@@ -132,6 +140,14 @@ class Reports:
         else:
             self._lifecycle.run_again(unit)
 
+    def _call_ended(self, call: Unit, replica_uid: str, report: Ended) -> None:
+        actor = self._dispatch.actors.of(call)
+        actor.observe(report.stopped - report.started)
+        # Only losses in a row count against a replica, since it may live for weeks.
+        if (replica := actor.replicas.get(replica_uid)) and replica.losses and report.cause is Cause.SUCCEEDED:
+            replica.losses = 0
+            self._working_set.touch_unit(replica)
+
     def _final_state(
         self, unit: Unit, assignment: Assignment, pilot_load: PilotLoad, report: Ended
     ) -> tuple[State, str | None] | None:
@@ -148,6 +164,11 @@ class Reports:
             return None if unit.failures <= unit.needs.retries else (State.FAILED, report.reason)
         if not unit.needs.restartable:
             return State.FAILED, f"{report.reason}, and it is not restartable"
+        if report.crashed:
+            unit.losses += 1
+            return None if unit.losses <= MAX_LOSSES else (State.FAILED, f"{report.reason}, {unit.losses} times")
+        if unit.needs.is_replica and (assignment.ready or assignment.recalled):  # It is not meant to end by itself.
+            return None
         if len(assignment.places) > 1:
             pilot_load.interrupted.append(unit)
         seconds = report.stopped - report.started
@@ -189,7 +210,7 @@ class Reports:
             self._lifecycle.finish(unit, State.CANCELED, assignment.cancel)
         elif assignment.recalled or not pilot_load.pilot.live:
             self._dispatch.unbind(unit)
-        elif scheduler is not None and scheduler.late_binding and not unit.needs.stages_in:
+        elif assignment.replica or (scheduler is not None and scheduler.late_binding and not unit.needs.stages_in):
             self._dispatch.unbind(unit, keep_state=True)
         else:
             self._dispatch.revoke(unit, pilot_load)
@@ -201,11 +222,12 @@ class Reports:
         if assignment is None or assignment.unbooked:
             self._dispatch.unbind(unit)
             return
-        assignment.recalled, assignment.evicted = True, evict
+        is_replica = unit.needs.is_replica  # It moves after its present call, and its other calls come back then.
+        assignment.recalled, assignment.evicted = True, evict and not is_replica
         self._working_set.touch_unit(unit)
-        if assignment.started is None:
+        if is_replica or (assignment.started is None and assignment.replica is None):
             self._dispatch.send_order(unit, Recall(unit.uid, unit.attempt))
-        elif evict:
+        elif evict and assignment.started is not None:
             self._lifecycle.cancel(unit, _EVICTED)
 
     def lose(self, unit: Unit, pilot_load: PilotLoad, why: str, orderly: bool) -> None:
@@ -285,6 +307,13 @@ class Reports:
             out_of_memory,
         )
         unit.attempts = (*unit.attempts[1 - _ATTEMPTS_KEPT :], attempt)
+
+
+def _recalled_replica(replica: Unit, report: Ended, has_calls: bool) -> Ended:
+    """A replica that has ended in good order is Done only if its actor was stopped. Otherwise it was told to move."""
+    if report.cause is not Cause.SUCCEEDED or (replica.stopped_at and not has_calls):
+        return report
+    return replace(report, cause=Cause.INTERRUPTED, reason="it was recalled from its pilot")
 
 
 def _lost(pilot_load: PilotLoad, why: str) -> str:

@@ -135,11 +135,18 @@ class WorkingSet:
 
     def set_pilot(self, unit: Unit, pilot: str | None) -> None:
         manager = self.managers[unit.manager]
-        manager.waiting += (pilot is None) - (unit.pilot is None)
+        if unit.uid not in manager.replicas:
+            manager.waiting += (pilot is None) - (unit.pilot is None)
         unit.pilot = pilot
         if manager.entry != self.number:
             self.touch(manager)
         self.touch_unit(unit)
+
+    def count_lending(self, unit: Unit, change: int) -> Manager:
+        manager = self.managers[unit.manager]
+        if unit.uid not in manager.replicas:
+            manager.lending += change
+        return manager
 
     def _count(self, unit: Unit, change: int) -> Manager:
         manager = self.managers[unit.manager]
