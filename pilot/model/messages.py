@@ -109,6 +109,7 @@ class Close(Message):
     """Cancel every unit and pilot and close the Session. With `erase`, delete it afterwards."""
 
     erase: bool = False
+    seen_reopening: int | None = None  # If `Session.reopened` is no longer this, the request does nothing.
 
 
 class Reopen(Message):
@@ -338,3 +339,4 @@ class Heartbeat(Struct, frozen=True, array_like=True):
     position: int = 0  # The process no longer needs the journal up to this entry.
     features: tuple[str, ...] = ()  # values of `Feature` that a service has
     job: JoinedJob | None = None  # in the heartbeat of `pilot join`, whose uid is its pilot's
+    is_owner: bool = False  # The script has opened the Session by name, so another's `with` block must not close it.

@@ -454,6 +454,7 @@ class Session(Struct, omit_defaults=True):
     serial: int = 0  # the last `order` that was given to a record
     closed: bool = False
     erase: bool = False
+    reopened: int = 0  # how often a script has opened it with `resume`
 
 
 class Refusal(Struct, frozen=True, array_like=True):

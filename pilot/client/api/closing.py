@@ -11,6 +11,7 @@ from pilot.client.connection.addresses import url_unless_default
 from pilot.client.connection.connection import Connection
 from pilot.client.connection.mirror import record_of
 from pilot.client.views.failures import Failure, group_failures
+from pilot.client.views.status import has_other_owners
 from pilot.model import messages
 from pilot.model.errors import DoesNotExist, PilotException, StoreLost
 from pilot.model.reasons import label
@@ -24,12 +25,14 @@ _ERASE_TIMEOUT = 600.0
 _INTERRUPT_TIMEOUT = 5.0
 
 
-def terminate(connection: SessionConnection, cleanup: bool) -> None:
-    """Cancel all that is unfinished, and wait until it has stopped."""
+def terminate(connection: SessionConnection, cleanup: bool, seen_reopening: int | None = None) -> None:
+    """Cancel all that is unfinished, and wait until it has stopped. See `Close` for `seen_reopening`."""
     try:
         connection.refresh()
         if not connection.mirror.session.closed or connection.has_work():
-            connection.request(messages.Close())
+            connection.request(messages.Close(seen_reopening=seen_reopening))
+            if not connection.mirror.session.closed and seen_reopening is not None:
+                return
         if not (_await_pilots(connection, _CLOSE_TIMEOUT) or _await_pilots(connection, _longest_grace(connection))):
             _say(connection, f"some pilots are still stopping. To check: {_command(connection, 'status')}")
         waits.await_callbacks(connection, None)
@@ -43,13 +46,15 @@ def terminate(connection: SessionConnection, cleanup: bool) -> None:
 
 
 def interrupt(connection: Connection) -> None:
-    """Stop the local pilots, keep the units, and print how to resume. An unreachable store raises nothing here."""
+    """Stop the local pilots, unless other scripts use them, and print how to resume. An absent store raises nothing."""
     stopped = False
     try:
         with contextlib.suppress(PilotException), connection.giving_up_after(_INTERRUPT_TIMEOUT):
-            connection.request(messages.StopLocalPilots())
-            stopped = True
-            _await_pilots(connection, _INTERRUPT_TIMEOUT, only_local=True)
+            connection.set_owner(False)
+            if not has_other_owners(connection):
+                connection.request(messages.StopLocalPilots())
+                stopped = True
+                _await_pilots(connection, _INTERRUPT_TIMEOUT, only_local=True)
     finally:
         if not isinstance(connection.health.failure, StoreLost):
             _say_how_to_resume(connection, stopped)

@@ -19,7 +19,6 @@ from typing import Any, Self, TypeVar, overload
 
 from msgspec.msgpack import decode
 
-from pilot.client.connection import waits
 from pilot.client.connection.addresses import resolve_address
 from pilot.client.connection.connection import OUTAGE_TIMEOUT, connection_of
 from pilot.client.describe.arguments import like, uids_of
@@ -40,7 +39,7 @@ from pilot.system.uids import new_uid
 from pilot.values import pickling, worker_state
 from pilot.values.scope import scope
 
-from . import closing, prompts, restarting, unit_waits
+from . import closing, prompts, restarting, sharing
 from .actor_handle import ActorHandle, reduce_actor
 from .base_manager import BaseManager, create_manager
 from .echo import echo_of
@@ -127,6 +126,7 @@ class Session:
 
     A `with` block waits for all units as it ends, and then closes the Session. After an exception it stops the local
     pilots and keeps the units, so that the script can be resumed. A Session that was opened by `uid` only detaches.
+    If several scripts have opened it by name, each waits for its own units, and the last one closes it.
     """
 
     _unit_manager = UnitManager
@@ -163,6 +163,7 @@ class Session:
         try:
             if resume and not state.is_new:
                 state.connection.request(messages.Reopen())
+                state.recall_earlier_run()  # Another script may have closed the Session meanwhile.
             elif state.is_new or state.connection.has_work():
                 state.connection.attach()
             if state.is_new:
@@ -286,7 +287,7 @@ class Session:
             self.detach()
         elif not connection.closed:
             try:
-                closing.terminate(connection, cleanup)
+                closing.terminate(connection, cleanup, self._state.seen_reopening)
             except (IncorrectState, DoesNotExist):
                 if not connection.closed and connection.store.records.session() is not None:
                     raise  # Otherwise another thread or process has closed or deleted it first.
@@ -314,14 +315,15 @@ class Session:
             self._interrupt()
         else:
             try:
-                while unfinished() or not self._connection.outbox.empty:
-                    for manager in self.list_unit_managers():
-                        unit_waits.wait_for_all(self._connection, manager, waits.Deadline(None), progress=False)
+                is_last = sharing.wait_at_end(self._state)
                 closing.print_failures(self._connection)
             except BaseException:
                 self._interrupt()
                 raise
-            self.close()
+            if is_last:
+                self.close()
+            else:
+                self.detach()
 
     def _interrupt(self) -> None:
         try:

@@ -54,8 +54,16 @@ class SessionState:
         self.in_block = False  # Whether a `with` block will end it.
         self.resources = Resources()
         self.managers: dict[str, object] = {}  # This process's open handle of each manager, by uid.
-        with mirror.changed:
-            self.earlier = EarlierRun(mirror.manager_records(), mirror.pilots.values()) if resume else EarlierRun()
+        self.earlier = EarlierRun()
+        if resume or name is not None:
+            self.connection.set_owner(True)
+        # At the end of a block, this is the `reopened` of the Session when this script found itself the last owner.
+        self.seen_reopening: int | None = None
+
+    def recall_earlier_run(self) -> None:
+        """Have new managers and pilots take up those that the Session has now."""
+        with (mirror := self.connection.mirror).changed:
+            self.earlier = EarlierRun(mirror.manager_records(), mirror.pilots.values())
 
     def count_unfinished(self) -> int:
         """Count the unfinished units. The answer is 0 only if no callback is left that could submit more."""

@@ -20,7 +20,6 @@ from pilot.model.states import State
 from pilot.store.address import SQLITE_PREFIX, Address
 
 from . import closing, prompts
-from .earlier_run import EarlierRun
 from .echo import echo_of
 from .pilot_manager import PilotDescription
 from .session import Session, UnitManager, manager_types, open_sessions, state_of
@@ -91,9 +90,7 @@ def start_with(
 def _open(session_type: type[Session], name: str | None, url: str | None) -> tuple[Session, Callable[[], None]]:
     """Return the Session, and a function that leaves it as it was found."""
     if (session := _still_open(session_type, name, url)) is not None:
-        state = state_of(session)
-        with (mirror := state.connection.mirror).changed:
-            state.earlier = EarlierRun(mirror.manager_records(), mirror.pilots.values())
+        state_of(session).recall_earlier_run()
         return session, lambda: None
     opened = session_type(url, name=name, resume=name is not None)
     state = state_of(opened)

@@ -16,12 +16,21 @@ from .handles import ComputeUnit
 _SIZE_TIMEOUT = 15.0
 
 
-def wait_for_all(connection: Connection, manager: str, deadline: waits.Deadline, progress: bool) -> None:
-    """Wait until the manager has no unfinished unit. This goes by its counts, so that no unit has to be loaded."""
+def wait_for_all(
+    connection: Connection,
+    manager: str,
+    deadline: waits.Deadline,
+    progress: bool,
+    unless: Callable[[], bool] = lambda: False,
+) -> None:
+    """Wait until the manager has no unfinished unit. This goes by its counts, so that no unit has to be loaded.
+
+    The wait also ends once `unless` is true.
+    """
     mirror = connection.mirror
 
     def done() -> bool:
-        return not mirror.managers[manager].unfinished
+        return not mirror.managers[manager].unfinished or unless()
 
     def stall() -> str | None:
         if (record := mirror.managers[manager]).unfinished > record.waiting:
@@ -36,7 +45,7 @@ def wait_for_all(connection: Connection, manager: str, deadline: waits.Deadline,
 
     connection.refresh()
     with _progress_bar(progress, count) as redraw:
-        while waits.wait_until(connection, done, deadline.left, stall, redraw):
+        while waits.wait_until(connection, done, deadline.left, stall, redraw) and not unless():
             seen = mirror.managers[manager]
             waits.await_callbacks(connection, deadline.left)
             # The callbacks may have submitted more units. Those may have ended already, with callbacks still to run.

@@ -86,7 +86,11 @@ class Connection(Generic[U, P]):
         self.closed, self._timeout = False, OUTAGE_TIMEOUT
         self.error: DatabaseError | DoesNotExist | None = None  # The journal thread's last round raised this.
         self._opened = time.time()
-        self._serial = itertools.count()
+        self._serial, self.uid_prefix = itertools.count(), f"unit.{self.uid}."
+        self.is_owner = False
+        self.named_uids: set[str] = (
+            set()
+        )  # An owner's units that lack its `uid_prefix`: cached, named and retried ones.
         self.inherited = False  # Whether this is a copy in a forked child.
         self._sends_at_once = forks.may_skip_exit_handlers()
         self._wakeup = Wakeup(self.uid)
@@ -98,7 +102,7 @@ class Connection(Generic[U, P]):
         self.inside_unit = os.environ.get("PILOT_SESSION_ID") == session.uid and "PILOT_UNIT_ID" in os.environ
         self.outbox = Outbox(store, self.mirror, self.health, self._wake_service, self._running_try)
         self._attached = self._remote = False
-        self._attaching = forks.ForkSafeLock()
+        self._attaching, self._counting = forks.ForkSafeLock(), forks.ForkSafeLock()
         self._answers = threading.Condition()  # It guards the two fields below.
         self._last_request = 0  # The batch number of the latest request.
         self._unread: set[int] = set()  # The batch numbers of the requests whose answers have not been read.
@@ -130,7 +134,7 @@ class Connection(Generic[U, P]):
         return failure
 
     def new_unit_uid(self) -> str:
-        return f"unit.{self.uid}.{next(self._serial):06d}"
+        return f"{self.uid_prefix}{next(self._serial):06d}"
 
     def spawner(self) -> str | None:
         """Return the uid of the unit that this process is running, if that unit belongs to this Session."""
@@ -159,6 +163,8 @@ class Connection(Generic[U, P]):
         self.require_open()
         if isinstance(request, SubmitUnits | RetryUnits):
             self.peers.check_service(request.units)
+            if self.is_owner:
+                self.named_uids.update(unit.uid for unit in request.units if not unit.uid.startswith(self.uid_prefix))
         self.attach()
         self._retry(self.outbox.flush)  # If this fails, nothing of the new request has been sent.
         number = 0
@@ -195,6 +201,8 @@ class Connection(Generic[U, P]):
         if not self._attached:
             self.attach()
         units = self.mirror.adopt(drafts.units)
+        if drafts.derived and self.is_owner:
+            self.named_uids.update(drafts.derived)
         self.outbox.hold(drafts, in_background=not self._sends_at_once)
         if self._sends_at_once:
             self.settle()
@@ -287,6 +295,12 @@ class Connection(Generic[U, P]):
                     self._send_heartbeat()
                     self._ensure_service()
 
+    def set_owner(self, is_owner: bool) -> None:
+        """Say from now on whether this script has the Session open by name, and still has use for it."""
+        changed, self.is_owner = self.is_owner != is_owner, is_owner
+        if changed and self._attached:
+            self._retry(self._send_heartbeat)
+
     def close(self) -> None:
         """Send what the outbox holds, and then stop reading the journal."""
         if self.closed:
@@ -375,10 +389,14 @@ class Connection(Generic[U, P]):
             self._wakeup.wake()  # No wake-up will come back, so the journal thread must poll for the answer.
 
     def _send_heartbeat(self) -> None:
-        self._heartbeats += 1
+        with self._counting:  # The heartbeat with the highest counter must have the latest `is_owner`.
+            self._heartbeats += 1
+            counter, is_owner = self._heartbeats, self.is_owner
         role = Role.UNIT if self.inside_unit else Role.SCRIPT
         self._direct.records.heartbeat(
-            Heartbeat(self.uid, role, self._heartbeats, socket.gethostname(), os.getpid(), self.mirror.position)
+            Heartbeat(
+                self.uid, role, counter, socket.gethostname(), os.getpid(), self.mirror.position, is_owner=is_owner
+            )
         )
 
     def _ensure_service(self) -> None:

@@ -1,7 +1,6 @@
 """What a Session has left to do, and since when it has had nothing."""
 
 import heapq
-import socket
 
 from pilot.model.phrases import Wording
 from pilot.model.records import Session, Unit
@@ -9,10 +8,9 @@ from pilot.model.states import FINAL, UNIT_STATES
 from pilot.service.rules.queue import queue_key
 from pilot.store.backends.base import Above
 from pilot.store.session_store import SessionStore
-from pilot.system.wakeups import is_listening
 
 from .rows import UnitRow, unit_rows
-from .status import live_service
+from .status import attached_scripts
 
 
 class QueueRow(UnitRow):
@@ -46,15 +44,7 @@ def queue_rows(store: SessionStore, limit: int | None, wording: Wording) -> list
 def finish_time(store: SessionStore, session: Session) -> float | None:
     if any(manager.unfinished for manager in store.records.managers()):
         return None
-    if not session.closed and _has_script(store):
+    if not session.closed and attached_scripts(store):
         return None
     last = store.records.unit_page({"stopped": Above(0)}, order="stopped", descending=True, limit=1)
     return (last and last[0].stop_time) or session.created
-
-
-def _has_script(store: SessionStore) -> bool:
-    """A killed script leaves its heartbeat behind, but a running service removes that."""
-    return any(
-        is_listening(each.uid) or (each.host != socket.gethostname() and live_service(store) is not None)
-        for each in store.records.heartbeats(role="SCRIPT")
-    )

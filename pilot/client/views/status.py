@@ -31,6 +31,19 @@ def live_service(store: SessionStore) -> Heartbeat | None:
     return next((each for each in services if each.host != here or is_listening(each.uid)), None)
 
 
+def attached_scripts(store: SessionStore) -> list[Heartbeat]:
+    """A killed script leaves its heartbeat. One on this host stops listening, and a running service removes others."""
+    return [
+        each
+        for each in store.records.heartbeats(role="SCRIPT")
+        if is_listening(each.uid) or (each.host != socket.gethostname() and live_service(store) is not None)
+    ]
+
+
+def has_other_owners(connection: Connection) -> bool:
+    return any(each.is_owner and each.uid != connection.uid for each in attached_scripts(connection.store))
+
+
 def _pilot_status(pilot: Pilot) -> dict[str, Any]:
     return {
         "uid": pilot.uid,

@@ -186,6 +186,8 @@ class Rules:
                 self._autoscaler.configure(request)
             case m.StopLocalPilots():
                 self._stop_pilots("its script was interrupted", only_local=True)
+            case m.Close() if request.seen_reopening not in (None, session.reopened):
+                pass  # Another script has come since this one found itself alone.
             case m.Close():
                 session.closed, session.erase = True, session.erase or request.erase
                 working_set.touch(session)
@@ -195,7 +197,7 @@ class Rules:
             case m.Reopen():
                 if session.erase:
                     raise IncorrectState(f"The Session {session.uid!r} is being deleted. Try again in a moment.")
-                session.closed = False
+                session.closed, session.reopened = False, session.reopened + 1
                 working_set.touch(session)
             case _:
                 assert_never(request)
