@@ -8,7 +8,7 @@ BIN := .venv/bin
 QUICK := tests/rules tests/simulation tests/core tests/typing tests/cli/test_sweep.py tests/functions/test_tasks.py \
 	tests/staging/test_files.py tests/release/test_interface.py tests/release/test_names.py
 
-.PHONY: demo test quick lint chaos bench mongod compiled .tools/compose
+.PHONY: demo test quick lint chaos bench mongod compiled .tools/images .tools/compose
 
 demo: .venv/.installed
 	$(BIN)/python examples/demo.py
@@ -42,6 +42,11 @@ mongod: .venv/.installed-test
 .tools/compose: .tools/compose/.complete
 .tools/compose/.complete: | .venv/.installed-test
 	$(BIN)/python -m pilot.managed_db.fetch docker-compose "$(CURDIR)/.tools/compose"
+
+# Apptainer, and images that are made of this machine's files. It needs Debian's busybox-static.
+.tools/images: .tools/images/.complete
+.tools/images/.complete: tests/servers/apptainer.py | .venv/.installed-test
+	$(BIN)/python -m tests.servers.apptainer
 
 # pip is the last thing that venv makes, so an interrupted set-up starts again.
 $(BIN)/pip:

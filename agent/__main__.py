@@ -9,6 +9,8 @@ from pilot.system import linux
 from pilot.system.standby_folder import StandbyFolder
 from pilot.system.supervisor import run_child
 
+from . import temporary
+
 _STOP_GRACE = 8  # seconds for an agent that was told to stop to end its units and report
 
 
@@ -37,8 +39,10 @@ def run(ticket: str) -> int:
 def supervise(ticket: str) -> int:
     """Run the agent once, and return its exit code. A signal is given as a shell gives it, as 128 plus its number."""
     linux.adopt_orphans()
+    temporary.open_list()
     code = run_child(partial(_run_agent, ticket), forward=linux.STOP_SIGNALS, grace=_STOP_GRACE)
     linux.kill_descendants()
+    temporary.remove_all()
     if code < 0:
         print(f"The agent {linux.describe_exit(code)}.", file=sys.stderr)
     return code if code >= 0 else 128 - code

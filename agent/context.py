@@ -16,6 +16,7 @@ from .operations import Operations
 from .processes import Processes
 from .reactor import Reactor
 from .sandbox import SandboxPool
+from .scratch import ScratchDisk
 
 THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
@@ -47,6 +48,7 @@ class AgentContext:
         self.operations, self.processes = Operations(reactor), Processes(reactor)
         self.on_shortage: Callable[[], None] = lambda: None  # Frees the processes and descriptors that are idle.
         self.sandboxes = SandboxPool(f"{ticket.root}/.spare.{link.uid}")
+        self.scratch = ScratchDisk(ticket.spec.scratch)
         self.hosts: tuple[str, ...] = ()  # The host names of all the pilot's nodes.
         # Another vendor's variable would renumber or hide the devices that a unit is given.
         self.environment = {name: value for name, value in os.environ.items() if name not in MASKS}

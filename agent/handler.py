@@ -36,6 +36,12 @@ class Handler(ABC):
         order = self.execution.order
         return sandbox_path(self.context.ticket.root, order.uid, order.order)
 
+    @property
+    def own_folder(self) -> str:
+        """The folder that this try has to itself."""
+        execution = self.execution
+        return self.context.scratch.path(execution.order) if execution.settings.scratch else self.sandbox_path
+
     @abstractmethod
     def start(self) -> None:
         """An OSError or ValueError from here fails the unit."""

@@ -21,6 +21,15 @@ from .reactor import Reactor
 log = logging.getLogger(__name__)
 _TAG_VARIABLE = "PILOT_TREE"  # Its value tells the tree of a process that has left its session.
 _FEW_PIDS = 200
+_CONTAINER_RUNTIME = (
+    "starter",
+    "starter-suid",
+    "squashfuse",
+    "squashfuse_ll",
+    "fuse-overlayfs",
+    "fuse2fs",
+    "gocryptfs",
+)
 # A process that outlasts SIGKILL is stuck in the kernel, and will run none of its code again, so it is left behind.
 _KILL_TIMEOUT = 5.0
 _EXIT_TIMEOUT = 30.0  # One that has begun to exit gets longer, since it may still be giving back its memory or GPU.
@@ -33,6 +42,7 @@ class ProcessTree:
         "code",
         "folder",
         "grace",
+        "has_container",
         "kill_at",
         "killed",
         "known",
@@ -51,7 +61,7 @@ class ProcessTree:
     ) -> None:
         self.tag, self.folder, self.on_main_exit, self.on_end = tag, folder, on_main_exit, on_end
         self.pid = self.thread = 0  # The thread is the one that spawns it.
-        self.grace = STOP_GRACE
+        self.grace, self.has_container = STOP_GRACE, False
         self.started = linux.steady_time()
         self.code: int | None = None  # The exit code of the main process, once it has exited.
         self.usage: resource.struct_rusage | None = None
@@ -239,8 +249,9 @@ class Processes:
                 tree.killed = tree.known
             elif tree.warned.isdisjoint(member.pid for member in members):
                 # New members are spared while a warned one lives, since it may have started them to clean up.
-                tree.warned.update(member.pid for member in members)
-                linux.send_signal(members, signal.SIGTERM)
+                warned = _without_container_runtime(members) if tree.has_container else members
+                tree.warned.update(member.pid for member in warned)
+                linux.send_signal(warned, signal.SIGTERM)
                 linux.send_signal(members, signal.SIGCONT)
             if not members and tree.code is not None and tree not in exited and not orphan_ended:
                 self._finish(tree)
@@ -257,6 +268,11 @@ class Processes:
     def _finish(self, tree: ProcessTree) -> None:
         del self._trees[tree.pid]
         tree.on_end(tree)
+
+
+def _without_container_runtime(members: list[linux.Process]) -> list[linux.Process]:
+    """On SIGTERM, Apptainer's helpers would unmount the image under the unit, or send the unit that signal again."""
+    return [member for member in members if linux.program_name(member.pid) not in _CONTAINER_RUNTIME]
 
 
 def _pause(trees: list[ProcessTree], now: float) -> float:

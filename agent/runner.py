@@ -88,6 +88,7 @@ class Runner:
             a.SampleMemory: self._sample_memory,
             a.FreeGpus: lambda action: self._workers.free_gpus(action.devices),
             a.RemoveSandbox: self._remove_sandbox,
+            a.RemoveScratch: self._remove_scratch,
             a.RemoveEmptyFolders: self._remove_empty_folders,
             a.ShutDown: self._shut_down,
         }
@@ -253,7 +254,9 @@ class Runner:
         self._stage(action.execution, lambda files: files.collect(lend))
 
     def _stage(self, execution: Execution, step: Callable[[UnitFiles], Candidate | Trace | None]) -> None:
-        files = self._files.setdefault(execution, UnitFiles(execution.order, execution.settings, self._ticket))
+        files = self._files.setdefault(
+            execution, UnitFiles(execution.order, execution.settings, self._ticket, self._context.scratch)
+        )
         phase = execution.phase
 
         def work() -> None:
@@ -296,13 +299,19 @@ class Runner:
         self._context.operations.submit(work, done, then)
 
     def _remove_sandbox(self, action: a.RemoveSandbox) -> None:
+        self._remove_before_report(partial(remove_sandbox, action.path, action.keep_stdout))
+
+    def _remove_scratch(self, action: a.RemoveScratch) -> None:
+        self._remove_before_report(partial(self._context.scratch.remove, action.execution.order))
+
+    def _remove_before_report(self, work: Callable[[], None]) -> None:
         held = [self._pending.popleft()] if self._pending and type(self._pending[0]) is a.SendReport else []
 
         def report() -> None:
             if held:
                 self._perform([held.pop()])
 
-        self._remove(partial(remove_sandbox, action.path, action.keep_stdout), report)
+        self._remove(work, report)
 
     def _remove_empty_folders(self, action: a.RemoveEmptyFolders) -> None:
         def remove() -> None:

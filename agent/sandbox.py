@@ -234,3 +234,11 @@ def remove_sandbox(path: str, keep_stdout: bool) -> None:
 def last_line(tail: bytes) -> str:
     lines = tail[-2000:].decode(errors="replace").strip().splitlines()
     return lines[-1].strip()[:200] if lines else ""
+
+
+def last_words(tail: bytes) -> str:
+    """The last line. If that only names a line of `pre_exec` that has failed, what came before it follows."""
+    if not (said := last_line(tail)).startswith("pre_exec failed: "):
+        return said
+    cause = last_line(tail.rpartition(b"pre_exec failed: ")[0])
+    return f"{said} ({cause})" if cause else said

@@ -15,8 +15,21 @@ from pilot.model.work import Directive, Settings, sandbox_path
 from pilot.staging import traces
 from pilot.staging.collisions import Copy, refuse_collisions
 from pilot.staging.digests import ABSENT, path_digest, path_stamp
-from pilot.staging.local import STREAMS, Item, LocalStager, appears, locate, output_item, remove, unit_item
-from pilot.staging.remote import FileSystem
+from pilot.staging.local import (
+    STREAMS,
+    Item,
+    LocalStager,
+    appears,
+    locate,
+    output_item,
+    remove,
+    unit_item,
+    unshared_sandbox,
+)
+from pilot.staging.remote import LOCAL, FileSystem
+from pilot.staging.wildcards import has_wildcards, matched_items, matches
+
+from .scratch import ScratchDisk, bring_inputs, keep_outputs
 
 _CLOCK_TICK = 0.011  # The kernel gives all changes within one tick the same time.
 _DECLARED = "the contents of its inputs and outputs"
@@ -25,7 +38,8 @@ _DECLARED = "the contents of its inputs and outputs"
 class UnitFiles:
     """The files of one try. `prepare` and `collect` raise StagingError with the reason why the try fails."""
 
-    def __init__(self, order: Run, settings: Settings, ticket: AgentTicket) -> None:
+    def __init__(self, order: Run, settings: Settings, ticket: AgentTicket, disk: ScratchDisk) -> None:
+        self._disk, self._is_local = disk, ticket.spec.local
         self._order, self._settings, self._root = order, settings, ticket.root
         self._host = FileSystem(urlsplit(ticket.spec.resource).netloc or None)  # as the submitter names it
         self._files, self._sandbox = order.files or Files(), sandbox_path(ticket.root, order.uid, order.order)
@@ -38,9 +52,13 @@ class UnitFiles:
     def prepare(self) -> Candidate | None:
         """Stage and check the inputs. Return an earlier unit's outcome if that makes running this one needless."""
         settings, files = self._settings, self._files
+        here = self._disk.make(self._order) if settings.scratch else settings.cwd or self._sandbox
         if not self._order.resumed:
             try:
-                self._stage_in()
+                self._require_transfers()
+                if settings.scratch:
+                    bring_inputs(settings, self._sandbox, here)
+                self._stage_in(here)
             except StagingError as error:
                 raise StagingError(f"input staging failed: {error}") from None
         self._require_inputs()
@@ -75,15 +93,27 @@ class UnitFiles:
             path_digest(path) in (digest, ABSENT) for path, digest in self._shared_copies.items()
         )
         try:
+            if settings.scratch:
+                self.in_use = "the copying of its outputs from its scratch folder"
+                keep_outputs(settings, self._sandbox, self._disk.path(self._order))
             staged = self._stage_out(on_waiting)
         except StagingError as error:
             raise StagingError(f"output staging failed: {error}") from None
         self.in_use = _DECLARED
         return Trace(self._inputs, traces.outputs_digest(settings), staged, valid=valid) if settings.cache else None
 
-    def _stage_in(self) -> None:
+    def _require_transfers(self) -> None:
+        """The service has put these files in the sandbox, so they are missing only if this node has another."""
+        for directive in () if self._is_local or self._settings.cwd else self._settings.input_staging:
+            self.in_use = target = os.path.expanduser(locate(directive.target, self._sandbox, self._root))
+            is_sent = directive.action is Action.TRANSFER and target.startswith(f"{self._root}/")
+            if is_sent and not appears(partial(os.path.exists, target), target):
+                raise StagingError(
+                    f"{target!r} has not arrived on {os.uname().nodename}: {unshared_sandbox(self._root)}"
+                )
+
+    def _stage_in(self, here: str) -> None:
         settings, root, stager = self._settings, self._root, LocalStager()
-        here = settings.cwd or self._sandbox
         for position, directive in enumerate(settings.input_staging):
             if directive.action is Action.TRANSFER:
                 continue
@@ -179,7 +209,8 @@ class UnitFiles:
         directives, stager = self._settings.output_staging, LocalStager(durable=True)
         own = [each for each in directives if each.action is not Action.TRANSFER]
         self.in_use = "the targets of its output staging"
-        refuse_collisions([Copy(self._output(each)) for each in own])
+        present = [each for each in own if matches(each.source, self._output(each).source)]
+        refuse_collisions([Copy(item) for each in present for item in self._matches(each)])
         listings: dict[Directive, Listing] = {}
         moved: dict[str, Listing] = {}
         for directive in sorted(directives, key=lambda each: each.action is Action.TRANSFER):
@@ -188,14 +219,30 @@ class UnitFiles:
             if directive.action is Action.TRANSFER and item.source in moved:
                 listings[directive] = moved[item.source]
                 continue
-            if not (item.optional or appears(partial(os.path.exists, item.source), item.source, on_waiting)):
-                raise StagingError(f"{self._host.show(item.source)} does not exist")
-            listings[directive] = traces.listing(item.source) if self._settings.cache else {}
-            if directive.action is Action.MOVE:
+            if not (item.optional or appears(partial(_has_match, directive, item), item.source, on_waiting)):
+                unmatched = ", and no file matches it" if has_wildcards(directive.source) else ""
+                raise StagingError(f"{self._host.show(item.source)} does not exist{unmatched}")
+            items = self._matches(directive)
+            listings[directive] = _listing(item, items) if self._settings.cache else {}
+            if directive.action is Action.MOVE and items == [item]:
                 moved[item.source] = listings[directive]
-            if directive.action is not Action.TRANSFER:
-                stager.apply(directive.action, item)
+            for each in items if directive.action is not Action.TRANSFER else ():
+                stager.apply(directive.action, each)
         return tuple(listings[each] for each in directives)
+
+    def _matches(self, directive: Directive) -> list[Item]:
+        destination = None if directive.action is Action.TRANSFER else LOCAL
+        return matched_items(directive.source, self._output(directive), LOCAL, destination)
+
+
+def _has_match(directive: Directive, item: Item) -> bool:
+    return any(map(os.path.exists, matches(directive.source, item.source)))
+
+
+def _listing(item: Item, matched: list[Item]) -> Listing:
+    if matched == [item]:
+        return traces.listing(item.source)
+    return traces.listing_of_matches([each.source for each in matched])
 
 
 def _has_entries(path: str) -> bool:

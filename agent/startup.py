@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+import select
 import signal
 import tempfile
 import time
@@ -17,9 +18,11 @@ from pilot.store.session_store import SessionStore
 from pilot.system import linux
 from pilot.system.heartbeat import LEASE
 
+from . import temporary
 from .node.allocation import find_allocation
 from .node.machine import survey
 from .runner import Runner
+from .scratch import ScratchDisk
 
 log = logging.getLogger(__name__)
 _MOVING_STORE_TIMEOUT = 240.0  # A standby may have to wait for a lease to lapse, and for the server to recover.
@@ -41,6 +44,8 @@ def run(ticket_path: str, supervisor_gone: int) -> int:
         linux.pin(ticket.affinity)
     try:
         _check_root(ticket.root)
+        if ticket.spec.scratch is not None:
+            temporary.remove_tree(ScratchDisk(ticket.spec.scratch).folder())
         allocation = find_allocation(ticket.spec, began)
         machine = survey(ticket.spec, allocation)
         store = _reach_store(ticket)
@@ -48,7 +53,10 @@ def run(ticket_path: str, supervisor_gone: int) -> int:
         log.error("The pilot cannot start: %s", error)
         return 1
     os.chdir("/")
-    return Runner(ticket, ticket_path, allocation, machine, store).run(supervisor_gone)
+    code = Runner(ticket, ticket_path, allocation, machine, store).run(supervisor_gone)
+    if select.select([supervisor_gone], [], [], 0)[0]:
+        temporary.remove_all()
+    return code
 
 
 def _check_root(root: str) -> None:

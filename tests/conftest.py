@@ -7,11 +7,11 @@ import pytest
 
 from pilot import PilotException, Session
 from pilot.client.api.session import open_sessions
-from tests.servers import require, sshd
+from tests.servers import apptainer, require, sshd
 from tests.servers.mongo import Mongod
 from tests.support import end_processes_of, manager_with
 
-SERVER_FIXTURES = {"mongod", "serve_ssh", "_slurm", "chromium"}
+SERVER_FIXTURES = {"mongod", "serve_ssh", "_slurm", "chromium", "images"}
 
 
 def pytest_itemcollected(item):
@@ -83,6 +83,14 @@ def session(request):
 def manager(session):
     """A backfilling UnitManager with a local pilot of two cores."""
     return manager_with(session)
+
+
+@pytest.fixture
+def images(monkeypatch):
+    """The folder of the container images. Pilots that start from now on find Apptainer."""
+    require(apptainer.missing())
+    monkeypatch.setenv("PATH", f"{os.environ['PATH']}:{apptainer.BIN}")
+    return apptainer.IMAGES
 
 
 @pytest.fixture

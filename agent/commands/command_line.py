@@ -55,7 +55,7 @@ def command_line(
         # The command runs in this same shell, so that it sees what pre_exec has defined.
         program, passed = 'eval "$_pilot_words"', words[2:]
     trap = f"trap : {trapped}; " if trapped else ""
-    lines += [f"{_step('pre_exec', line)} exit $_pilot_code; }}" for line in settings.pre_exec]
+    lines += pre_exec_script(settings.pre_exec)
     # With `exec` the name means a file, as it does without a shell, and never a builtin or a function.
     program = trap + program if program.startswith("eval") else f"exec -- {program}"
     if not settings.post_exec:
@@ -68,6 +68,11 @@ def command_line(
         lines += [f"{_step('post_exec', line)} {keep_first}" for line in settings.post_exec]
         lines.append("exit 0")
     return ["bash", "-c", "\n".join(lines), "bash", *passed]
+
+
+def pre_exec_script(lines: Sequence[str]) -> list[str]:
+    """Bash lines that run these, and exit with a message at the first that fails."""
+    return [f"{_step('pre_exec', line)} exit $_pilot_code; }}" for line in lines]
 
 
 def _step(field: str, line: str) -> str:

@@ -21,7 +21,7 @@ from ..handler import Handler
 from ..operations import Failure
 from ..processes import ProcessTree
 from ..sandbox import Sandbox, last_line
-from . import mpi
+from . import container, mpi
 from .command_line import command_line, keeps_shell, own_environment
 from .diagnosis import folder_fault, why_not_started, why_shell_failed
 
@@ -46,7 +46,7 @@ class CommandHandler(Handler):
         self.sandbox = Sandbox(
             self.sandbox_path, None if self._settings.stdout or self._settings.stderr else self.context.sandboxes
         )
-        self._folder = self._settings.cwd or self.sandbox.path
+        self._folder = self._settings.cwd or (self.own_folder if self._settings.scratch else self.sandbox.path)
         self.spawning = self.context.processes.new_tree(self._folder, self.on_main_exit, self._ended)
         self.run_operation(self._open_and_spawn, self._on_spawned)
 
@@ -88,6 +88,7 @@ class CommandHandler(Handler):
         tree, self.spawning, self.in_use = self.spawning, None, None
         if tree is not None and tree.pid:
             self.tree, tree.grace = tree, self.execution.grace
+            tree.has_container = self._settings.container is not None
             self.context.processes.follow(tree)
             self.context.tell(Spawned(self.execution))
         elif error is not None:
@@ -109,7 +110,17 @@ class CommandHandler(Handler):
             launcher = mpi.launcher(self._shares(), each, machine.gpus.variable, program, line, machine.job)
         whole = self._inherited | context.slot_variables(threads, place.devices) | variables if settings.expand else {}
         own = own_environment(settings, whole)
-        argv = command_line(settings, whole | own, launcher, trapped=profile.checkpoint_signal)
+        whole = whole | own
+        if settings.container is not None:
+            if self._is_mpi:
+                variables |= {
+                    name: value for name, value in container.MPI_DEFAULTS.items() if name not in self._inherited
+                }
+            launcher += self._enter(
+                settings.container, context.slot_variables(threads, place.devices) | variables | own
+            )
+            settings, own = container.with_shell_inside(settings, profile.checkpoint_signal), container.on_host(own)
+        argv = command_line(settings, whole, launcher, trapped=profile.checkpoint_signal)
         self.in_use, self._search_path = argv[0], own.get("PATH", self._inherited.get("PATH", os.defpath))
         try:
             submitted = settings.environment_file is not None
@@ -134,6 +145,12 @@ class CommandHandler(Handler):
             if settings.stdin or settings.stdout or settings.stderr:
                 self.sandbox.close_input()
                 self.sandbox.park_named_outputs(pipes_too=True)
+
+    def _enter(self, image: str, variables: dict[str, str]) -> list[str]:
+        """The words that start the program in its container."""
+        context, place = self.context, self.execution.booking.place
+        paths = container.mount_points([self._folder, *container.paths_of(self._settings, context.ticket.root)])
+        return container.launcher(image, paths, variables, context.machine.gpus if place.devices else None)
 
     def _shares(self) -> list[mpi.Share]:
         context, order, place = self.context, self.execution.order, self.execution.booking.place
@@ -177,7 +194,8 @@ class CommandHandler(Handler):
     def _failure(self, code: int, stderr: bytes) -> str:
         settings = self._settings
         lines = (settings.executable or settings.command or "", *settings.pre_exec, *settings.post_exec)
-        said = why_shell_failed(code, stderr, lines, self._folder, self._search_path)
+        # The files of this host say nothing of a container's.
+        said = not settings.container and why_shell_failed(code, stderr, lines, self._folder, self._search_path)
         said = said or (mpi.wrong_library(stderr) if self._is_mpi else None)
         said = said or last_line(stderr) or ("the disk is full" if self._disk_full() else "")
         return f"it {linux.describe_exit(code)}" + (f": {said}" if said else "")

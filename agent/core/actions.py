@@ -111,6 +111,12 @@ class RemoveSandbox(Action, frozen=True):
     keep_stdout: bool
 
 
+class RemoveScratch(Action, frozen=True):
+    """Remove a try's scratch folder. A report that is the next action waits as it does for RemoveSandbox."""
+
+    execution: Execution
+
+
 class RemoveEmptyFolders(Action, frozen=True):
     """Remove the spare sandboxes, and those of these folders that hold no sandbox."""
 

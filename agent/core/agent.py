@@ -230,13 +230,23 @@ class AgentCore:
             return
         if isinstance(payload, str):
             self._stop(execution, m.Cause.FAILED, payload)
-        elif order.files is not None or (
-            execution.profile.stages_in and not order.resumed and _staged_by_agent(execution.settings.input_staging)
+        elif (
+            order.files is not None
+            or execution.settings.scratch
+            or (
+                execution.profile.stages_in
+                and not order.resumed
+                and self._checks_staging(execution.settings.input_staging)
+            )
         ):
             execution.phase = Phase.STAGING_IN
             self._actions.append(a.StageIn(execution))
         else:
             self._start(execution)
+
+    def _checks_staging(self, directives: tuple[Directive, ...]) -> bool:
+        """The agent performs all but TRANSFER directives. On another host it checks that those have arrived."""
+        return not self._spec.local or any(each.action is not states.Action.TRANSFER for each in directives)
 
     def _report_start(self, execution: Execution) -> None:
         self.executions[execution.key] = execution
@@ -480,6 +490,8 @@ class AgentCore:
         self._reclaiming.pop(execution, None)
         if execution.replica is None:
             self._slots.release(execution.booking)
+        if execution.settings.scratch:
+            self._actions.append(a.RemoveScratch(execution))
         self._report_end(execution, cause, reason, result, self._now)
         if self._replicas:
             self._leave_actor(execution)
@@ -543,8 +555,3 @@ def _printable(text: str) -> str:
 
 def _got_outside_sigterm(execution: Execution, result: Result) -> bool:
     return execution.stopped_for is None and result.outcome.exit_code in _SIGTERM_EXIT_CODES
-
-
-def _staged_by_agent(directives: tuple[Directive, ...]) -> bool:
-    """The service performs TRANSFER directives, and the agent all others."""
-    return any(directive.action is not states.Action.TRANSFER for directive in directives)

@@ -26,9 +26,10 @@ from ..core.execution import Execution, Result
 from ..handler import Handler
 from ..operations import Failure
 from ..processes import ProcessTree
-from ..sandbox import Sandbox, last_line
+from ..sandbox import Sandbox, last_words
 from .pool import WorkerKind, WorkerPool, WorkerProcess
 from .protocol import Answer, Call, Lend, Reply, Resume, Skipped
+from .surroundings import surroundings_of
 
 _MAX_UNWRITTEN = 16  # With this many pieces of output waiting for their files, no more are read.
 _NO_OUTPUT = (b"", 0), (b"", 0), False
@@ -59,8 +60,9 @@ class CallHandler(Handler):
         settings, profile, order, payload = execution.settings, execution.profile, execution.order, execution.payload
         assert payload is not None and payload.function is not None and isinstance(payload.work.function, Blob)
         self.in_use = settings.folder
-        in_submitters_folder = not (profile.stages_in or profile.stages_out) and os.path.isdir(settings.folder)
-        self._folder = settings.cwd or (settings.folder if in_submitters_folder else self.sandbox_path)
+        stages = profile.stages_in or profile.stages_out or settings.scratch
+        in_submitters_folder = not stages and os.path.isdir(settings.folder)
+        self._folder = settings.cwd or (settings.folder if in_submitters_folder else self.own_folder)
         # Its standard input, or a handler for its checkpoint signal, must not pass to another call.
         self._own_worker = bool(settings.isolate or settings.stdin or profile.checkpoint_signal)
         self._kind, self._function = self._worker_kind(payload.function), payload.function
@@ -253,7 +255,10 @@ class CallHandler(Handler):
             identity = {"PILOT_UNIT_ID": order.uid, "PILOT_ATTEMPT": str(order.number), "PWD": self._folder}
             own = own_environment(settings, context.environment | context.slot_variables(threads, devices) | identity)
         lineage = _lineage_of(function)
-        return WorkerKind(lineage.script, lineage.optimize, threads, devices, tuple(own.items()), settings.memory_limit)
+        around = surroundings_of(settings, context) if settings.pre_exec or settings.container else None
+        return WorkerKind(
+            lineage.script, lineage.optimize, threads, devices, tuple(own.items()), settings.memory_limit, around
+        )
 
     def _with_command_outputs(self, inputs: tuple[bytes | None, ...]) -> tuple[bytes | None, ...]:
         """Pickle the inputs that are a command's stdout. The worker fetches one that is longer than the stored tail."""
@@ -293,7 +298,7 @@ class CallHandler(Handler):
         self._finish(*self._ending)
 
     def _finish(self, reply: Reply, code: int | None) -> None:
-        if self._quotes_stderr and (said := last_line(self._output[1][0])):
+        if self._quotes_stderr and (said := last_words(self._output[1][0])):
             reply.failure = f"{reply.failure}: {said}"
         if self._write_error is not None and reply.failure is None:
             reply.value, reply.failure = None, f"its output cannot be written: {self._write_error}"

@@ -12,6 +12,7 @@ from pilot.system import linux
 from ..context import AgentContext, encoded
 from ..processes import ProcessTree
 from .protocol import PROGRESS_DESCRIPTOR, SOCKET_DESCRIPTOR, Answer, Call, Reply, Resume, answers_in, frame
+from .surroundings import Surroundings, worker_command
 
 _IDLE_TIMEOUT = 60.0
 _EXIT_TIMEOUT = 1.0  # A worker has this long to run its exit handlers.
@@ -28,6 +29,7 @@ class WorkerKind(NamedTuple):
     devices: tuple[int, ...]
     environment: tuple[tuple[str, str], ...]
     memory_limit: int | None
+    surroundings: Surroundings | None = None  # This is None without `pre_exec` and `container`.
 
 
 class WorkerListener(Protocol):
@@ -76,6 +78,9 @@ class WorkerProcess:
             variables = context.slot_variables(kind.threads, kind.devices) | dict(kind.environment)
             start = "from pilot.agent.worker import main; main()"  # Users find workers by this name, as with `ps`.
             argv = [sys.executable, "-P", *["-O"] * kind.optimize, "-c", start, context.ticket_path, *variables]
+            if (around := kind.surroundings) is not None:
+                argv, variables = worker_command(around, context, argv, variables, bool(kind.devices))
+                self.tree.folder, self.tree.has_container = around.folder, around.image is not None
             environment = context.encoded_environment | encoded(variables)
             context.processes.spawn(self.tree, argv, environment, dict(sorted(given.items())), self.cores)
         except BaseException:
@@ -128,7 +133,11 @@ class WorkerProcess:
     def pin(self, cores: tuple[int, ...]) -> None:
         if cores != self.cores:
             self.cores = cores
-            linux.pin_process(cores or linux.affinity(), self.tree.pid)
+            pids = [self.tree.pid]
+            if self.tree.has_container:  # The main process is Apptainer's.
+                pids = [each.pid for each in linux.with_descendants(linux.processes(pids), linux.processes())]
+            for pid in pids:
+                linux.pin_process(cores or linux.affinity(), pid)
 
     def resume_output(self) -> None:
         if self._paused:

@@ -125,7 +125,7 @@ class Worker:
         self._channel = Channel()
         # This is the dict behind os.environ, whose own look-ups would take a quarter of a brief call.
         self._variables: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]  # noqa: SLF001
-        self._fixed = {name: self._variables[name] for name in map(os.fsencode, fixed)}
+        self._fixed = {name: self._variables[name] for name in map(os.fsencode, fixed) if name in self._variables}
         self._script, self._leftovers = Script(fixed), Leftovers()
         self._functions: dict[str, StoredFunction] = {}
         self._streams = sys.stdout, sys.stderr

@@ -28,6 +28,7 @@ T = TypeVar("T", covariant=True)
 C = TypeVar("C")
 _MOST_REPLICAS = 10_000
 _REFUSED = {
+    "scratch": "its calls would not run in that folder",
     "cache": "what it returns may depend on its state",
     "checkpoint_signal": "its constructor runs again wherever it resumes",
     "estimate": "it runs until it is stopped",

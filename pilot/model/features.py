@@ -38,6 +38,18 @@ class Feature(StrEnum):
     ACTORS = "actors"
     """A unit may be an actor's replica, or a call that runs in one."""
 
+    CONTAINERS = "containers"
+    """A unit runs in an Apptainer image."""
+
+    SCRATCH = "scratch"
+    """A unit runs in a folder on its node's own disk."""
+
+    WORKER_PRE_EXEC = "worker_pre_exec"
+    """A function's `pre_exec` lines run before its worker starts."""
+
+    WILDCARDS = "wildcards"
+    """A source of `output_staging` may stand for several files."""
+
 
 SUPPORTED: tuple[str, ...] = tuple(feature.value for feature in Feature)
 """The features that this version's agents and services list."""

@@ -318,6 +318,7 @@ class PilotSpec(Struct, frozen=True, omit_defaults=True):
     origin: str | None = None  # a private file on the home host with the submitter's environment
     description: bytes = b"{}"  # as the user gave it, in JSON
     after_job: str | None = None  # a job of the same batch system that must end before this one starts
+    scratch: str | None = None  # as the user gave it, so with any variables
 
 
 class TakenGpu(Struct, frozen=True, array_like=True, gc=False):

@@ -55,6 +55,8 @@ class Settings(Struct, frozen=True):
     inputs: tuple[str, ...] = ()  # These and `outputs` are absolute paths.
     outputs: tuple[str, ...] = ()
     environment_file: str | None = None  # a private file with the environment to start from, in place of the pilot's
+    container: str | None = None  # an absolute path, or one that starts with ~
+    scratch: bool = False
 
 
 class Work(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):

@@ -61,6 +61,14 @@ def output_item(directive: Directive, folder: str, sandbox: str, root: str, cwd:
     return unit_item(directive.source, locate(directive.target, folder, root), sandbox, root, cwd)
 
 
+def unshared_sandbox(root: str) -> str:
+    """The cause and the remedy, if a staged file is seen only by the node or only by the host that stages it."""
+    return (
+        f"the pilot's `sandbox` folder {root} is not shared between its nodes and the host that stages their files. "
+        "Put it on a shared file system, and use `scratch` for a node's own disk"
+    )
+
+
 def files_in(folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
     """The relative names of the files that a copy of the folder would have."""
     if (real := os.path.realpath(folder)) not in above and os.access(folder, os.R_OK):

@@ -8,14 +8,17 @@ import subprocess
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import IO
+from functools import partial
+from typing import IO, TypeVar
 
 from pilot.model.errors import StagingError
 from pilot.model.states import Action
 
 from .local import Item, LocalStager, files_in, remove
+
+T = TypeVar("T")
 
 # Scripts arrive on stdin, so that the user's login shell, whatever it is, never sees a file name.
 _READ_SCRIPT = ["bash", "-c", 'IFS= read -r -d "" script && eval "$script"']
@@ -108,6 +111,24 @@ class FileSystem:
         path = os.path.expanduser(path)
         return list(files_in(path)) if os.path.isdir(path) else [""] if os.path.exists(path) else None
 
+    def entries(self, folders: Sequence[str]) -> list[tuple[str, str, bool]]:
+        """The files and folders directly in these folders: each one's folder and name, and whether it is a folder."""
+        if not (self.shell and folders):
+            paths = [(folder, os.path.expanduser(f"{folder}/")) for folder in folders]
+            named = [(folder, path, name) for folder, path in paths for name in _names_in(path)]
+            return [
+                (folder, name, is_folder)
+                for folder, path, name in named
+                if (is_folder := os.path.isdir(path + name)) or os.path.isfile(path + name)
+            ]
+        script = "\n".join(
+            f"find -L {_quoted(f'{folder}/')} -mindepth 1 -maxdepth 1 -printf '{number}/%y/%f\\0' 2>/dev/null || :"
+            for number, folder in enumerate(folders)
+        )
+        found = _retrying(partial(self._output_of, script)).split(b"\0")[:-1]
+        rows = [os.fsdecode(each).split("/") for each in found]
+        return [(folders[int(number)], name, kind == "d") for number, kind, name in rows if kind in "fd"]
+
     def _output_of(self, script: str) -> bytes:
         return self.run(f"echo {_MARKER}; {script}").partition(f"{_MARKER}\n".encode())[2]
 
@@ -137,14 +158,23 @@ def copy_files(items: Iterable[Item], source: FileSystem, destination: FileSyste
         else:
             folders[os.path.dirname(item.destination)].append(item)
     for folder, group in folders.items():
-        for pause in (*_RETRY_DELAYS, None):
-            try:
-                _stream(group, folder, source, destination)
-                break
-            except _Unreachable:
-                if pause is None:
-                    raise
-                time.sleep(pause)
+        _retrying(partial(_stream, group, folder, source, destination))
+
+
+def _retrying(step: Callable[[], T]) -> T:
+    for pause in _RETRY_DELAYS:
+        try:
+            return step()
+        except _Unreachable:
+            time.sleep(pause)
+    return step()
+
+
+def _names_in(folder: str) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return []
 
 
 def apply_on(file_system: FileSystem, action: Action, item: Item) -> None:

@@ -1,7 +1,7 @@
 """What a unit with `cache` reads and leaves, by content. Clients and agents compare it with an earlier unit's Trace."""
 
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from itertools import islice
 
 from pilot.model.records import Listing, Trace
@@ -9,14 +9,17 @@ from pilot.model.work import Settings
 
 from .digests import combine, path_digest, path_stamp
 from .local import Item, files_in
+from .wildcards import target_folder
 
 _MOST_LISTED = 200  # A larger folder counts as a whole, which keeps the unit's record small.
-_FILE, _WHOLE_FOLDER = b"", b"/"
+_MOST_MATCHED = 5000
+_FILE, _WHOLE_FOLDER, _MATCHED = b"", b"/", b"//"
 
 
 def program_files(settings: Settings) -> list[str]:
-    """The unit's executable and standard input, if they are given by a path outside its sandbox."""
-    return _outside_sandbox(settings, settings.executable, settings.stdin)
+    """The unit's executable, standard input and container image, if they are given by a path outside its sandbox."""
+    image = settings.container and os.path.expanduser(settings.container)
+    return _outside_sandbox(settings, settings.executable, settings.stdin, image)
 
 
 def stream_files(settings: Settings) -> list[str]:
@@ -25,8 +28,9 @@ def stream_files(settings: Settings) -> list[str]:
 
 
 def _outside_sandbox(settings: Settings, *names: str | None) -> list[str]:
-    # Only functions and units that stage have a `folder`. A function that stages nothing runs there.
-    folder = settings.cwd or ("" if settings.input_staging or settings.output_staging else settings.folder)
+    # A function that stages nothing runs in the submitter's folder.
+    stages = settings.input_staging or settings.output_staging or settings.scratch
+    folder = settings.cwd or ("" if stages or settings.executable or settings.command else settings.folder)
     return [path for name in names if name is not None and os.path.isabs(path := os.path.join(folder, name))]
 
 
@@ -59,9 +63,23 @@ def listing(source: str) -> Listing:
     return {os.fsencode(name): path_digest(f"{source}/{name}") for name in names}
 
 
+def listing_of_matches(sources: Sequence[str]) -> Listing:
+    """The contents of what a source with wildcards has matched. Too many files get a listing that never holds."""
+    paths = (
+        (f"{os.path.basename(source)}/{name}", f"{source}/{name}") if name else (os.path.basename(source), source)
+        for source in sources
+        for name in (files_in(source) if os.path.isdir(source) else [""])
+    )
+    if len(named := list(islice(paths, _MOST_MATCHED + 1))) > _MOST_MATCHED:
+        return {_MATCHED: b"unlisted"}
+    return {_MATCHED: b""} | {os.fsencode(name): path_digest(path) for name, path in named}
+
+
 def is_delivered(item: Item, left: Listing) -> bool:
     """Whether the item's target holds what `listing` found at its source."""
     target = item.expanded().destination
+    if _MATCHED in left:
+        return _holds(target_folder(item.expanded()), left)
     if _FILE in left:
         target = os.path.join(target, item.name) if os.path.isdir(target) else target
         if left[_FILE] == path_digest(os.devnull):  # An empty STDOUT has no file in the sandbox.

@@ -165,6 +165,11 @@ def children_of_thread(thread: int) -> list[int]:
     return list(map(int, _read(f"/proc/self/task/{thread}/children", 1 << 20).split()))
 
 
+def program_name(pid: int) -> str:
+    """The first 15 characters of the name of a process's program, or "" if the process is gone."""
+    return os.fsdecode(_read(f"/proc/{pid}/comm")).rstrip("\n")
+
+
 def working_folder(pid: int) -> str | None:
     try:
         return os.readlink(f"/proc/{pid}/cwd")

@@ -26,6 +26,7 @@ from pilot.model.records import Blob, Outcome, Pilot, Unit, Value
 from pilot.model.states import FINAL, State
 from pilot.model.work import TAIL_BYTES, Settings, Work, decode_work, settings_of
 from pilot.staging.local import STREAMS
+from pilot.staging.wildcards import outlasts_scratch
 
 from . import calls, futures, staging
 from .base_handle import Handle
@@ -182,6 +183,10 @@ class ComputeUnit(Handle[Unit], Generic[T]):
         """
         if not isinstance(name, str | os.PathLike) or not (path := os.fsdecode(name)) or "\0" in path:
             raise BadParameter(f"unit.file() takes the path of one of the unit's files, not {name!r:.80}.")
+        if (settings := self._settings()).scratch and not outlasts_scratch(path, settings):
+            raise BadParameter(
+                f"{path!r} is removed with the scratch folder of {self.uid}. Name it in that unit's output_staging."
+            )
         # Use the full path if the unit is known to work outside its sandbox.
         pilots = self._connection.mirror.pilot_records()
         certain = self._settings().cwd is not None or all(pilot.spec.local for pilot in pilots)

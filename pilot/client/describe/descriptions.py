@@ -67,6 +67,11 @@ class ComputePilotDescription(Description):
     """Shell lines to run before its agent starts, such as "module load python"."""
     access_schema: Attribute[Literal["local", "ssh"] | None, Literal["local", "ssh"]] = None
     """How to reach the resource: "local" if this script runs on its host, or "ssh". Default: as `resource` says."""
+    scratch: Attribute[f.NonEmptyText | None, h.Path] = None
+    """The folder on each node's own disk for units with `scratch`. Variables in it, as in "$TMPDIR", expand there.
+
+    Default: the node's folder for temporary files.
+    """
 
     if TYPE_CHECKING:
 
@@ -103,7 +108,7 @@ class ComputeUnitDescription(Description):
     kernel: Attribute[f.Label | None, str] = None
     """The name of a program in the pilot's resource config."""
     pre_exec: Attribute[f.Texts, h.Texts] = Field(default_factory=list)
-    """Bash lines to run before the program, in the same shell. A line that fails, fails the unit."""
+    """Bash lines to run before the program, or before a function's worker. A line that fails, fails the unit."""
     post_exec: Attribute[f.Texts, h.Texts] = Field(default_factory=list)
     """Bash lines to run after the program, even if that failed. A line that fails, fails the unit."""
     cores: Attribute[f.Amount, float] = 1
@@ -140,7 +145,7 @@ class ComputeUnitDescription(Description):
     input_staging: Attribute[f.Directives, h.Directives] = Field(default_factory=list)
     """Files to bring in before it runs: paths, "source > target", dicts, or another unit's `file(name)`."""
     output_staging: Attribute[f.Directives, h.Directives] = Field(default_factory=list)
-    """Files to bring back after it has run: paths, "source > target", or dicts."""
+    """Files to bring back after it has run: paths, "source > target", or dicts. Sources may have wildcards."""
     depends_on: Attribute[f.Uids, h.Uids] = Field(default_factory=list)
     """Units or uids that must be Done first. If one fails or is cancelled, this unit is Canceled."""
     after_any: Attribute[f.Uids, h.Uids] = Field(default_factory=list)
@@ -200,6 +205,13 @@ class ComputeUnitDescription(Description):
     """Files or folders that it writes where they are. It fails unless it writes each of them.
 
     With `cache`, it runs again unless they are as it left them. An `Output` among its arguments is added to them.
+    """
+    container: Attribute[f.Image | None, h.Path] = None
+    """The path of an Apptainer image in which it runs. A function runs on the image's `python3`. Default: none."""
+    scratch: Attribute[bool, bool] = False
+    """Whether it runs in a folder on its node's own disk, which is removed afterwards. Default: False.
+
+    `input_staging` fills that folder, and only what `output_staging` names is kept.
     """
 
     if TYPE_CHECKING:

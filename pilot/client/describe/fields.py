@@ -61,6 +61,12 @@ def _path(value: object) -> str:
     return _non_empty_text(value)
 
 
+def _image(value: object) -> str:
+    if "://" in (path := _path(value)):
+        raise ValueError("each unit would download it. Fetch it once with `apptainer pull`, and give that file's path")
+    return path
+
+
 def _label(value: object) -> str:
     # A label is never passed to a program, so the locale need not be able to encode it.
     text = str(value) if isinstance(value, str) and "\0" not in value else _text(value)
@@ -186,6 +192,7 @@ def _time_limit(value: object, bare: float = 1) -> float:
 
 NonEmptyText = Annotated[str, PlainValidator(_non_empty_text)]
 Label = Annotated[str, PlainValidator(_label)]
+Image = Annotated[str, PlainValidator(_image)]
 Uid = Annotated[str, PlainValidator(_uid)]
 Texts = Annotated[list[str], PlainValidator(lambda value: [_text(each) for each in _items(value)])]
 FileName = Annotated[str, PlainValidator(_file_name)]

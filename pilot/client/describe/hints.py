@@ -64,6 +64,7 @@ class PilotOptions(TypedDict, total=False):
     python: Path | None
     pre_bootstrap: Texts | None
     access_schema: Literal["local", "ssh"] | None
+    scratch: Path | None
 
 
 class PilotFields(PilotOptions, total=False):
@@ -122,6 +123,8 @@ class UnitOptions(UnitChanges, total=False):
     keep_result: bool | None
     inputs: Paths | None
     outputs: Paths | None
+    container: Path | None
+    scratch: bool | None
 
 
 class UnitFields(UnitOptions, total=False):

@@ -21,6 +21,7 @@ from pilot.model.records import PilotSpec
 from pilot.store.address import Address
 from pilot.system import linux, plugins
 
+from .folders import checked_folders
 from .lazy import checked_pilot
 from .resource_files import Config, read_configs
 
@@ -90,6 +91,7 @@ class Resources:
         if launcher.local and fields.get("cores", 0) > (usable := linux.capacity()[0]):
             asked = Phrase(Topic.PILOT_CORES, f"cores={fields['cores']}", str(fields["cores"]))
             warnings.warn(Phrased(asked, f" is more than the {usable} usable here; units run unpinned."), stacklevel=4)
+        fields |= checked_folders(fields, launcher.local, "://" in resource)
         if "://" in resource:
             for context in self.contexts:
                 fields |= _identity(context)

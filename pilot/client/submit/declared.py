@@ -35,7 +35,7 @@ def with_absolute_paths(chosen: dict[str, Any], folder: str, in_call: Sequence[D
         ]
     # A command names these files as the fields do, so it would not find them from its sandbox.
     relative = any(not os.path.isabs(os.path.expanduser(each)) for name in _FIELDS for each in chosen.get(name, ()))
-    if relative and not chosen.keys() & {"function", "cwd", "input_staging", "output_staging"}:
+    if relative and not chosen.keys() & {"function", "cwd", "scratch", "input_staging", "output_staging"}:
         changed["cwd"] = folder
     return changed
 

@@ -31,6 +31,11 @@ _KINDS = ("executable", "command", "function", "kernel")
 _PROFILE, _SETTINGS = frozenset(Profile.__struct_fields__), frozenset(Settings.__struct_fields__)
 _STAGING = ("input_staging", "output_staging")
 _DECLARED = ("inputs", "outputs")
+_FEATURES = {"container": Feature.CONTAINERS, "scratch": Feature.SCRATCH}
+_NOT_WITH_SCRATCH = {
+    "cwd": "each names the folder to run in. Bring files there with input_staging",
+    "checkpoint_signal": "the checkpoint would be removed with the scratch folder",
+}
 _ONLY_WITH = {
     "arguments": ("executable", "kernel"),
     "args": ("function",),
@@ -70,6 +75,11 @@ class Template:
             needs["requires"] = (*needs.get("requires", ()), Feature.OWN_ENVIRONMENT.value)
         if "actor" in needs:
             needs["requires"] = (*needs.get("requires", ()), Feature.ACTORS.value)
+        if features := _features_of_surroundings(chosen):
+            needs["requires"] = (*needs.get("requires", ()), *features)
+        self.image: str | None = settings.get("container")
+        if self.image is not None and not self.image.startswith("~"):  # The home folder is that of the pilot's host.
+            settings["container"] = self.image = os.path.normpath(os.path.join(self.folder, self.image))
         if chosen.get("estimate"):
             needs["estimated"] = True
         for name, flag in zip(_STAGING, ("stages_in", "stages_out"), strict=True):
@@ -78,7 +88,7 @@ class Template:
                 parents += [(each["unit"], Need.FILE) for each in settings[name] if "unit" in each]
         if "cwd" in settings:
             settings["cwd"] = os.path.join(self.folder, os.path.expanduser(settings["cwd"]))
-        if "function" in chosen or "stages_in" in needs or "stages_out" in needs:
+        if "function" in chosen or "stages_in" in needs or "stages_out" in needs or self.image:
             settings["folder"] = self.folder
         self.profile, self.settings = encode(Profile(**needs)), encode_settings(settings)
         if len(self.settings) > MOST_SETTINGS_BYTES:
@@ -132,6 +142,16 @@ def chosen_fields(unit: Unit, work: Work) -> dict[str, Any]:
     return chosen
 
 
+def _features_of_surroundings(chosen: dict[str, Any]) -> list[str]:
+    features = [feature.value for name, feature in _FEATURES.items() if name in chosen]
+    if "function" in chosen and "pre_exec" in chosen:
+        features.append(Feature.WORKER_PRE_EXEC.value)
+    # Brackets alone are common in real names, which an earlier version can stage.
+    if "output_staging" in chosen and any({"*", "?"} & set(each["source"]) for each in chosen["output_staging"]):
+        features.append(Feature.WILDCARDS.value)
+    return features
+
+
 def _stored(directive: dict[str, Any]) -> dict[str, Any]:
     source = directive["source"]
     return directive | {"source": source.name, "unit": source.unit} if isinstance(source, UnitFile) else directive
@@ -152,13 +172,15 @@ def _check_together(chosen: dict[str, Any]) -> None:
             raise BadParameter(
                 f"A unit's {name} has no meaning without {' or '.join(_ONLY_WITH[name])}. Set that too, or drop it."
             )
+    if "scratch" in chosen and (wrong := [name for name in _NOT_WITH_SCRATCH if name in chosen]):
+        raise BadParameter(f"A unit takes scratch or {wrong[0]}, not both: {_NOT_WITH_SCRATCH[wrong[0]]}.")
     if "gpus" in chosen and "gpu_slots" in chosen:
         raise BadParameter("A unit takes gpus or gpu_slots, not both.")
     if (gpus := chosen.get("gpus", 0)) > 1 and gpus != int(gpus):
         raise BadParameter(f"gpus={gpus} is neither whole devices nor a fraction of one. Round it up.")
     if any(isinstance(each["source"], UnitFile) for each in chosen.get("output_staging", ())):
         raise BadParameter("unit.file() is a source for input_staging; output_staging takes the unit's own files.")
-    if "function" in chosen and (wrong := [name for name in ("mpi", "pre_exec", "post_exec") if name in chosen]):
+    if "function" in chosen and (wrong := [name for name in ("mpi", "post_exec") if name in chosen]):
         raise BadParameter(
             f"A function runs in a worker, without a shell or launcher, so it takes no {wrong[0]}. Use an executable."
         )

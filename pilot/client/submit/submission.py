@@ -21,6 +21,7 @@ from pilot.values.paths import DeclaredPath
 from .argument_text import argument_text
 from .cache.lookup import attach_outcomes
 from .code.packer import PackedFunction
+from .containers import check_container
 from .dedication import DedicatedWorkers
 from .drafts import Template, chosen_fields
 from .function_packing import bound_paths, default_paths, packed_function, pickled_arguments
@@ -60,6 +61,8 @@ class Drafter:
         self._needed: frozenset[tuple[str, str]] = frozenset()
         self._paths = bound_paths(function) if isinstance(function, partial) else ()
         self._defaults = default_paths(function) if function is not None else ()
+        if template.image is not None:
+            check_container(connection, manager, template)
         self._keys = None
         if template.chosen.get("cache"):
             from .cache.keys import CacheKeys  # It is slow to import, and most scripts cache nothing.

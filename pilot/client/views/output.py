@@ -17,7 +17,7 @@ def sandbox(unit: Unit, pilot_named: Callable[[str], Pilot]) -> str | None:
 def working_directory(unit: Unit, work: Work, sandbox: str | None) -> str | None:
     """The unit's `cwd`, else the script's folder for a function that stages no files, else the sandbox."""
     settings, stages = settings_of(work.settings), unit.needs.stages_in or unit.needs.stages_out
-    in_script_folder = work.function is not None and not stages and os.path.isdir(settings.folder)
+    in_script_folder = work.function is not None and not (stages or settings.scratch) and os.path.isdir(settings.folder)
     return settings.cwd or (settings.folder if in_script_folder else sandbox)
 
 

@@ -13,14 +13,16 @@ from typing import Any
 from pilot.launchers import Launch
 from pilot.launchers.file_systems import file_system_of
 from pilot.model.errors import DatabaseError, PilotException, StagingError
+from pilot.model.features import Feature
 from pilot.model.records import Pilot
 from pilot.model.states import Action
 from pilot.model.work import Directive, Settings, decode_work, file_name, settings_of
 from pilot.service.rules.events import Transfer
 from pilot.staging.collisions import Copy, refuse_collisions
-from pilot.staging.local import Item, LocalStager, appears, locate, output_item, unit_item
-from pilot.staging.remote import LOCAL, copy_files
+from pilot.staging.local import Item, LocalStager, appears, locate, output_item, unit_item, unshared_sandbox
+from pilot.staging.remote import LOCAL, FileSystem, copy_files
 from pilot.staging.traces import Watch
+from pilot.staging.wildcards import matched_items, matches, target_folder
 from pilot.store.address import Address
 from pilot.store.session_store import SessionStore
 from pilot.system.state_folder import open_private_log, private_folder
@@ -101,15 +103,25 @@ class _UnitTransfer:
         receipt = [transfer.sandbox, transfer.unit.start_time]
         try:
             self._deliver()
-        except StagingError:
+        except StagingError as error:
             # A service that was killed after it had removed the sandbox may not have recorded the delivery.
             if receipt not in _receipts(self._own):
+                if "does not exist" in str(error) and self._is_unshared():
+                    raise StagingError(f"{error}: {unshared_sandbox(self._root)}") from None
                 raise
         if settings.cleanup or transfer.pilot.spec.cleanup:
             with open_private_log(private_folder(self._own.folder) / _RECEIPTS) as receipts:
                 receipts.write(json.dumps(receipt).encode() + b"\n")
             if settings.cleanup or not transfer.pilot.live:
                 _clear(self._own, [transfer.sandbox])
+
+    def _is_unshared(self) -> bool:
+        """Whether an output that is missing here must be on the node's own disk, as its agent has just found it."""
+        transfer = self._transfer
+        if transfer.pilot.spec.local or self._settings.cwd is not None:
+            return False
+        inside = [each for each in self._settings.output_staging if not each.source.startswith(("/", "~/"))]
+        return bool(inside) and all(Feature.FILES in node.features for node in transfer.pilot.nodes)
 
     def _deliver(self) -> None:
         settings, side = self._settings, file_system_of(self._own)
@@ -119,7 +131,9 @@ class _UnitTransfer:
             item = output_item(directive, settings.folder, self._transfer.sandbox, self._root, settings.cwd)
             if directive.action is Action.TRANSFER:
                 found = Item(moved[item.source], item.destination) if item.source in moved else item
-                copies.append(Copy(found, side, LOCAL if directive.leaves_pilot else side))
+                destination = LOCAL if directive.leaves_pilot else side
+                items = [found] if found is not item else self._matches(directive, item, side, destination)
+                copies += [Copy(each, side, destination) for each in items]
             elif directive.action is Action.MOVE:  # The agent has moved the file already.
                 moved[item.source] = item.destination
                 arrived = item.destination
@@ -128,7 +142,9 @@ class _UnitTransfer:
                 if side != LOCAL or os.path.isfile(arrived):
                     staged.append(Copy(Item(arrived, arrived), side, side))
             else:
-                staged.append(Copy(item, side, side))
+                found_there = matches(directive.source, item.source, side)
+                folder = item.target if found_there == [item.source] else target_folder(item)
+                staged += [Copy(Item(each, folder, item.optional), side, side) for each in found_there]
         # The agent has seen each source, but a network file system may be late to show it on this host.
         for item in [copy.item.expanded() for copy in copies if side == LOCAL and not copy.item.optional]:
             if not self._transfer.pilot.spec.local and not appears(partial(os.path.exists, item.source), item.source):
@@ -136,6 +152,11 @@ class _UnitTransfer:
         if copies:
             refuse_collisions([*staged, *copies])
             self._copy(copies)
+
+    def _matches(self, directive: Directive, item: Item, side: FileSystem, destination: FileSystem) -> list[Item]:
+        if side == LOCAL and not self._transfer.pilot.spec.local:
+            appears(lambda: bool(matches(directive.source, item.source)), item.source)
+        return matched_items(directive.source, item, side, destination)
 
     def _launch(self, pilot: Pilot) -> Launch:
         return Launch(self._session, pilot.uid, pilot.spec, self._address, self._folder / "pilots" / pilot.uid)

@@ -32,6 +32,7 @@ from .call_digest import CallDigest
 from .fingerprint import fingerprint
 
 _COUNTED = ("executable", "arguments", "command", "kernel", "environment", "expand", "pre_exec", "post_exec")
+_SURROUNDINGS = ("container", "scratch")
 _FILES = ("stdin", "stdout", "stderr", "cleanup")
 _HALF = 24
 
@@ -75,7 +76,7 @@ class CacheKeys:
         self._function = function
         self._call: CallDigest | None = None
         self._settings = settings_of(template.settings)
-        self._programs: list[bytes] = []  # the digests of the executable and stdin
+        self._programs: list[bytes] = []  # the digests of the executable, stdin and container image
         self._sources: dict[int, bytes] = {}  # the digests of staged inputs, by position
         # The keys have used these units: those that are traced, and those that are parents.
         self._traced, self._parents = set[str](), {uid for uid, _ in template.parents}
@@ -89,7 +90,7 @@ class CacheKeys:
                 b"" if path in self._settings.inputs else path_digest(path) for path in program_files(self._settings)
             ]
             rest = (
-                {name: chosen[name] for name in (*_COUNTED, *_FILES) if name in chosen},
+                {name: chosen[name] for name in (*_COUNTED, *_FILES, *_SURROUNDINGS) if name in chosen},
                 self._path(chosen["cwd"]) if "cwd" in chosen else None,
                 self._programs,
                 list(self._inputs()),
@@ -149,10 +150,8 @@ class CacheKeys:
             # The function holds a unit that it does not wait for, so nothing can tell what that unit will have read.
             key = key[:_HALF] + unique()
         # The program may be made by an earlier unit, or be another one on the pilot's host.
-        unknown = any(
-            self._has_remote_pilots() if digest != ABSENT else "/" in (settings.executable or "/") or settings.stdin
-            for digest in self._programs
-        )
+        has_path = "/" in (settings.executable or "/") or settings.stdin or settings.container
+        unknown = any(self._has_remote_pilots() if digest != ABSENT else has_path for digest in self._programs)
         traced = bool(declared or unknown or (self._traced and not self._given))
         targets = [output_item(each, settings.folder, "", "", None).expanded() for each in settings.output_staging]
         delivers = [*(_delivered_name(item) for item in targets), *stream_files(settings)]

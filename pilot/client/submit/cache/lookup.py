@@ -110,7 +110,7 @@ def attach_outcomes(store: SessionStore, drafts: Drafts) -> None:
 def _choose(twins: list[_Twin], unit: Unit, work: Work, roots: set[str], session: str) -> list[tuple[_Twin, bool]]:
     """The twins that may stand in for the unit, each with whether all files have been found as it left them."""
     settings, traced = settings_of(work.settings), unit.files is not None and unit.files.traced
-    stages = unit.needs.stages_in or unit.needs.stages_out
+    stages = unit.needs.stages_in or unit.needs.stages_out or settings.scratch
     keeps_files = settings.cwd is None and not settings.cleanup and (work.function is None or stages)
     chosen: dict[object, tuple[_Twin, bool]] = {}
     for twin in twins:

@@ -1,0 +1,31 @@
+"""Refuses a unit with `container` if it is known here that no pilot of its manager could run it."""
+
+import os
+import shutil
+from typing import Any
+
+from pilot.client.connection.connection import Connection
+from pilot.launchers.environment import SubmitEnvironment
+from pilot.model.errors import BadParameter
+
+from .drafts import Template
+
+
+def check_container(connection: Connection, manager: str, template: Template) -> None:
+    chosen: dict[str, Any] = template.chosen
+    mirror = connection.mirror
+    specs = [each.spec for each in mirror.pilot_records() if each.live and manager in each.serves]
+    specs += [rule.spec for rule in mirror.managers[manager].rules]
+    if not specs or "pre_exec" in chosen or any("://" in spec.resource or spec.pre_bootstrap for spec in specs):
+        return
+    image, are_local = os.path.expanduser(template.image or ""), all(spec.local for spec in specs)
+    # An earlier unit may build the image, and a cluster's nodes may have a folder that this host lacks.
+    may_appear = template.parents or template.declared or not (are_local or os.path.isdir(os.path.dirname(image)))
+    if not (may_appear or os.path.exists(image)):
+        raise BadParameter(f"The container image {image} does not exist. Make it with `apptainer pull` or `build`.")
+    paths = (SubmitEnvironment.load(spec.origin).environment.get("PATH") for spec in specs)
+    if are_local and not any(shutil.which("apptainer", path=path) for path in paths):
+        raise BadParameter(
+            "A unit has a container, and there is no apptainer on its pilot's PATH. Install it, or load its module "
+            "before the pilot is started."
+        )
