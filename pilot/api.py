@@ -2,6 +2,7 @@
 
 from .client.api.actor_handle import ActorHandle, ActorMethod
 from .client.api.handles import ComputePilot, ComputeUnit
+from .client.api.retrying import retry_session
 from .client.api.session import PilotManager, Session, UnitManager, compact_store, list_sessions
 from .client.api.standing import enqueue
 from .client.api.starting import start
@@ -138,6 +139,7 @@ __all__ = [
     "group_failures",
     "list_sessions",
     "reserve",
+    "retry_session",
     "set_nesting_limit",
     "shell",
     "spawn",

@@ -2,8 +2,7 @@
 
 import json
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,18 +15,7 @@ from starlette.responses import FileResponse, Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
-from pilot import (
-    FAILED,
-    BadParameter,
-    DatabaseError,
-    DoesNotExist,
-    Failure,
-    Overview,
-    PilotException,
-    Session,
-    UnitManager,
-    group_failures,
-)
+from pilot import BadParameter, DatabaseError, DoesNotExist, Overview, PilotException, Session, retry_session
 
 from .guard import Guard
 from .timeline import lay_out
@@ -36,7 +24,7 @@ _STATIC = Path(__file__).with_name("static")
 _SESSIONS = 100
 _PAGE = 25
 _TIMELINE_UNITS = 1000
-_FAILURES_READ = 500
+_CAUSES = 50
 _CELL_LENGTH = 300
 _STATUS = {DoesNotExist: 404, BadParameter: 400, DatabaseError: 503}
 
@@ -52,6 +40,9 @@ class Query(msgspec.Struct):
     newest_first: bool = False
     since: float | None = None
     until: float | None = None
+    pilot: str = ""
+    cause: str = ""  # This is a `Failure.cause_id`.
+    all: bool = False
 
 
 class Api:
@@ -68,32 +59,33 @@ class Api:
         return self._overview.session(query.session)
 
     def activity(self, query: Query) -> Any:
-        return self._overview.activity(query.session, query.since, query.until, points=60)
+        return self._overview.activity(query.session, query.since, query.until, points=60, smooth=True)
 
     def timeline(self, query: Query) -> Any:
-        tries = self._overview.tries(query.session, _TIMELINE_UNITS)
+        tries = self._overview.tries(query.session, _TIMELINE_UNITS, query.since, query.until)
         units = len({each["uid"] for each in tries})
         return lay_out(tries, time.time()) | {"latest": units if units >= _TIMELINE_UNITS else None}
 
     def failures(self, query: Query) -> Any:
-        failed = self._overview.units(query.session, FAILED, limit=_FAILURES_READ, newest_first=True)
-        groups = group_failures(
-            (Failure(row["uid"], row["name"], _shortened(row["reason"])) for row in failed), exact=True
-        )
+        groups = self._overview.failures(query.session)
         causes = [
-            {"cause": first.cause, "count": 1 + len(rest), "uid": first.uid, "name": first.name}
-            for first, *rest in groups
+            {"cause": _shortened(group[0].cause), "count": len(group), "uid": group[0].uid, "name": group[0].name}
+            | {"id": group[0].cause_id, "alike": all(each.cause == group[0].cause for each in group)}
+            for group in groups[:_CAUSES]
         ]
-        return {"causes": causes, "read": len(failed)}
+        return {"causes": causes, "read": sum(map(len, groups)), "others": sum(map(len, groups[_CAUSES:]))}
+
+    def forecast(self, query: Query) -> Any:
+        return {"time_left": self._overview.time_left(query.session), "usage": self._overview.usage(query.session)}
 
     def units(self, query: Query) -> Any:
         chosen = (query.session, query.state.split(",") if query.state else None, query.search.strip())
         page = query.page
-        rows = self._overview.units(*chosen, _PAGE, page * _PAGE, query.newest_first)
+        rows = self._overview.units(*chosen, _PAGE, page * _PAGE, query.newest_first, query.cause)
         if page and not rows:  # Units have left the chosen state, so this page is gone.
             return self.units(msgspec.structs.replace(query, page=0))
         # A short page is the last, which saves a second search through every unit.
-        total = page * _PAGE + len(rows) if len(rows) < _PAGE else self._overview.count_units(*chosen)
+        total = page * _PAGE + len(rows) if len(rows) < _PAGE else self._overview.count_units(*chosen, query.cause)
         for row in rows:
             row["command"], row["reason"] = _shortened(row["command"]), _shortened(row["reason"])
         return {"rows": rows, "total": total, "page": page, "size": _PAGE}
@@ -103,22 +95,37 @@ class Api:
         # The metadata is sent as text, since a browser would round large integers and refuse NaN.
         return unit | {"metadata": unit["metadata"] and json.dumps(unit["metadata"], ensure_ascii=False)}
 
+    def pilot(self, query: Query) -> Any:
+        return self._overview.pilot(query.session, query.pilot)
+
     def cancel(self, query: Query) -> Any:
-        with self._manager(query) as manager:
-            manager.cancel_units(query.unit)
+        ((manager, uids),) = self._chosen(query).items()
+        with Session(*self._store, uid=query.session) as session:
+            session.get_unit_managers(manager).cancel_units(uids)
 
     def retry(self, query: Query) -> Any:
-        with self._manager(query, reopen=self._overview.session(query.session)["closed"]) as manager:
-            manager.retry_units(query.unit)
+        """Retry the `unit`, those that failed for the `cause`, or `all` that `pilot retry` would."""
+        chosen = None if query.all else self._chosen(query, query.cause)
+        if self._overview.session(query.session)["closed"]:
+            Session(*self._store, uid=query.session, resume=True).detach()
+        with Session(*self._store, uid=query.session) as session:
+            get = session.get_unit_managers
+            units = chosen and [unit for manager, uids in chosen.items() for unit in get(manager).get_units(uids)]
+            retried = retry_session(session, units or None)
+            return {"units": sum(map(len, retried.units.values())), "pilot": retried.pilot and retried.pilot.uid}
 
-    @contextmanager
-    def _manager(self, query: Query, reopen: bool = False) -> Iterator[UnitManager]:
-        uid = self._overview.unit(query.session, query.unit)["manager_id"]
-        session = Session(*self._store, uid=query.session, resume=reopen)
-        try:
-            yield session.get_unit_managers(uid)
-        finally:
-            session.detach()
+    def _chosen(self, query: Query, cause: str = "") -> dict[str, list[str]]:
+        """The uids of the units that failed for the cause, or else of the query's unit, by manager."""
+        search = None if cause else query.unit
+        rows = self._overview.units(query.session, search=search, cause=cause, limit=None) if cause or search else []
+        chosen: dict[str, list[str]] = {}
+        for row in rows:
+            if cause or row["uid"] == query.unit:
+                chosen.setdefault(row["manager_id"], []).append(row["uid"])
+        if not chosen:
+            what = "that is failed for this cause" if cause else repr(query.unit)
+            raise DoesNotExist(f"The Session {query.session!r} has no unit {what}.")
+        return chosen
 
 
 def _shortened(text: str | None) -> str | None:
@@ -127,7 +134,8 @@ def _shortened(text: str | None) -> str | None:
 
 def create_app(overview: Overview, database_url: str | None, database_name: str | None, token: str) -> Starlette:
     api = Api(overview, database_url, database_name)
-    readers = (api.sessions, api.session, api.activity, api.timeline, api.failures, api.units, api.unit)
+    readers = [api.sessions, api.session, api.activity, api.timeline, api.failures, api.units, api.unit]
+    readers += [api.forecast, api.pilot]
     routes = [
         Route("/", lambda _: FileResponse(_STATIC / "index.html")),
         Mount("/static", StaticFiles(directory=_STATIC)),
@@ -136,7 +144,7 @@ def create_app(overview: Overview, database_url: str | None, database_name: str 
     ]
     # The Host check stops a web site that has pointed its own name at loopback. Any port passes, for SSH tunnels.
     hosts = Middleware(TrustedHostMiddleware, allowed_hosts=["127.0.0.1", "localhost"])
-    return Starlette(routes=routes, middleware=[hosts, Middleware(Guard, token=token)])
+    return Starlette(routes=routes, middleware=[hosts, Middleware(Guard, token=token, page=_STATIC / "index.html")])
 
 
 def _route(handler: Callable[[Query], Any], method: str) -> Route:

@@ -1,10 +1,11 @@
 """The dashboard's token check and security headers."""
 
 import secrets
+from pathlib import Path
 
 from starlette.datastructures import MutableHeaders
 from starlette.requests import Request
-from starlette.responses import PlainTextResponse
+from starlette.responses import FileResponse, PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 _HEADERS = {
@@ -27,8 +28,8 @@ class Guard:
     other ports.
     """
 
-    def __init__(self, app: ASGIApp, token: str) -> None:
-        self._app, self._token = app, token.encode()
+    def __init__(self, app: ASGIApp, token: str, page: Path) -> None:
+        self._app, self._token, self._page = app, token.encode(), page
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_headers(message: Message) -> None:
@@ -36,7 +37,9 @@ class Guard:
                 MutableHeaders(scope=message).update(_HEADERS)
             await send(message)
 
-        app = self._app if self._admits(Request(scope)) else PlainTextResponse(_REFUSAL, 403)
+        # The page is a static file with no data in it. Without the token it asks for the new address.
+        refusal = FileResponse(self._page, 403) if scope["path"] == "/" else PlainTextResponse(_REFUSAL, 403)
+        app = self._app if self._admits(Request(scope)) else refusal
         await app(scope, receive, send_with_headers)
 
     def _admits(self, request: Request) -> bool:

@@ -13,12 +13,13 @@ from pathlib import Path
 import uvicorn
 
 from pilot import BadParameter, Overview
+from pilot.frontend import Phrase, Topic
 
 from .app import create_app
 
 
 def run(database_url: str | None, database_name: str | None, port: int, open_browser: bool) -> None:
-    with _listen(port) as listener, Overview(database_url, database_name) as overview:
+    with _listen(port) as listener, Overview(database_url, database_name, _for_page) as overview:
         token, port = secrets.token_urlsafe(24), listener.getsockname()[1]
         url = f"http://127.0.0.1:{port}/?token={token}"
         app = create_app(overview, database_url, database_name, token)
@@ -32,6 +33,12 @@ def run(database_url: str | None, database_name: str | None, port: int, open_bro
                 print(f"To reach it from your own machine: ssh -N -L {port}:127.0.0.1:{port} {socket.gethostname()}")
             print("Ctrl-C stops it; your Sessions go on.", flush=True)
             uvicorn.Server(config).run([listener])
+
+
+def _for_page(phrase: Phrase) -> str:
+    """The page has a button for what a script does with a Python call."""
+    words = {Topic.NO_LIVE_PILOT: "no pilot is running", Topic.ADD_PILOT: 'Use "Start a pilot" above, or `pilot add`'}
+    return words.get(phrase.topic, phrase.text)
 
 
 def _listen(port: int) -> socket.socket:

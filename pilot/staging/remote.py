@@ -98,6 +98,18 @@ class FileSystem:
                 return file.read()
         return self._output_of(f"cat -- {_quoted(path)}")
 
+    def tail(self, path: str, most: int) -> tuple[bytes, int]:
+        """The last `most` bytes of a regular file, and its size. Anything else counts as empty."""
+        if self.shell:
+            script = f'f={_quoted(path)}; [[ -f $f ]] || exit 0; wc -c <"$f"; tail -c {most} -- "$f"'
+            size, _, data = self._output_of(script).partition(b"\n")
+            return data, int(size or 0)
+        if not os.path.isfile(path):
+            return b"", 0
+        with open(path, "rb") as file:
+            file.seek(max(0, (length := file.seek(0, os.SEEK_END)) - most))
+            return file.read(most), length
+
     def is_folder(self, path: str) -> bool:
         if not self.shell:
             return os.path.isdir(os.path.expanduser(path))

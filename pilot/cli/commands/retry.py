@@ -2,16 +2,15 @@
 
 import sys
 
-from pilot import FINAL
+import pilot as library
 from pilot.cli.exit_status import Exit
 from pilot.cli.interruptions import stop_on_interrupt
 from pilot.cli.monitor import Monitor, Selection, announce_detached, is_finished
 from pilot.cli.options import Detach, Json, PilotOptions, Quiet, SessionName, UnitNames, UnitOptions
 from pilot.cli.output.formats import counted
 from pilot.cli.output.terminal import say
-from pilot.cli.pilots import ensure_pilot, pilots_of
+from pilot.cli.pilots import ensure_pilot
 from pilot.cli.store import Store
-from pilot.frontend import UNIT_STATES
 
 
 def retry(
@@ -26,6 +25,7 @@ def retry(
 ) -> None:
     """Run failed units again, and carry on with unfinished ones.
 
+    Named units bring along those that were cancelled for depending on them.
     New options apply to the failed ones. If no pilot is running, one like the last is started.
     """
     changes = needs.fields()
@@ -36,23 +36,12 @@ def retry(
     with store.open(name, reopen=was_closed) as session, stop_on_interrupt(store, session):
         # The new pilot starts before the retry, because with new options the units may fit no existing pilot.
         started = ensure_pilot(session, session.get_unit_managers(), place, {}) if place.are_given else None
-        selections = []
-        for manager in session.get_unit_managers():
-            if named is None:
-                left = manager.get_units(state=[state for state in UNIT_STATES if state not in FINAL])
-                if left and changes:
-                    say(f"{name}: the new options do not apply to {counted(len(left), 'unfinished unit')}")
-                left += manager.retry_units(**changes)
-            else:
-                left = manager.retry_units([unit.uid for unit in named.get(manager.uid, ())], **changes)
-            if left:
-                selections.append(Selection(manager, left))
-        if not place.are_given:
-            started_here = (pilot for pilot in reversed(pilots_of(session)) if not pilot.resource.startswith("joined:"))
-            last = next((pilot.description.chosen() for pilot in started_here), {})
-            # Another manager than those selected may be computing a dropped result again.
-            busy = [each for each in session.get_unit_managers() if any(state not in FINAL for state in each.counts())]
-            started = ensure_pilot(session, busy, place, last)
+        chosen = None if named is None else [unit for own in named.values() for unit in own]
+        retried = library.retry_session(session, chosen, not place.are_given, **changes)
+        started, selections = started or retried.pilot, [Selection(*each) for each in retried.units.items()]
+        if retried.unchanged and changes:
+            kind = "dependent unit" if named else "unfinished unit"
+            say(f"{name}: the new options do not apply to {counted(retried.unchanged, kind)}")
         count = counted(sum(len(selection.units or ()) for selection in selections), "unit")
         if detach and selections:
             announce_detached(store, session, f"{count} queued", as_json)

@@ -37,6 +37,7 @@ def show(
     needs = [
         f"{row[key]:g} {noun}{'s' * (row[key] != 1)}" for key, noun in (("cores", "core"), ("gpus", "GPU")) if row[key]
     ]
+    needs += [size(row["memory"])] if row["memory"] else []
     reason, *more = (row["reason"] or "").splitlines() or [""]
     fields = {"Name": row["name"], "Uid": row["uid"], "State": row["state"], "Reason": reason}
     fields |= {"Command": row["command"] or "a Python function", "Arguments": row["arguments"]}

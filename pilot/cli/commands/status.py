@@ -2,7 +2,6 @@
 
 from typing import Annotated
 
-import pilot as library
 from pilot import FINAL, State
 from pilot.cli.options import Json, parse_states, session_argument
 from pilot.cli.output.failures import failure_summary
@@ -11,7 +10,6 @@ from pilot.cli.output.rows import Row, session_phase, with_datetimes
 from pilot.cli.output.terminal import plain, print_fields, print_heading, print_json, print_table
 from pilot.cli.store import Store
 
-_MAX_FAILURES = 500  # Reading only this many failed units keeps the command quick.
 _MAX_PILOTS = 8
 _MAX_RUNNING = 5
 
@@ -29,12 +27,13 @@ def status(
             return
     with store.overview(reworded=True) as overview:
         whole = overview.session(name)
-        failed = overview.units(name, State.FAILED, limit=_MAX_FAILURES)
+        failed, time_left = overview.failures(name), overview.time_left(name)
         running = overview.units(name, State.EXECUTING, limit=_MAX_RUNNING)
         waiting = overview.units(name, parse_states(["waiting"]), limit=1)
     counts, phase = whole["units"], session_phase(whole)
     created = local_time(with_datetimes(whole)["created"])
-    print_fields({"Session": name, "State": phase, "Units": tally(counts), "Created": created})
+    left = time_left and f"about {duration(time_left)}"
+    print_fields({"Session": name, "State": phase, "Units": tally(counts), "Time left": left, "Created": created})
     live = [pilot for pilot in whole["pilots"] if pilot["state"] not in FINAL]
     if pilots := live[:_MAX_PILOTS] or (whole["pilots"][-1:] if phase == "stopped" else []):
         print_heading("Pilots" if live else "Last pilot", len(pilots), len(live))
@@ -50,9 +49,8 @@ def status(
         print_heading("Next in line")
         print("  " + plain(f"{_label(waiting[0])}: {waiting[0]['reason'] or waiting[0]['state']}"))
     if failed:
-        print_heading("Failed", len(failed), counts.get(State.FAILED, 0))
-        groups = library.group_failures(library.Failure(row["uid"], row["name"], row["reason"]) for row in failed)
-        print("\n".join(map(plain, failure_summary(groups))))
+        print_heading("Failed")
+        print("\n".join(map(plain, failure_summary(failed))))
         print(f"\nList them:  {store.hint('units', name, '--state', 'failed')}")
         print(f"Try again:  {store.hint('retry', name)}")
     elif phase == "stopped":

@@ -16,7 +16,7 @@ def units(
     name: SessionName,
     store: Store,
     states: States = None,
-    search: Annotated[str | None, option(None, "TEXT", "Only those with this in their name or uid.")] = None,
+    search: Annotated[str | None, option(None, "TEXT", "Only those with this in their name, uid or reason.")] = None,
     limit: Annotated[int | None, option(None, "N", "At most N; 0 for all. Default on a terminal: 100.", min=0)] = None,
     as_json: Json = False,
 ) -> None:

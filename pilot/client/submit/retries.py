@@ -1,5 +1,7 @@
 """Chooses the units that a retry runs again."""
 
+from collections import defaultdict
+
 from pilot.client.connection.connection import Connection
 from pilot.client.connection.mirror import record_of
 from pilot.model import history
@@ -22,6 +24,25 @@ def retried_by_default(connection: Connection, ended: list[Unit]) -> set[str]:
         for unit in ended
         if (unit.state is State.FAILED or unit.cause in causes) and not _is_replaced(unit, known)
     }
+
+
+def canceled_dependents(connection: Connection, canceled: list[Unit], retried: set[str]) -> set[str]:
+    """The uids of those `canceled` units that depend on `retried` ones, directly or through one another.
+
+    A unit that the user cancelled by name has no `cause`, and stays as it is.
+    """
+    spawners = connection.units({uid for unit in canceled for uid in unit.spawners})
+    known, children = {uid: record_of(unit) for uid, unit in spawners.items()}, defaultdict(list)
+    for unit in canceled:
+        if unit.cause is not None and not _is_replaced(unit, known):
+            for parent, _ in unit.parents:
+                children[parent].append(unit.uid)
+    reached, unvisited = set(retried), list(retried)
+    while unvisited:
+        new = set(children[unvisited.pop()]) - reached
+        reached |= new
+        unvisited += new
+    return reached - retried
 
 
 def _is_replaced(unit: Unit, known: dict[str, Unit]) -> bool:

@@ -1,6 +1,7 @@
 """What ran when and where: series that the store sums up, and the latest tries."""
 
 import math
+import statistics
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypedDict
@@ -12,10 +13,15 @@ from pilot.store.backends.base import Above, Bins
 from pilot.store.records import held_resources
 from pilot.store.session_store import SessionStore
 
+from .forecast import latest_spans
 from .pilots import capacity, stop_time
 
 # The store sums up only each unit's latest try. Earlier tries are read from at most this many units.
 _MAX_RETRIED_UNITS = 5000
+# Units that start together end together, so a rate is true only over several times their duration.
+_SMOOTHING_DURATIONS = 4
+_MAX_SMOOTHING_STEPS = 2000
+_CANCELED_REASON = "it was cancelled"  # Agents of every release report this for a try that they were told to stop.
 
 
 class PlaceRow(TypedDict):
@@ -68,17 +74,22 @@ class _Level:
         return means
 
 
-def series(store: SessionStore, since: float | None, until: float | None, points: int) -> dict[str, list[float]]:
+def series(
+    store: SessionStore, since: float | None, until: float | None, points: int, smooth: bool = False
+) -> dict[str, list[float]]:
     pilots = store.records.pilots()
     lives = [(pilot, start, stop_time(pilot)) for pilot in pilots if (start := pilot.active_at) is not None]
-    if not all(bound is None or (isinstance(bound, int | float) and math.isfinite(bound)) for bound in (since, until)):
-        raise BadParameter(f"since and until must be seconds since the epoch, not {since!r} and {until!r}.")
+    _check_bounds(since, until)
     now = time.time()
     since = min((start for _, start, _ in lives), default=now) if since is None else since
     until = max((stop or now for _, _, stop in lives), default=now) if until is None else until
-    bins = Bins(float(since), max(until - since, 0.001) / points, points)
+    width = max(until - since, 0.001) / points
+    steps = _smoothing_steps(store, width) if smooth else 1
+    lead = steps - 1  # The first rates need this many steps before `since`.
+    bins = Bins(since - lead * width, width, lead + points)
     levels = {name: _Level(bins) for name in ("cores", "gpus", "cores_total", "gpus_total")}
-    rates = {str(state): [0.0] * points for state in (State.DONE, State.FAILED)}
+    ends = {str(state): [0] * bins.size for state in (State.DONE, State.FAILED)}
+    first_start = bins.size
     slot = 1 / max((pilot.spec.slots_per_gpu for pilot in pilots), default=1)
     weights = [("cores", "cores", 1.0)]
     if any(node.gpus for pilot in pilots for node in pilot.nodes):
@@ -93,28 +104,54 @@ def series(store: SessionStore, since: float | None, until: float | None, points
         for position, state, count, *sums in rows:
             for (_, name, scale), change, moment in zip(weights, sums[::2], sums[1::2], strict=True):
                 levels[name].add(position, sign * scale * change, sign * scale * moment)
-            if field == "try_stopped" and state in rates and 0 <= position < points:
-                rates[state][position] = count / bins.width
+            if field == "try_stopped" and state in ends and 0 <= position < bins.size:
+                ends[state][position] = count
+            first_start = min(first_start, position) if field == "started" else first_start
     for unit in store.records.unit_page({"earlier_tries": Above(0)}, limit=_MAX_RETRIED_UNITS):
         for attempt in unit.attempts if unit.assignment else unit.attempts[:-1]:
             cores, gpus, slots = held_resources(unit, attempt.places)
             levels["cores"].hold(cores, attempt.started, attempt.stopped)
             levels["gpus"].hold(gpus or (slots or 0) * slot, attempt.started, attempt.stopped)
+
+    def rate(counts: list[int], last: int) -> float:
+        first = min(last, max(last - lead, first_start))  # The time before any unit started does not count.
+        return sum(counts[first : last + 1]) / ((last + 1 - first) * width)
+
     return {
-        "time": [since + bins.width * (index + 1) for index in range(points)],
-        **{state.lower(): rate for state, rate in rates.items()},
-        **{name: level.means() for name, level in levels.items()},
+        "time": [since + width * (index + 1) for index in range(points)],
+        **{state.lower(): [rate(counts, last) for last in range(lead, bins.size)] for state, counts in ends.items()},
+        **{name: level.means()[lead:] for name, level in levels.items()},
     }
 
 
-def latest_tries(store: SessionStore, limit: int) -> list[TryRow]:
-    where = {"session": store.uid, "started": Above(0)}
-    latest = store.backend.find("units", where, ["uid"], "started", descending=True, limit=limit)
-    running = store.backend.find("units", {"session": store.uid, "state": str(State.EXECUTING)}, ["uid"], limit=limit)
-    units = store.records.units_named({uid for (uid,) in (*latest, *running)})
+def _smoothing_steps(store: SessionStore, width: float) -> int:
+    typical = statistics.median([stop - start for start, stop in latest_spans(store)] or [0])
+    return max(1, min(math.ceil(_SMOOTHING_DURATIONS * typical / width), _MAX_SMOOTHING_STEPS))
+
+
+def _check_bounds(since: object, until: object) -> None:
+    if not all(bound is None or (isinstance(bound, int | float) and math.isfinite(bound)) for bound in (since, until)):
+        raise BadParameter(f"since and until must be seconds since the epoch, not {since!r} and {until!r}.")
+
+
+def tries_between(store: SessionStore, limit: int, since: float | None, until: float | None) -> list[TryRow]:
+    """The tries of the first `limit` units that ran after `since`, or else of the last that started."""
+    _check_bounds(since, until)
+    session: dict[str, Any] = {"session": store.uid}
+    find = store.backend.find
+    if since is None and until is None:
+        chosen = find("units", session | {"started": Above(0)}, ["uid"], "started", descending=True, limit=limit)
+    else:
+        chosen = find("units", session | {"try_stopped": Above(since or 0)}, ["uid"], "started", limit=limit)
+        chosen += find("units", session | {"earlier_tries": Above(0)}, ["uid"], limit=_MAX_RETRIED_UNITS)
+    chosen += find("units", session | {"state": str(State.EXECUTING)}, ["uid"], limit=limit)
+    units = store.records.units_named({uid for (uid,) in chosen})
     store.journal.fold()  # A fold writes units before pilots, so a unit's pilot may have no record yet.
     pilots = {pilot.uid: pilot for pilot in store.records.pilots()}
-    return sorted((row for unit in units for row in tries_of(unit, pilots)), key=lambda row: row["start_time"])
+    rows = (row for unit in units for row in tries_of(unit, pilots))
+    first, last = since or 0, math.inf if until is None else until
+    within = [row for row in rows if row["start_time"] < last and (row["stop_time"] or math.inf) > first]
+    return sorted(within, key=lambda row: row["start_time"])
 
 
 def tries_of(unit: Unit, pilots: Mapping[str, Pilot]) -> list[TryRow]:
@@ -128,7 +165,7 @@ def tries_of(unit: Unit, pilots: Mapping[str, Pilot]) -> list[TryRow]:
         {
             "uid": unit.uid,
             "name": unit.name,
-            "state": str(_state_of_try(unit, stopped, reason, latest=number == len(tries))),
+            "state": str(_state_of_try(stopped, reason)),
             "pilot_id": pilot,
             "start_time": started,
             "stop_time": stopped,
@@ -136,14 +173,14 @@ def tries_of(unit: Unit, pilots: Mapping[str, Pilot]) -> list[TryRow]:
             "reason": reason,
             "places": list(_places(places, unit.needs.cores, pilots[pilot])),
         }
-        for number, (pilot, started, stopped, places, exit_code, reason) in enumerate(tries, 1)
+        for pilot, started, stopped, places, exit_code, reason in tries
     ]
 
 
-def _state_of_try(unit: Unit, stopped: float | None, reason: str | None, latest: bool) -> State:
+def _state_of_try(stopped: float | None, reason: str | None) -> State:
     if stopped is None:
         return State.EXECUTING
-    if latest and unit.state is State.CANCELED:
+    if reason == _CANCELED_REASON:
         return State.CANCELED
     return State.FAILED if reason else State.DONE
 

@@ -1,11 +1,13 @@
 """Failed units, grouped by cause."""
 
+import hashlib
 import re
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 # Quotations, paths and numbers differ between units that fail for the same cause.
 _PARTICULARS = re.compile(r"""(?<!\w)'[^']*'|"[^"]*"|\S*[/\d]\S*|\w+\.\w+""")
+_TERMINAL_CODES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\(B)")
 
 
 class Failure(NamedTuple):
@@ -17,8 +19,13 @@ class Failure(NamedTuple):
 
     @property
     def cause(self) -> str:
-        """The first line of the reason."""
-        return (self.reason or "").partition("\n")[0]
+        """The first line of the reason, without colour codes."""
+        return _TERMINAL_CODES.sub("", (self.reason or "").partition("\n")[0])
+
+    @property
+    def cause_id(self) -> str:
+        """A short text that is the same for all failures that `group_failures` puts into one group."""
+        return hashlib.blake2b(ascii(_general_cause(self)).encode(), digest_size=6).hexdigest()
 
 
 def group_failures(failures: Iterable[Failure], exact: bool = False) -> list[list[Failure]]:

@@ -1,10 +1,13 @@
 """Where a unit's files are, and the end of what it printed."""
 
+import contextlib
 import os
 from collections.abc import Callable
 
+from pilot.model.errors import PilotException
 from pilot.model.records import Pilot, Unit, Value
 from pilot.model.work import TAIL_BYTES, Work, sandbox_path, settings_of
+from pilot.staging.remote import LOCAL, FileSystem
 
 
 def sandbox(unit: Unit, pilot_named: Callable[[str], Pilot]) -> str | None:
@@ -28,16 +31,20 @@ def output_path(unit: Unit, work: Work, sandbox: str | None, stream: str) -> str
     return folder and os.path.join(folder, chosen or stream.upper())
 
 
-def tail(unit: Unit, stream: str, read: Callable[[Value], bytes], path_of: Callable[[str], str | None]) -> str:
+def tail(
+    unit: Unit,
+    stream: str,
+    read: Callable[[Value], bytes],
+    path_of: Callable[[str], str | None],
+    host: Callable[[], FileSystem] = lambda: LOCAL,
+) -> str:
     """The end of "stdout" or "stderr", marked if it is cut. Until the unit has an outcome, its file is read."""
     data, size = b"", 0
     if unit.outcome is not None:
         data, size = read(getattr(unit.outcome, stream)), getattr(unit.outcome, f"{stream}_size")
-    elif unit.tries and (path := path_of(stream)) is not None and os.path.isfile(path):
-        with open(path, "rb") as file:
-            size = file.seek(0, os.SEEK_END)
-            file.seek(max(0, size - TAIL_BYTES))
-            data = file.read(TAIL_BYTES)
+    elif unit.tries and (path := path_of(stream)) is not None:
+        with contextlib.suppress(OSError, PilotException):  # The output is stored anyway when the unit ends.
+            data, size = host().tail(path, TAIL_BYTES)
     return (cut_mark(size - len(data)) if size > len(data) else "") + data.decode(errors="replace")
 
 

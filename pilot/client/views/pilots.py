@@ -2,10 +2,11 @@
 
 import json
 import time
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 from pilot.model import history
-from pilot.model.records import Pilot
+from pilot.model.records import Manager, Pilot
 from pilot.model.states import FINAL
 
 
@@ -29,6 +30,18 @@ def stop_time(pilot: Pilot) -> float | None:
 def time_left(pilot: Pilot) -> float | None:
     """Seconds until the pilot's runtime ends, or None if it has no limit, has not started or has ended."""
     return None if pilot.ends_at is None or pilot.state in FINAL else max(0.0, pilot.ends_at - time.time())
+
+
+def is_served(manager: Manager, pilots: Iterable[Pilot]) -> bool:
+    """Whether the manager has a live pilot, or an autoscaler that can start one."""
+    has_pilot = any(pilot.live and manager.uid in pilot.serves for pilot in pilots)
+    return has_pilot or any(rule.can_launch for rule in manager.rules)
+
+
+def next_description(pilots: Iterable[Pilot]) -> dict[str, Any]:
+    """The fields of the pilot that a retry starts: those of the last, unless that joined from a host by itself."""
+    started = [pilot for pilot in pilots if not resource_label(pilot).startswith("joined:")]
+    return dict(json.loads(max(started, key=lambda pilot: pilot.order).spec.description)) if started else {}
 
 
 def resource_label(pilot: Pilot) -> str:

@@ -1,22 +1,30 @@
 """The rows that `Overview` returns, and how they are made from records. Times are seconds since the epoch."""
 
+import contextlib
+import functools
 import json
-import shlex
 import time
 from collections import Counter
+from collections.abc import Callable
 from typing import Any, TypedDict
 
+from pilot.launchers import Launch, launcher_for
+from pilot.launchers.file_systems import file_system_of
+from pilot.launchers.start_failure import conceal
 from pilot.model import history
+from pilot.model.errors import PilotException
 from pilot.model.phrases import Wording
 from pilot.model.reasons import why_waiting
 from pilot.model.records import Blob, Pilot, Session, Unit
 from pilot.model.states import FINAL, UNIT_STATES
 from pilot.model.work import decode_work, settings_of
+from pilot.staging.remote import LOCAL, FileSystem
 from pilot.store.session_store import SessionStore
 
 from . import output
 from .activity import TryRow, tries_of
-from .pilots import capacity, stop_time, time_left
+from .commands import command_line
+from .pilots import capacity, is_served, next_description, stop_time, time_left
 from .status import live_service
 from .tables import UnitCosts, unit_costs
 
@@ -42,7 +50,10 @@ class PilotRow(TypedDict):
 
 
 class SessionRow(TypedDict):
-    """A Session. `served` says whether its service runs, and `units` counts its units by state."""
+    """A Session. `served` says whether its service runs, and `units` counts its units by state.
+
+    `without_pilot` names the UnitManagers for which a retry would start a pilot, with the fields in `next_pilot`.
+    """
 
     uid: str
     created: float
@@ -51,6 +62,8 @@ class SessionRow(TypedDict):
     paused: bool
     units: dict[str, int]
     pilots: list[PilotRow]
+    without_pilot: list[str]
+    next_pilot: dict[str, Any]
 
 
 class UnitRow(UnitCosts):
@@ -69,6 +82,7 @@ class UnitRow(UnitCosts):
     start_time: float | None
     stop_time: float | None
     duration: float | None
+    memory: int
 
 
 class HistoryRow(TypedDict):
@@ -76,6 +90,13 @@ class HistoryRow(TypedDict):
 
     state: str
     time: float
+
+
+class PilotDetails(PilotRow):
+    """A pilot's row, with its `history` and the end of its `log`."""
+
+    history: list[HistoryRow]
+    log: str
 
 
 class UnitDetails(UnitRow):
@@ -91,8 +112,9 @@ class UnitDetails(UnitRow):
 
 def session_row(store: SessionStore, session: Session) -> SessionRow:
     counts: Counter[str] = Counter()
-    for manager in (managers := store.records.managers()):
-        counts.update({} if manager.hidden else manager.counts)
+    managers, pilots = [each for each in store.records.managers() if not each.hidden], store.records.pilots()
+    for manager in managers:
+        counts.update(manager.counts)
     return {
         "uid": session.uid,
         "created": session.created,
@@ -100,7 +122,9 @@ def session_row(store: SessionStore, session: Session) -> SessionRow:
         "paused": any(manager.paused for manager in managers),
         "served": live_service(store) is not None,
         "units": {str(state): counts[state] for state in UNIT_STATES if counts[state]},
-        "pilots": [_pilot_row(pilot) for pilot in store.records.pilots()],
+        "pilots": [_pilot_row(pilot) for pilot in pilots],
+        "without_pilot": [each.uid for each in managers if each.scheduler and not is_served(each, pilots)],
+        "next_pilot": next_description(pilots),
     }
 
 
@@ -121,6 +145,18 @@ def _pilot_row(pilot: Pilot) -> PilotRow:
         "stop_time": stop_time(pilot),
         "time_left": time_left(pilot),
     }
+
+
+def pilot_details(pilot: Pilot, launch: Launch) -> PilotDetails:
+    log = pilot.log
+    if pilot.state not in FINAL:
+        with contextlib.suppress(PilotException), contextlib.closing(launcher_for(launch)) as launcher:
+            log = conceal(launcher.log(), launch.address)
+    return {**_pilot_row(pilot), "history": _history_rows(pilot.history), "log": log}
+
+
+def _history_rows(packed: bytes) -> list[HistoryRow]:
+    return [{"state": str(state), "time": when} for state, when, _ in history.steps(packed)]
 
 
 def unit_rows(store: SessionStore, units: list[Unit], wording: Wording) -> list[UnitRow]:
@@ -154,13 +190,16 @@ def unit_rows(store: SessionStore, units: list[Unit], wording: Wording) -> list[
             "start_time": started,
             "stop_time": unit.stop_time,
             "duration": None if started is None else max(0.0, until - started),
+            "memory": unit.needs.memory,
             **unit_costs(unit),
         }
 
     return [row(unit) for unit in units]
 
 
-def unit_details(store: SessionStore, unit: Unit, wording: Wording) -> UnitDetails:
+def unit_details(
+    store: SessionStore, unit: Unit, wording: Wording, launch_of: Callable[[Pilot], Launch]
+) -> UnitDetails:
     (row,) = unit_rows(store, [unit], wording)
     pilots = {pilot.uid: pilot for pilot in store.records.pilots()}
     sandbox = output.sandbox(unit, pilots.__getitem__)
@@ -168,14 +207,18 @@ def unit_details(store: SessionStore, unit: Unit, wording: Wording) -> UnitDetai
     def path_of(stream: str) -> str | None:
         return output.output_path(unit, decode_work(store.blobs.read(unit.work)), sandbox, stream)
 
+    @functools.cache
+    def host() -> FileSystem:
+        return file_system_of(launch_of(pilots[unit.pilot])) if unit.pilot else LOCAL
+
     return {
         **row,
-        "history": [{"state": str(state), "time": when} for state, when, _ in history.steps(unit.history)],
+        "history": _history_rows(unit.history),
         "tries": tries_of(unit, pilots),
         "metadata": json.loads(unit.metadata) if unit.metadata else None,
         "sandbox": sandbox,
-        "stdout": output.tail(unit, "stdout", store.blobs.read, path_of),
-        "stderr": output.tail(unit, "stderr", store.blobs.read, path_of),
+        "stdout": output.tail(unit, "stdout", store.blobs.read, path_of, host),
+        "stderr": output.tail(unit, "stderr", store.blobs.read, path_of, host),
     }
 
 
@@ -186,4 +229,5 @@ def _command(store: SessionStore, unit: Unit) -> str | None:
     if (work := decode_work(store.blobs.read(stored))).function is not None:
         return None
     settings = settings_of(work.settings)
-    return settings.command or shlex.join([settings.executable or unit.needs.kernel or "", *settings.arguments])
+    words = [settings.executable or unit.needs.kernel or "", *settings.arguments]
+    return settings.command or command_line(words, settings.environment)
