@@ -43,6 +43,7 @@ class Query(msgspec.Struct):
     pilot: str = ""
     cause: str = ""  # This is a `Failure.cause_id`.
     all: bool = False
+    waiting: bool = False
 
 
 class Api:
@@ -104,14 +105,14 @@ class Api:
             session.get_unit_managers(manager).cancel_units(uids)
 
     def retry(self, query: Query) -> Any:
-        """Retry the `unit`, those that failed for the `cause`, or `all` that `pilot retry` would."""
-        chosen = None if query.all else self._chosen(query, query.cause)
+        """Retry the `unit`, those that failed for the `cause`, or `all`. `waiting` only starts a pilot."""
+        chosen = {} if query.all or query.waiting else self._chosen(query, query.cause)
         if self._overview.session(query.session)["closed"]:
             Session(*self._store, uid=query.session, resume=True).detach()
         with Session(*self._store, uid=query.session) as session:
             get = session.get_unit_managers
-            units = chosen and [unit for manager, uids in chosen.items() for unit in get(manager).get_units(uids)]
-            retried = retry_session(session, units or None)
+            units = [unit for manager, uids in chosen.items() for unit in get(manager).get_units(uids)]
+            retried = retry_session(session, None if query.all else units)
             return {"units": sum(map(len, retried.units.values())), "pilot": retried.pilot and retried.pilot.uid}
 
     def _chosen(self, query: Query, cause: str = "") -> dict[str, list[str]]:

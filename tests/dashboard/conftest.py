@@ -14,7 +14,7 @@ _FLAGS = (
     "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
     "--disable-component-update --disable-sync --window-size=1400,1400"
 )
-_SERVE = "from pilot.dashboard import serve; serve()"
+_SERVE = "from pilot.dashboard import serve; serve(port={})"
 
 
 def start_browser(folder):
@@ -51,10 +51,12 @@ def browser(chromium):
 class Dashboard:
     """`serve()` in a process of its own, on the default store."""
 
-    def __init__(self, **environment):
+    def __init__(self, port=0, **environment):
         inherited = {name: value for name, value in os.environ.items() if "DISPLAY" not in name and name != "BROWSER"}
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        self.process = subprocess.Popen([sys.executable, "-c", _SERVE], env=inherited | environment, **pipes)
+        self.process = subprocess.Popen(
+            [sys.executable, "-c", _SERVE.format(port)], env=inherited | environment, **pipes
+        )
         found = re.search(r"http://127\.0\.0\.1:(\d+)/\?token=(\S+)", self.process.stdout.readline())
         assert found, self.process.communicate()
         self.url, self.port, self.token = found[0], int(found[1]), found[2]

@@ -17,7 +17,7 @@ from .stored import store_session, stored_unit
 
 QUESTIONS = (
     *("sessions?", "session?", "units?", "units?page=3999", "units?state=Failed", "units?search=run-9999"),
-    *("unit?unit=unit.050000", "failures?", "activity?", "timeline?"),
+    *("unit?unit=unit.050000", "failures?", "activity?", "forecast?", "timeline?"),
 )
 
 

@@ -1,9 +1,13 @@
 import json
 import random
+import subprocess
 
 import pytest
 
 from pilot import CANCELED, DONE, EXECUTING, FAILED, UNSCHEDULED, BadParameter, DoesNotExist, Overview
+from pilot.cli.sweep import Sweep
+from pilot.client.views.commands import command_line
+from pilot.client.views.forecast import estimate
 from pilot.dashboard.timeline import lay_out
 from tests.support import processes_of
 
@@ -66,6 +70,49 @@ def test_activity_counts_every_try_exactly(overview, name):
         "gpus_total": [2] * 5,
     }
     assert overview.activity(name, START + 11, START + 13, points=2)["cores"] == [3, 2]
+
+
+def test_failures_are_found_by_cause_and_by_reason(overview, name):
+    ((failure,),) = overview.failures(name)
+    assert [unit["name"] for unit in overview.units(name, cause=failure.cause_id)] == ["beta"]
+    assert overview.count_units(name, cause="other") == 0
+    assert overview.count_units(name, FAILED, search="CODE 1") == 1
+    # A unit that waits after a failed try, and one whose earlier try failed, both ran in this time.
+    early = overview.tries(name, since=START + 1, until=START + 11)
+    assert [(each["uid"][-1], each["state"]) for each in sorted(early, key=lambda each: each["uid"])] == [
+        ("1", "Done"),
+        ("2", "Failed"),
+        ("3", "Failed"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("ended", "running", "unfinished", "left"),
+    [
+        ([(0, 100)] * 4, [100] * 4, 12, 290),  # Three rounds remain, and the first began 10 s ago.
+        ([(0, 100)] * 4, [100], 1, 90),
+        ([(0, 100)] * 4, [100] * 4, 5, 190),
+        ([(-9000, -8900)] * 4, [100] * 4, 12, 290),  # The time before a retry does not count.
+        ([(109 + n / 100, 109.001 + n / 100) for n in range(100)], [], 500, 5),
+        ([(0, 2)], [50], 3, None),
+        ([(0, 100)], [], 3, None),
+        ([], [100], 3, None),
+    ],
+)
+def test_the_time_left_follows_from_the_units_that_ended(ended, running, unfinished, left):
+    assert estimate(ended, running, unfinished, now=110) == (left and pytest.approx(left))
+
+
+@pytest.mark.parametrize(
+    "script", ["printf %s {}", 'printf %s "<{}>"', "printf %s '<{}>'", 'printf %s "`printf %s {}`"']
+)
+@pytest.mark.parametrize("value", ["7", "a  b \"$HOME\" 'c' `d` \\"])
+def test_the_command_that_is_shown_does_what_the_unit_does(tmp_path, script, value):
+    (tmp_path / "list").write_text(value)
+    (unit,) = Sweep(lines=str(tmp_path / "list")).descriptions(["bash", "-c", script])
+    line = command_line([unit["executable"], *unit["arguments"]], unit["environment"])
+    assert subprocess.check_output(["bash", "-c", line], text=True) == (f"<{value}>" if "<" in script else value)
+    assert ("PILOT_VALUE" in line) == ("`" in script)
 
 
 def test_bad_questions_are_refused(overview, name):

@@ -7,38 +7,10 @@ from selenium.webdriver.support.select import Select
 from pilot import CANCELED, DONE, EXECUTING, FAILED, Overview, Session
 from tests.support import eventually, manager_with
 
+from .looking import click, painted, see, texts, wait_for
 from .stored import store_session, stored_unit
 
 MARKUP = "<script>window.ran=1</script><img src=x onerror=window.ran=1>&#/?"
-# Read in one step, since the page replaces its elements as it refreshes.
-_TEXTS = "return [...document.querySelectorAll(arguments[0])].filter(e => e.checkVisibility()).map(e => e.textContent)"
-_CLICK = """
-    const found = [...document.querySelectorAll(arguments[0])]
-        .find(e => e.checkVisibility() && !e.disabled && e.textContent.includes(arguments[1]));
-    found?.click();
-    return Boolean(found)
-"""
-_PAINTED = """
-    const canvas = document.querySelector(`#${arguments[0]} canvas`);
-    const wanted = getComputedStyle(document.documentElement).getPropertyValue(`--${arguments[1]}`);
-    const [red, green, blue] = wanted.match(/\\w\\w/g).map(pair => parseInt(pair, 16));
-    const copy = new OffscreenCanvas(canvas.width, canvas.height).getContext("2d");
-    copy.drawImage(canvas, 0, 0);
-    const { data } = copy.getImageData(0, 0, canvas.width, canvas.height);
-    return data.some((_, at) => at % 4 == 0 && data[at] == red && data[at + 1] == green && data[at + 2] == blue)
-"""
-
-
-def texts(browser, selector):
-    return browser.execute_script(_TEXTS, selector)
-
-
-def see(browser, selector, text):
-    eventually(lambda: any(text in each for each in texts(browser, selector)), what=f"{text!r} in {selector}")
-
-
-def click(browser, selector, text=""):
-    eventually(lambda: browser.execute_script(_CLICK, selector, text), what=f"a click on {text!r} in {selector}")
 
 
 def test_a_live_session_with_cancel_and_retry(browser, dashboard, tmp_path):
@@ -66,7 +38,7 @@ def test_a_live_session_with_cancel_and_retry(browser, dashboard, tmp_path):
     click(browser, "#units a", MARKUP)
     for selector in ("#unit-title", "#unit-facts .notice", "#unit-facts code", ".stdout", ".stderr"):
         see(browser, selector, MARKUP)
-    assert texts(browser, "#unit button") == ["Retry unit", "Close"]
+    assert texts(browser, '#unit button:not([aria-disabled="true"])') == ["Retry unit", "Close"]
     mended.touch()
     click(browser, "#retry")
     see(browser, "#unit-facts .badge", "Done")
@@ -81,9 +53,12 @@ def test_a_live_session_with_cancel_and_retry(browser, dashboard, tmp_path):
 
     session.close()
     see(browser, "#heading", "closed")
+    see(browser, "#unit-note", "a retry starts one: localhost, 2 cores, for 1 h 40 min")
     click(browser, "#retry")
-    see(browser, "#unit-facts .notice", "no live pilot")
-    see(browser, "#stuck", "no pilot to run them")
+    see(browser, "#refusal", "Started pilot.")
+    wait_for(browser, "#unit-past table:first-of-type .badge", ["Canceled", "Executing"])
+    click(browser, "#unit-facts a")
+    see(browser, "#unit-title", MARKUP)
 
     assert browser.execute_script("return [window.ran, document.querySelectorAll('body script, main img').length]") == [
         None,
@@ -107,16 +82,15 @@ def test_searching_paging_and_charts(browser, dashboard, tmp_path):
     eventually(lambda: texts(browser, "#units a") == ["run-20"])
     Select(browser.find_element(By.ID, "state")).select_by_visible_text("Canceled")
     see(browser, "#units", "No unit matches")
-    eventually(lambda: texts(browser, "#failures td") == ["6", "it exited with code 1", "run-60"])
-
-    def painted(chart, colour):
-        return browser.execute_script(_PAINTED, chart, colour)
+    eventually(lambda: texts(browser, "#failures td") == ["6", "it exited with code 1", "Retry 6"])
 
     for scheme in ("dark", "light"):
         features = [{"name": "prefers-color-scheme", "value": scheme}]
         browser.execute_cdp_cmd("Emulation.setEmulatedMedia", {"features": features})
         drawn = {"throughput": "done", "cores": "running", "gpus": "running", "timeline": "failed"}
-        eventually(lambda drawn=drawn: all(painted(*each) for each in drawn.items()), what=f"charts in {scheme}")
+        eventually(
+            lambda drawn=drawn: all(painted(browser, *each) for each in drawn.items()), what=f"charts in {scheme}"
+        )
 
     timeline = browser.find_element(By.CSS_SELECTOR, "#timeline .u-over")
     browser.execute_script("scrollTo(0, 0)")
@@ -129,10 +103,11 @@ def test_searching_paging_and_charts(browser, dashboard, tmp_path):
     see(browser, "#unit-title", "run-32")
     click(browser, "#close")
     pointer(1.5).click_and_hold().move_by_offset(round(5 * second), 0).release().perform()
-    eventually(lambda: not painted("timeline", "failed"))
+    eventually(lambda: not painted(browser, "timeline", "failed"))
     assert "unit=" not in browser.current_url
+    browser.refresh()
     click(browser, "#unzoom")
-    eventually(lambda: painted("timeline", "failed"))
+    eventually(lambda: painted(browser, "timeline", "failed"))
     assert browser.get_log("browser") == []
 
 

@@ -43,7 +43,8 @@ def retry_session(
         kept = [unit for manager in managers for unit in manager.get_units(state=unfinished)]
         changed = [unit for manager in managers for unit in manager.retry_units(**changes)]
     else:
-        changed = list(units)
+        # The handles may be those of an earlier connection, which no longer follows them.
+        changed = list(connection.units({unit.uid for unit in units}).values())
         canceled = [unit for manager in managers for unit in manager.get_units(state=State.CANCELED)]
         along = canceled_dependents(connection, [*map(record_of, canceled)], {unit.uid for unit in changed})
         kept = [unit for unit in canceled if unit.uid in along]

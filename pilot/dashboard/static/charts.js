@@ -105,16 +105,17 @@ export function timelineChart(id, onZoom, onOpen) {
     tip.style.top = `${event.clientY + 16}px`;
   }
 
+  const shortened = (text, most) => (text.length > most ? `${text.slice(0, most - 1)}…` : text);
   const labelled = () => nodes.filter((_, index) => index % Math.ceil(nodes.length / 12) === 0);
   const plot = chart(id, 120, onZoom, {
     series: [{}, { paths: () => null, points: { show: false } }],
     legend: { show: false },
     scales: { y: { dir: -1, range: () => [0, lanes] } },
     yAxis: {
-      size: 100,
+      size: () => (innerWidth < 600 ? 56 : 100),
       grid: { show: false },
       splits: () => labelled().map((node) => node.first + node.lanes / 2),
-      values: () => labelled().map(({ label }) => (label.length > 14 ? `${label.slice(0, 13)}…` : label)),
+      values: () => labelled().map(({ label }) => shortened(label, innerWidth < 600 ? 7 : 14)),
     },
     hooks: { draw: [draw] },
   });
@@ -133,10 +134,11 @@ export function timelineChart(id, onZoom, onOpen) {
       return { ...node, first, label: (pilot?.nodes.length === 1 && pilot.name) || node.host.split(".")[0] };
     });
     lanes = Math.max(1, next - 0.5);
-    fill(`${id}-note`, "a row for each core in use", timeline.latest && `; the latest ${counted(timeline.latest, "unit")}`);
+    fill(`${id}-note`, "a row for each core in use",
+      timeline.latest && `; the ${range.since ? "first" : "latest"} ${counted(timeline.latest, "unit")}`);
     const since = range.since ?? bars.reduce((least, bar) => Math.min(least, bar.start), Infinity);
     const until = range.until ?? bars.reduce((most, bar) => Math.max(most, bar.stop), 0);
     plot.setSize({ width: byId(id).clientWidth || plot.width, height: 32 + Math.min(320, Math.max(48, 12 * lanes)) });
-    plot.setData(bars.length ? [[since, until], [0, 0]] : [[], []]);
+    plot.setData(bars.length || range.since ? [[since, until], [0, 0]] : [[], []]);
   };
 }

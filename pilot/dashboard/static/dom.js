@@ -12,11 +12,46 @@ export function element(tag, properties, ...children) {
 
 export const span = (className, ...children) => element("span", { className }, children);
 
-// Replaces an element's children only if they differ, so that focus, selection and scrolling survive a refresh.
+export const code = (text) => element("code", {}, text);
+
+// Makes an element's children look like these. Nodes are changed in place, so that focus, selection and scrolling
+// survive a refresh. An element with a `key` is matched with the one that had that key.
 export function fill(id, ...children) {
-  const target = byId(id);
-  const fresh = element("div", {}, children);
-  if (fresh.innerHTML !== target.innerHTML) target.replaceChildren(...fresh.childNodes);
+  updateChildren(byId(id), element("div", {}, children));
+}
+
+function updateChildren(target, fresh) {
+  const identity = (node) => `${node.nodeName} ${node.key ?? ""}`;
+  const spare = new Map();
+  for (const node of [...target.childNodes].reverse()) {
+    if (!spare.has(identity(node))) spare.set(identity(node), []);
+    spare.get(identity(node)).push(node);
+  }
+  const wanted = [...fresh.childNodes].map((node) => updated(spare.get(identity(node))?.pop(), node));
+  [...spare.values()].flat().forEach((node) => node.remove());
+  let next = target.firstChild;
+  for (const node of wanted) {
+    if (node === next) next = next.nextSibling;
+    else target.insertBefore(node, next);
+  }
+}
+
+function updated(old, fresh) {
+  if (!old) return fresh;
+  if (old instanceof Text) {
+    let same = 0;
+    while (same < old.length && old.data[same] === fresh.data[same]) same++;
+    if (old.data !== fresh.data) old.replaceData(same, old.length, fresh.data.slice(same));
+    return old;
+  }
+  for (const name of old.getAttributeNames()) if (!fresh.hasAttribute(name)) old.removeAttribute(name);
+  for (const { name, value } of fresh.attributes) {
+    if (old.getAttribute(name) === value) continue;
+    if (name === "style") old.style.cssText = value; // The content security policy forbids setting the attribute.
+    else old.setAttribute(name, value);
+  }
+  updateChildren(old, fresh);
+  return old;
 }
 
 export function say(id, text) {
@@ -24,10 +59,17 @@ export function say(id, text) {
   byId(id).hidden = !text;
 }
 
-export function table(heads, rows, empty) {
+// Each cell carries its heading, which a narrow page shows in place of the table's head.
+export function table(heads, rows, empty, keys = []) {
   if (!rows.length) return element("p", { className: "empty" }, empty);
-  const line = (tag) => (cells) => element("tr", {}, cells.map((cell) => element(tag, {}, cell)));
-  return element("table", {}, element("thead", {}, line("th")(heads)), element("tbody", {}, rows.map(line("td"))));
+  const cell = (content, index) => {
+    const node = element("td", {}, content);
+    node.dataset.label = heads[index];
+    return node;
+  };
+  return element("table", {},
+    element("thead", {}, element("tr", {}, heads.map((head) => element("th", {}, head)))),
+    element("tbody", {}, rows.map((cells, index) => element("tr", { key: keys[index] }, cells.map(cell)))));
 }
 
 export const GROUPS = {
@@ -48,17 +90,10 @@ export const badge = (state) => span(`badge ${groupOf(state)}`, state);
 export const clipped = (text, className = "") =>
   text && element("span", { className: `clip ${className}`, title: text }, text);
 
-export const place = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
-
-export const address = (session, unit) => `#${new URLSearchParams(unit ? { session, unit } : { session })}`;
-
-export const unitLink = (unit) =>
-  element("a", { href: address(place().session, unit.uid), className: "clip", title: unit.uid }, unit.name || unit.uid);
-
 export const capital = (word) => word[0].toUpperCase() + word.slice(1);
 
 export const number = (value) =>
-  value.toLocaleString("en", Math.abs(value) < 100 ? { maximumSignificantDigits: 3 } : { maximumFractionDigits: 0 });
+  value.toLocaleString("en", Math.abs(value) < 100 ? { maximumSignificantDigits: Math.abs(value) < 1 ? 2 : 3 } : { maximumFractionDigits: 0 });
 
 export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 
@@ -68,7 +103,8 @@ export function duration(seconds) {
   if (seconds < 60) return `${seconds.toFixed(seconds < 10 ? 1 : 0)} s`;
   const [large, small, size, name] =
     seconds < 3600 ? [60, "min", 1, "s"] : seconds < 86400 ? [3600, "h", 60, "min"] : [86400, "d", 3600, "h"];
-  return `${Math.floor(seconds / large)} ${small} ${Math.floor((seconds % large) / size)} ${name}`;
+  const rest = Math.floor((seconds % large) / size);
+  return `${Math.floor(seconds / large)} ${small}${rest ? ` ${rest} ${name}` : ""}`;
 }
 
 export function bytes(size) {
