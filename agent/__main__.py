@@ -1,17 +1,20 @@
 """`python -m pilot.agent TICKET`: supervises one agent, and kills every process that the agent leaves behind."""
 
 import contextlib
+import math
 import os
+import signal
 import sys
 from functools import partial
 
-from pilot.system import linux
+from pilot.system import linux, spool_folder
 from pilot.system.standby_folder import StandbyFolder
 from pilot.system.supervisor import run_child
 
 from . import temporary
 
 _STOP_GRACE = 8  # seconds for an agent that was told to stop to end its units and report
+_STOP_CHECK_INTERVAL = 3  # seconds
 
 
 def run(ticket: str) -> int:
@@ -40,12 +43,27 @@ def supervise(ticket: str) -> int:
     """Run the agent once, and return its exit code. A signal is given as a shell gives it, as 128 plus its number."""
     linux.adopt_orphans()
     temporary.open_list()
-    code = run_child(partial(_run_agent, ticket), forward=linux.STOP_SIGNALS, grace=_STOP_GRACE)
+    files = os.path.join(spool_folder.beside(ticket), spool_folder.supervisor_name(os.getpid()))
+    code = run_child(
+        partial(_run_agent, ticket),
+        forward=linux.STOP_SIGNALS,
+        grace=_STOP_GRACE,
+        kill_paused_after=math.inf,
+        every_second=partial(_stop_if_asked, files + spool_folder.STOP),
+    )
     linux.kill_descendants()
+    with contextlib.suppress(OSError):
+        spool_folder.write(files + spool_folder.ENDED, str(code).encode())
     temporary.remove_all()
     if code < 0:
         print(f"The agent {linux.describe_exit(code)}.", file=sys.stderr)
     return code if code >= 0 else 128 - code
+
+
+def _stop_if_asked(path: str, age: int) -> None:
+    """A batch system ends only whole jobs, so the service has one node's agent stopped through a file."""
+    if age % _STOP_CHECK_INTERVAL == 0 and os.path.exists(path):
+        signal.raise_signal(signal.SIGTERM)
 
 
 def _run_agent(ticket: str, supervisor_gone: int) -> int:

@@ -136,10 +136,11 @@ class Link:
         return mark
 
     def _check_records(self) -> int:
-        """Notice if the pilot was ended while this agent was paused or cut off. Return the journal's fold mark."""
+        """Notice if the pilot or node was ended while this agent was paused or cut off. Return the fold mark."""
         records = self._store.records
         pilots = records.pilots(uid=self._pilot)
-        if any(pilot.state in FINAL for pilot in pilots) or (not pilots and records.session() is None):
+        node_gone = any(node.gone and node.agent == self.uid for pilot in pilots for node in pilot.nodes)
+        if node_gone or any(pilot.state in FINAL for pilot in pilots) or (not pilots and records.session() is None):
             self._dismiss()
         heartbeats = {(heartbeat.uid, heartbeat.counter) for heartbeat in records.heartbeats(role=Role.SERVICE.name)}
         if heartbeats - self._service_heartbeats:

@@ -10,7 +10,7 @@ from pilot.launchers.batch.layout import Layout
 from pilot.model.errors import PilotException
 from pilot.model.features import SUPPORTED
 from pilot.model.records import Node, PilotSpec
-from pilot.system import linux
+from pilot.system import linux, spool_folder
 from pilot.values.packed import python_version
 
 from ..capacity import most_units
@@ -45,6 +45,7 @@ def survey(spec: PilotSpec, allocation: Allocation) -> Machine:
         epoch=time.time() - linux.steady_time(),
         features=SUPPORTED,
         most_units=most_units(cores),
+        supervisor=spool_folder.supervisor_name(os.getppid()),
     )
     _check_gpus(spec, allocation, gpus)
     log.info("On %s: %s", node.host, _sources(spec, allocation, gpus))

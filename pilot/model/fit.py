@@ -49,8 +49,10 @@ def expected_nodes(spec: PilotSpec) -> tuple[Node, ...]:
 
 
 def nodes_of(pilot: Pilot) -> tuple[Node, ...]:
-    """The nodes of an Active pilot, or else the expected ones."""
-    return pilot.nodes if pilot.state is State.ACTIVE else expected_nodes(pilot.spec)
+    """The usable nodes of an Active pilot, or else the expected ones."""
+    if pilot.state is not State.ACTIVE:
+        return expected_nodes(pilot.spec)
+    return tuple(node for node in pilot.nodes if node.usable)
 
 
 def misfit(profile: Profile, uid: str | None, spec: PilotSpec, nodes: Sequence[Node]) -> str | None:
@@ -60,6 +62,8 @@ def misfit(profile: Profile, uid: str | None, spec: PilotSpec, nodes: Sequence[N
     """
     if profile.pilot is not None and profile.pilot not in (uid, spec.name):
         return f"is not the pilot {profile.pilot!r} that the unit is pinned to"
+    if not nodes:
+        return "has only nodes that were lost or set aside"
     # Until a pilot's own agents have reported, they are presumed to have every feature.
     for node in nodes if profile.requires and uid is not None else ():
         if node.agent and (missing := missing_features(profile.requires, node.features)):
@@ -103,7 +107,7 @@ def fits_beside(profile: Profile, pilot: Pilot, running: Iterable[Unit]) -> bool
         for place in unit.assignment.places:
             demand = demand_of(unit.needs, slots, place.ranks)
             free[place.node].take(demand._replace(cores=0) if unit.assignment.lending else demand, place.devices)
-    demand = demand_of(profile, slots)
+    demand, free = demand_of(profile, slots), [free[node.index] for node in pilot.nodes if node.usable]
     if any(resources.find(demand.without_gpu() if profile.gpu_optional else demand) is not None for resources in free):
         return True
     return spans_nodes(profile, pilot.spec) and spread(profile, slots, free) is not None

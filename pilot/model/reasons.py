@@ -141,7 +141,7 @@ def crowded_out(unit: Unit, manager: Manager, pilots: Iterable[Pilot], blockers:
             and not misfit(unit.needs, pilot.uid, pilot.spec, nodes_of(pilot))
         ):
             here = [each for each in blockers if each.pilot == pilot.uid and each.assignment is not None]
-            if len(here) >= sum(unit_limit(node, unit.depth) for node in pilot.nodes) > 0:
+            if len(here) >= sum(unit_limit(node, unit.depth) for node in pilot.nodes if node.usable) > 0:
                 full = pilot.uid
                 continue
             # The pilot's record may have been read before it became Active, and the blockers' afterwards.
@@ -243,6 +243,8 @@ def why_waiting(
         return _why_call_waits(unit, part, manager, lookup, why)
     if found := obstacle(unit, manager, pilots.values(), now):
         return reword(found, wording)
+    if unit.needs.avoid:
+        return f"waits for another node than {', '.join(unit.needs.avoid)}, where it has failed"
     replicas = [each for each in _staying_replicas(manager, lookup) if each.uid != unit.uid]
     if replicas and (found := crowded_out(unit, manager, pilots.values(), replicas)):
         return found

@@ -67,6 +67,11 @@ class Profile(Struct, frozen=True, omit_defaults=True):
     memory_growth: float = 1
     memory_limit: int | None = None  # as in the unit's settings until it grows; the first release has it only there
     actor: ActorPart | None = None
+    avoid: tuple[str, ...] = ()  # hosts on which it has failed; the service sets this while another could run it
+
+    @property
+    def uses_gpus(self) -> bool:
+        return bool(self.gpus or self.gpu_slots or self.gpu_memory)
 
     @property
     def is_replica(self) -> bool:
@@ -330,6 +335,21 @@ class TakenGpu(Struct, frozen=True, array_like=True, gc=False):
     holders: str
 
 
+class Ending(Struct, frozen=True):
+    """How a pilot or one of its nodes will end, once it is known to be gone."""
+
+    state: State
+    reason: str
+    orderly: bool = True
+
+
+class SetAside(Struct, frozen=True):
+    """When and why a host was found to fail units that succeed elsewhere."""
+
+    time: float
+    reason: str
+
+
 class Node(Struct, omit_defaults=True):
     """One node of a pilot, as its agent found it."""
 
@@ -346,14 +366,15 @@ class Node(Struct, omit_defaults=True):
     features: tuple[str, ...] = ()  # values of `Feature` that its agent has
     most_units: int = 0  # how many units it has processes and descriptors for; 0 if its agent does not say
     taken: tuple[TakenGpu, ...] = ()  # Its agent reports these only once they have kept a unit waiting.
+    supervisor: str = ""  # what its supervisor's files in the spool are named after
+    ending: Ending | None = None  # It ends, or has ended, while the pilot goes on.
+    gone: bool = False  # Its units have been moved.
+    set_aside: SetAside | None = None
 
-
-class Ending(Struct, frozen=True):
-    """How a pilot will end once its launcher says that it is gone."""
-
-    state: State
-    reason: str
-    orderly: bool = True
+    @property
+    def usable(self) -> bool:
+        """Whether it may be given units."""
+        return self.ending is None and self.set_aside is None
 
 
 class Pilot(Struct, omit_defaults=True):
@@ -380,6 +401,10 @@ class Pilot(Struct, omit_defaults=True):
     log: str = ""  # the last lines of its agents' output, once it has ended
     rule: str | None = None  # the ScalingRule that made it
     after: str | None = None  # the pilot that it was queued to succeed
+    batch: bool = False  # whether a batch system keeps its job, which then outlasts any broken link
+    avoid: tuple[str, ...] = ()  # the hosts that its job was to keep off
+    failed_on: tuple[str, ...] = ()  # the hosts on which its agents could not start
+    abandoned: bool = False  # It is final, and its job has yet to be cancelled.
 
     @property
     def active_at(self) -> float | None:

@@ -9,7 +9,7 @@ import os
 NAME = "spool"  # within the pilot's folder
 BATCH = ".batch"  # reports that the store has not taken
 STOP = ".stop"  # The service asks a supervisor to stop its agent.
-ENDED = ".ended"  # A supervisor's agent and all its units have ended. The file says how.
+ENDED = ".ended"  # A supervisor's agent and all its units have ended. The file holds the agent's exit code.
 
 
 def beside(ticket: str) -> str:
@@ -20,6 +20,10 @@ def beside(ticket: str) -> str:
 def supervisor_name(pid: int) -> str:
     """What the files of a supervisor on this host are named after."""
     return f"{os.uname().nodename}.{pid}"
+
+
+def host_of(supervisor: str) -> str:
+    return supervisor.rpartition(".")[0]
 
 
 def write(path: str, data: bytes) -> None:

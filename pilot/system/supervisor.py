@@ -102,6 +102,8 @@ def _watch(child: int, child_gone: int, kill_paused_after: float, every_second: 
     while not select.select([child_gone], [], [], 1)[0]:
         every_second(age := age + 1)
         stopped = os.waitid(os.P_PID, child, os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        if stopped is not None and stopped.si_code != os.CLD_STOPPED:
+            return  # It has ended, and a fork of it holds the pipe open.
         paused = paused + 1 if stopped is not None else 0
         if paused >= kill_paused_after:
             os.kill(child, signal.SIGKILL)

@@ -81,16 +81,19 @@ class Harness:
         self.rules.tick(silent, clients, attached)
         return self.decide()
 
-    def add_pilot(self, uid, cores=1, active=True, **spec):
+    def add_pilot(self, uid, cores=1, active=True, hosts=None, **spec):
+        """With `hosts` it is a batch job on these."""
+        if hosts is not None:
+            spec |= {"nodes": len(hosts), "local": False, "resource": "slurm"}
         self.request(m.SubmitPilots([Pilot(uid, None, PilotSpec(cores=cores, **spec))]))
         orders = self.request(m.AddPilots(MANAGER, [uid]))
-        return self.activate(uid) if active else orders
+        return self.activate(uid, hosts) if active else orders
 
-    def activate(self, uid):
+    def activate(self, uid, hosts=None):
         """Its agents are called `<uid>/<node>`. Their steady clocks read what the service's does."""
         spec, now = self[uid].spec, self.working_set.now
-        self.rules.handle_event(Launched(uid, "job", "/sandboxes"))
-        for node in nodes_for(spec):
+        self.rules.handle_event(Launched(uid, "job", "/sandboxes", batch=hosts is not None))
+        for node in nodes_for(spec, hosts):
             ends = now + spec.seconds if spec.seconds else None
             self.apply(f"{uid}/{node.index}", [m.Hello(uid, node, spec.nodes or 1, now, ends)])
         return [order for order in self.decide() if not isinstance(order, m.Grant)]
@@ -141,9 +144,9 @@ class Cluster(Harness):
         self.processes = {}  # by unit: its last try
         super().__init__(scheduler, **settings)
 
-    def activate(self, uid):
-        self.rules.handle_event(Launched(uid, "job", "/sandboxes"))
-        for node in nodes_for(self[uid].spec):
+    def activate(self, uid, hosts=None):
+        self.rules.handle_event(Launched(uid, "job", "/sandboxes", batch=hosts is not None))
+        for node in nodes_for(self[uid].spec, hosts):
             agent = f"{uid}/{node.index}"
             self._machines[agent] = Machine(uid, self[uid].spec, node, self.working_set.now, self._started)
             self.apply(agent, self._machines[agent].collect())

@@ -1,22 +1,28 @@
 """The processes of a Session, each as something that takes a turn."""
 
+import contextlib
+
 from pilot.model import messages as m
 from pilot.model.errors import DatabaseError
 from pilot.model.scheduler import Scheduler
 from pilot.model.states import FINAL
 from pilot.schedulers.backfilling import Backfilling
 from pilot.schedulers.round_robin import RoundRobin
-from pilot.service.rules.events import JobGone, JobSeen, Launched, LaunchFailed, Transferred
+from pilot.service.rules.events import JobGone, JobSeen, Launched, LaunchFailed, LaunchPostponed, Transferred
 from pilot.service.runtime.engine import Engine
 from pilot.service.runtime.liveness import Liveness
+from pilot.service.runtime.spooling import SpoolReader
 from pilot.store.journal import Superseded
+from pilot.store.report_batch import ReportBatch
 from pilot.store.session_store import SessionStore
+from pilot.system import spool_folder
 
 from .machine import Machine, nodes_for
 from .oracle import require
 
 SESSION = "session"
 LEASE = 10.0
+HOSTS = ("n1", "n2", "n3", "n4", "bad")
 
 
 class Crash(BaseException):
@@ -66,6 +72,22 @@ class _Wire:
         return call
 
 
+class MemorySpool(dict):
+    """A pilot's spool: the files' bytes by name."""
+
+    def names(self):
+        return sorted(self)
+
+    def read(self, name):
+        return self.get(name, b"")
+
+    def touch(self, name):
+        self[name] = b""
+
+    def remove(self, name):
+        self.pop(name, None)
+
+
 class Writer(Actor):
     """Numbers its batches, has one in flight, and beats."""
 
@@ -99,16 +121,44 @@ class Agent(Writer):
         self.machine = Machine(
             pilot.uid, pilot.spec, node, world.now, lambda process: world.oracle.started(process, self.machine)
         )
-        self._dismissed = False
+        self._dismissed, self._spool, self._spooled = False, world.spools[pilot.uid], []
 
     def turn(self):
+        if self.machine.node.supervisor + spool_folder.STOP in self._spool:
+            self.machine.leave("its agent got SIGTERM", self.world.now)
+        try:
+            self._exchange()
+        except DatabaseError:
+            self._keep_reports()
+        if self.machine.finished and len(self._spooled) >= bool(self.unsent) and self.position is not None:
+            self._exit(0)
+
+    def _keep_reports(self):
+        """Write all batches to the spool. The first of `_spooled` is the one in flight."""
+        if self.position is None:
+            return
+        batches = [self.unsent] if self.unsent and not self._spooled else []
+        for reports in filter(None, [*batches, self.machine.collect()]):
+            self._spooled.append(reports)
+            batch = ReportBatch(self.uid, len(self.sent) + len(self._spooled), reports, [])
+            self._spool[f"{self.uid}.{batch.number:09d}{spool_folder.BATCH}"] = batch.encoded()
+            self.world.oracle.kept(reports)
+
+    def _exit(self, code):
+        if self.alive:
+            self.alive = False
+            self._spool[self.machine.node.supervisor + spool_folder.ENDED] = str(code).encode()
+            self.world.oracle.seen["an agent ended with reports in the spool"] += bool(self._spooled)
+
+    def _exchange(self):
         machine, store = self.machine, self.store
         machine.advance(self.world.now)
         if self.position is None:
             self.position = store.journal.folded_through()
         mark = 0
         if self.heartbeat() and self._beats % 3 == 0:
-            if any(pilot.state in FINAL for pilot in store.records.pilots(uid=machine.pilot)):
+            pilots = store.records.pilots(uid=machine.pilot)
+            if any(each.state in FINAL or any(n.gone and n.agent == self.uid for n in each.nodes) for each in pilots):
                 self._dismissed = True
                 machine.leave("it was written off", self.world.now)
             mark = store.journal.folded_through()
@@ -117,10 +167,12 @@ class Agent(Writer):
         if orders:
             machine.take(orders, self.world.now)
             machine.advance(self.world.now)
-        if not self.unsent:
-            self.unsent = machine.collect() + self._echo()
+        while self._spooled:
+            self.unsent = self._spooled[0]
+            self.send()
+            del self._spooled[0]
+        self.unsent = machine.collect() + self._echo()
         self.send()
-        self.alive = not machine.finished
 
     def _echo(self):
         """Now and then, an old report once more."""
@@ -129,7 +181,7 @@ class Agent(Writer):
         return [report for report in self.random.choice(self.sent) if not isinstance(report, m.Lending)]
 
     def die(self):
-        super().die()
+        self._exit(-9)
         self.disturb()
         self.machine.kill(self.world.now)
 
@@ -161,6 +213,7 @@ class Service(Actor):
             self.store, self.uid, lambda manager: makers[manager.scheduler](), liveness=Liveness(LEASE)
         )
         self._ticked, self._transfers, self._told, self._pilots = -1.0, [], set(), {}
+        self._readers = {}
 
     def turn(self):
         engine, world = self.engine, self.world
@@ -190,7 +243,8 @@ class Service(Actor):
         self._transfers = [each for each in self._transfers if each[0] > world.now]
         for uid, (pilot, kill) in self._pilots.items():
             if world.unreachable.get(uid, 0) <= world.now and self.random.random() < 0.5:
-                events.extend(self._tend(pilot, kill))
+                with contextlib.suppress(DatabaseError):
+                    events.extend(self._tend(pilot, kill))
 
     def _tend(self, pilot, kill):
         world, uid = self.world, pilot.uid
@@ -200,14 +254,25 @@ class Service(Actor):
                 return [JobGone(uid, "it was never launched")]
             if world.chance(0.05):
                 return [LaunchFailed(uid, "sbatch said no")]
-            world.jobs[uid] = [Agent(world, pilot, node) for node in nodes_for(pilot.spec)]
+            if pilot.rule is not None and world.chance(0.2):
+                world.note("refused for now", uid)
+                return [LaunchPostponed(uid, "the queue is drained")]
+            hosts = self.random.sample(HOSTS if world.stormy else HOSTS[:-1], pilot.spec.nodes or 1)
+            world.jobs[uid] = [Agent(world, pilot, node) for node in nodes_for(pilot.spec, hosts)]
             return []
         if uid not in self._told:
             self._told.add(uid)
             return [Launched(uid, f"job.{uid}", "/sandboxes"), JobSeen(uid, True, None)]
         for agent in world.jobs[uid] if kill else ():
             agent.die()
-        return [] if any(agent.alive for agent in world.jobs[uid]) else [JobGone(uid, "its job ended")]
+        if uid not in self._readers:
+            self._readers[uid] = SpoolReader(world.spools[uid], uid, self.store, self.engine.events.append)
+        if not any(agent.alive for agent in world.jobs[uid]):
+            self._readers[uid].read()
+            return [JobGone(uid, "its job ended")]
+        if pilot.node_count > 1:
+            self._readers[uid].follow_nodes(node.supervisor for node in pilot.nodes if node.ending and not node.gone)
+        return []
 
 
 class Follower(Actor):

@@ -49,11 +49,15 @@ def new_unit(uid, manager, seconds=1.0, **fields):
     return Unit(uid, manager, encode(profile), encode(Script(seconds, **script)), **fields)
 
 
-def nodes_for(spec):
+def nodes_for(spec, hosts=None):
+    """Without `hosts`, the nodes are those of an earlier release, whose agents cannot be stopped one by one."""
     count = spec.nodes or 1
     gpus = tuple(f"gpu{index}" for index in range((spec.gpus or 0) // count))
     memory = (spec.memory or 64 << 30) // count
-    return [Node(at, f"node{at}", 1, spec.cores // count, memory, gpus, (8 << 30,) * len(gpus)) for at in range(count)]
+    nodes = [Node(at, f"node{at}", 1, spec.cores // count, memory, gpus, (8 << 30,) * len(gpus)) for at in range(count)]
+    for node, host in zip(nodes, hosts or (), strict=False):
+        node.host, node.supervisor = host, f"{host}.1"
+    return nodes
 
 
 def result_of(uid, attempt):
@@ -99,6 +103,8 @@ class Batch:
 
 
 class Machine:
+    """Every unit fails at once on a host whose name starts with "bad"."""
+
     def __init__(self, pilot, spec, node, now, on_start=lambda process: None):
         self.pilot, self.spec, self.node, self._on_start = pilot, spec, node, on_start
         self._now, self._boot = now, now - 100  # Its steady clock is not the world's.
@@ -193,7 +199,9 @@ class Machine:
     def _spawn(self, order, execution, now):
         script, profile = decode(order.work, type=Script), execution.profile
         process = Process(order, execution, self.pilot, now, now + script.seconds / (2 if order.resumed else 1))
-        if order.number <= script.failures:
+        if self.node.host.startswith("bad"):
+            process.due = now + 0.01
+        if order.number <= script.failures or self.node.host.startswith("bad"):
             process.cause = m.Cause.FAILED
         self.processes[execution] = process
         self._on_start(process)

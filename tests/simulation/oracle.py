@@ -4,12 +4,14 @@ from collections import Counter, defaultdict
 from itertools import pairwise
 
 from msgspec.msgpack import Decoder
+from msgspec.structs import replace
 
 from pilot.model import history
 from pilot.model import messages as m
 from pilot.model.booking import DEVICE, PARTS
 from pilot.model.records import Need
 from pilot.model.states import FINAL, POSITION, State
+from pilot.service.rules.bad_nodes import MAX_EXTRA_TRIES
 
 from .machine import result_of
 
@@ -34,6 +36,10 @@ def _steered(unit):
     return unit.priority, unit.needs.cores, unit.needs.gpus, unit.needs.gpu_slots
 
 
+def _asked(unit):
+    return replace(unit.needs, avoid=())
+
+
 def recount(manager, units):
     mine = [unit for unit in units if unit.manager == manager.uid]
     counts = Counter(unit.state for unit in mine)
@@ -54,6 +60,11 @@ class Oracle:
         self.seen = Counter()  # what has happened, so that tests can tell that the simulation gets there
         self._folded, self._mark = {}, 0
         self._updated = set()  # the units that an accepted update has named
+        self._spooled = set()  # the tries whose success is in a spool
+
+    def kept(self, reports):
+        ended = (each for each in reports if isinstance(each, m.Ended) and each.cause is m.Cause.SUCCEEDED)
+        self._spooled.update((each.uid, each.attempt) for each in ended)
 
     def written(self, body, orders):
         """Take in the journal's next entry."""
@@ -85,7 +96,7 @@ class Oracle:
         for other in self.processes[unit.uid]:
             require(other.order.attempt != order.attempt, "an order ran twice", order)
             if other.stopped is None:
-                excused = self._unconfirmed(other.pilot) or self._unconfirmed(process.pilot)
+                excused = self._unconfirmed(other) or self._unconfirmed(process)
                 require(excused, "two tries run at once", order)
                 self.seen["a written-off try still runs"] += 1
         self.processes[unit.uid].append(process)
@@ -108,12 +119,20 @@ class Oracle:
         for uid, number in self._folded.items():
             require(versions.get(uid, 0) >= number, "a record is older than the mark says", uid)
 
-    def _unconfirmed(self, uid):
-        return self.pilots[uid].state in FINAL and "could not confirm" in self.pilots[uid].reason
+    def _unconfirmed(self, process):
+        pilot = self.pilots[process.pilot]
+        node = pilot.nodes[process.booking.place.node]
+        reasons = [pilot.state in FINAL and pilot.reason, node.gone and node.ending.reason]
+        return any("could not confirm" in reason for reason in filter(None, reasons))
 
     def _pilot(self, pilot):
         earlier, self.pilots[pilot.uid] = self.pilots.get(pilot.uid), pilot
         require(earlier is None or earlier.state not in FINAL or earlier.state is pilot.state, "a pilot came back")
+        for node in pilot.nodes:
+            self.seen["set aside"] += node.set_aside is not None
+            self.seen["a pilot went on without a node"] += node.gone and pilot.live
+            silent = node.ending is not None and "silent" in node.ending.reason
+            require(not silent or pilot.uid in self.disturbed, "a healthy node was declared dead")
         if pilot.state in FINAL:
             require("silent" not in pilot.reason or pilot.uid in self.disturbed, "a healthy pilot was declared dead")
             self.seen["wall time"] += "wall time" in pilot.reason
@@ -154,7 +173,7 @@ class Oracle:
             self.seen["updated after a recall" if before.assignment else "updated"] += 1
             stays_ordered = before.assignment and unit.assignment and before.attempt == unit.attempt
             require(not stays_ordered, "a unit was changed under its order", before, unit)
-        elif before is not None and before.needs != unit.needs and not reopened:
+        elif before is not None and _asked(before) != _asked(unit) and not reopened:
             self.seen["grown"] += 1
             grew = before.needs.memory < unit.needs.memory <= before.needs.memory * unit.needs.memory_growth
             require(grew and unit.attempts[-1].out_of_memory, "a unit's needs changed without cause", before, unit)
@@ -185,7 +204,9 @@ class Oracle:
         require(len(unit.attempts) <= len(before.attempts) + 1, "a try has two outcomes", unit)
         for process in self.processes[unit.uid]:
             if process.order.attempt == before.attempt:
-                require(process.stopped is not None or self._unconfirmed(process.pilot), "freed while it runs", unit)
+                require(process.stopped is not None or self._unconfirmed(process), "freed while it runs", unit)
+                if (unit.uid, before.attempt) in self._spooled and not self._unconfirmed(process):
+                    require(unit.attempts and unit.attempts[-1].exit_code == 0, "finished work was lost", unit)
                 if not reopened and not before.needs.restartable and (process.killed or process.stopped is None):
                     require(unit.state in FINAL, "a unit that is not restartable was requeued", unit)
 
@@ -210,7 +231,13 @@ class Oracle:
             self.seen["cascade"] += "its dependency" in unit.reason
         if unit.state is State.FAILED and unit.needs.restartable:
             excused = unit.losses > 3 or "whole life" in unit.reason or "no pilot could" in unit.reason
-            require(excused or unit.failures == unit.needs.retries + 1, "it failed with retries left", unit)
+            require(excused or unit.failures > unit.needs.retries, "it failed with retries left", unit)
+        extra = MAX_EXTRA_TRIES if unit.needs.restartable and self._has_several_hosts() else 0
+        require(unit.failures <= unit.needs.retries + 1 + extra, "it was tried too often", unit)
+        require(not unit.needs.avoid, "a unit that has ended still avoids a host", unit)
+
+    def _has_several_hosts(self):
+        return len({node.host for pilot in self.pilots.values() for node in pilot.nodes}) > 1
 
     def _order(self, order, before):
         unit, last = self.units[order.uid], self.ordered.get(order.uid)
@@ -232,6 +259,9 @@ class Oracle:
         require(order.inputs == tuple(each.result for each in parents), "a unit got the wrong inputs", order)
         require(unit.manager in self.pilots[unit.pilot].serves, "a unit went to a pilot that is not its manager's")
         require(unit.needs.restartable or not unit.assignment.queued, "a unit that is not restartable was queued")
+        for node in (self.pilots[unit.pilot].nodes[place.node] for place in unit.assignment.places):
+            require(node.usable and node.host not in unit.needs.avoid, "ordered on a node that it must keep off", unit)
+        self.seen["kept off a host"] += bool(unit.needs.avoid)
         for place in unit.assignment.places if unit.needs.cores and not unit.assignment.queued else ():
             node = self.pilots[unit.pilot].nodes[place.node]
             require(self._booked(unit.pilot, place.node) <= node.cores + 1e-6, "ordered into slots not free", unit)

@@ -1,7 +1,7 @@
 """One seeded run: a storm of requests and faults, then calm, in which everything has to come to rest."""
 
 import hashlib
-from collections import Counter
+from collections import Counter, defaultdict
 from random import Random
 
 from pilot.model import messages as m
@@ -12,7 +12,7 @@ from pilot.model.states import FINAL
 from pilot.service.rules.pilots import KILL_GRACE, START_GRACE
 from pilot.store.session_store import SessionStore
 
-from .actors import LEASE, SESSION, Agent, Client, Crash, Follower, Service
+from .actors import LEASE, SESSION, Agent, Client, Crash, Follower, MemorySpool, Service
 from .memory import MemoryBackend
 from .oracle import Oracle, Violation, require
 from .user import User
@@ -29,6 +29,7 @@ class World:
         self.now, self.actors, self.jobs, self.unreachable = 1000.0, [], {}, {}
         self.stormy, self.points, self._crash_at, self._verbose = stormy, 0, crash_at, verbose
         self._serials, self._outage_until, self._pausing = Counter(), 0.0, 0
+        self.spools = defaultdict(MemorySpool)  # by pilot
         self._digest = hashlib.sha256()
         self._rates = {fault: rate * self.random.choice([0, 1, 1, 3]) for fault, rate in _RATES.items()}
         self._store = SessionStore(self.backend, SESSION)

@@ -13,6 +13,7 @@ from .autoscale import Autoscaler
 from .crowding import Crowding
 from .dispatch import Dispatch
 from .events import Event, Hosted, Transferred, TwinEnded
+from .failed_tries import is_undecided
 from .intake import Intake, Submission
 from .lifecycle import CLOSE_REASON, Lifecycle
 from .pilots import Pilots
@@ -40,8 +41,8 @@ class Rules:
         self._intake = Intake(working_set, self.lifecycle)
         self._steering = Steering(working_set, self.dispatch, self.lifecycle, self._reports, self._intake)
         self.pilots = Pilots(working_set, self.dispatch, self.lifecycle, self._scheduling, self._reports)
-        self._autoscaler = Autoscaler(working_set, self.dispatch, self.pilots)
         self._successors = Successors(working_set, self.dispatch, self.pilots)
+        self._autoscaler = Autoscaler(working_set, self.dispatch, self.pilots, self._scheduling, self.lifecycle.graph)
         self.add_loaded(units)
         for manager in working_set.managers.values():
             manager.lending = 0  # `Dispatch.restore` counts the lending units again.
@@ -50,6 +51,10 @@ class Rules:
         for unit in unfinished:
             self.lifecycle.register(unit)
         for unit in unfinished:
+            if is_undecided(unit) or unit.needs.avoid:
+                self._reports.bad_nodes.restore(unit)
+            if is_undecided(unit):
+                continue
             if unit.pilot is not None:
                 self.dispatch.restore(unit)
             elif unit.state not in FINAL:
@@ -135,6 +140,8 @@ class Rules:
         """Place what can be placed, and return all that has changed since the last call."""
         self._steering.pause_left_behind()
         self._successors.run()
+        self._reports.bad_nodes.review()
+        self._autoscaler.share_with_new_pilots()
         if self.dispatch.actors:
             self._actors.serve()
         self._crowding.update()
@@ -147,7 +154,8 @@ class Rules:
     @property
     def is_idle(self) -> bool:
         """Whether nothing can happen until a client sends a request."""
-        return not self.dispatch.pilot_loads and not self.dispatch.transferring and not self.lifecycle.joined
+        watched = self.dispatch.pilot_loads or (self.pilots.abandoned and not self.working_set.session.erase)
+        return not watched and not self.dispatch.transferring and not self.lifecycle.joined
 
     def _handle_request(self, request: m.Request) -> None:
         working_set, session = self.working_set, self.working_set.session

@@ -3,6 +3,7 @@
 from collections import Counter, OrderedDict, defaultdict
 from urllib.parse import urlsplit
 
+from msgspec.msgpack import encode
 from msgspec.structs import replace
 
 from pilot.model.messages import Cancel, Order, Printed, Run
@@ -127,13 +128,31 @@ class Dispatch:
                 pilot_load.queue.remove(unit)
                 pilot_load.inbound.discard(unit.uid)
 
+    def keep_off(self, unit: Unit, hosts: tuple[str, ...]) -> None:
+        """Set the hosts that a unit avoids. It must not be ordered or staging."""
+        if unit.needs.avoid != hosts:
+            if unit.pilot is not None and unit.state not in FINAL:
+                self.unbind(unit)
+            queued = self.ready[unit.manager].remove(unit)
+            unit.profile = encode(replace(unit.needs, avoid=hosts))
+            if queued:
+                self.ready[unit.manager].add(unit)
+            self._working_set.touch_unit(unit)
+
+    def drop_nodes(self, pilot_load: PilotLoad) -> None:
+        """Stop using those of a pilot's nodes that are no longer usable."""
+        pilot_load.refresh_usable()
+        for unit in list(pilot_load.bound.values()):
+            if unit.assignment is None and not pilot_load.suits(unit):
+                self.unbind(unit)
+
     def revoke(self, unit: Unit, pilot_load: PilotLoad) -> None:
         """Drop the unit's assignment and free its slots. Its command must not be running."""
         assignment, unit.assignment = unit.assignment, None
         assert assignment is not None
         pilot_load.unbook(unit, assignment)
         if assignment.lending:
-            self._working_set.count_lending(unit, -1)
+            self._working_set.touch(self._working_set.count_lending(unit, -1))
         if assignment.replica is not None:
             self.actors.of(unit).note_returned(unit, assignment.replica[0])
         if len(assignment.places) > 1:

@@ -11,6 +11,14 @@ class Launched(NamedTuple):
     pilot: str
     job: str
     root: str
+    batch: bool = False
+
+
+class LaunchPostponed(NamedTuple):
+    """The job was refused for a reason that may pass, and will be submitted again."""
+
+    pilot: str
+    reason: str
 
 
 class LaunchFailed(NamedTuple):
@@ -26,6 +34,28 @@ class JobSeen(NamedTuple):
     reason: str | None
 
 
+class JobSuspended(NamedTuple):
+    """The batch system has stopped the job's processes, until the next JobSeen."""
+
+    pilot: str
+
+
+class JobUnreachable(NamedTuple):
+    """The batch system cannot be asked about the job, until the next JobSeen."""
+
+    pilot: str
+    reason: str
+
+
+class AgentEnded(NamedTuple):
+    """A supervisor has left word that its agent and all its units have ended, while the job goes on."""
+
+    pilot: str
+    supervisor: str
+    host: str
+    reason: str
+
+
 class JobGone(NamedTuple):
     """The launcher is sure that nothing of the pilot runs any more."""
 
@@ -34,6 +64,7 @@ class JobGone(NamedTuple):
     log: str = ""
     crashed: bool = False  # One of its agents died, even if the others reported an orderly end.
     start_failure: str | None = None  # The reason to give if the pilot has never been active.
+    hosts: tuple[str, ...] = ()  # In that case, those on which its agents failed.
 
 
 class ReportsFound(NamedTuple):
@@ -66,7 +97,17 @@ class TwinEnded(NamedTuple):
     sandbox: str | None = None
 
 
-PilotEvent: TypeAlias = Launched | LaunchFailed | JobSeen | JobGone | ReportsFound
+PilotEvent: TypeAlias = (
+    Launched
+    | LaunchPostponed
+    | LaunchFailed
+    | JobSeen
+    | JobSuspended
+    | JobUnreachable
+    | AgentEnded
+    | JobGone
+    | ReportsFound
+)
 Event: TypeAlias = Hosted | TwinEnded | PilotEvent | Transferred
 
 

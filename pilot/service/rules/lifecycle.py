@@ -251,6 +251,8 @@ class Lifecycle:
             self._leave_actor(unit)
         self._working_set.move(unit, state, time)
         unit.reason = reason
+        if unit.needs.avoid:
+            self._dispatch.keep_off(unit, ())
         if reason == CLOSE_REASON:
             unit.cause = CLOSED
         elif orphaned and state is State.CANCELED:

@@ -30,6 +30,8 @@ class NodeLoad:
         self.held: FreeResources | None = None  # what will be left once the unit with the hold starts
         self.closed_to: set[tuple[bytes, int]] = set()  # the kinds and depths of which enough units wait here
         self.reserved = 0  # The service or the store runs here, and needs this much memory.
+        self.suspect = False  # It takes only units that have failed elsewhere.
+        self.suspended = False
         self._least_limit = unit_limit(node, 0)
         self._held_until = -math.inf
         self._brief_counts: dict[
@@ -38,7 +40,9 @@ class NodeLoad:
         self._forecasts: dict[Demand, tuple[float, FreeResources]] = {}
 
     def admits(self, unit: Unit) -> bool:
-        """Whether the node has a process to spare for the unit."""
+        """Whether the node takes such units for now, and has a process to spare for this one."""
+        if self.suspended or (self.suspect and not unit.needs.avoid):
+            return False
         if self.closed_to and (unit.profile, unit.depth) in self.closed_to:
             return False
         booked = len(self.bookings)

@@ -1,12 +1,14 @@
 """What the service knows of one pilot that has not ended: its units, and where on its nodes another could go."""
 
 import math
+from collections.abc import Collection
 
 from pilot.model.booking import Demand, FreeResources, demand_of
 from pilot.model.fit import fits_beside, misfit, nodes_of, spans_nodes, spread, time_needed, working_time
-from pilot.model.records import Assignment, Pilot, Place, Unit
+from pilot.model.records import Assignment, Node, Pilot, Place, Unit
 from pilot.model.states import State
 
+from .events import AgentEnded
 from .node_load import BRIEF, Booking, NodeLoad
 from .queue import UnitQueue
 
@@ -25,14 +27,28 @@ class PilotLoad:
         self.ending_since = now  # when it was told to stop, or later when its job was cancelled
         self.running_since: float | None = None  # when its launcher first saw its job running
         self._reserved: dict[str, int] = {}
+        self.refused = False  # Its job was refused for now, and will be submitted again.
+        self.resource_worked = False  # An earlier pilot on its resource has run units.
+        self.seen_at = -math.inf  # when its launcher last saw its job running
+        self.excused_since: float | None = None  # since when its job is suspended or cannot be asked about
+        self.suspended = False
+        self.silent_since: dict[str, float] = {}  # by agent: when its lease was found to have run out
+        self.ending_nodes = {node.index: now for node in pilot.nodes if node.ending and not node.gone}  # since when
+        self.failed_agents: dict[str, AgentEnded] = {}  # by supervisor: those that never reported
         self.refresh()
 
     def refresh(self) -> None:
         """Rebuild the node loads and the caches from the pilot's record. A pilot has node loads once it is Active."""
         self.node_loads = [NodeLoad(node) for node in self.pilot.nodes] if self.pilot.state is State.ACTIVE else []
+        self.refresh_usable()
+        self.reserve(self._reserved)
+
+    def refresh_usable(self) -> None:
+        """Call this when a node can no longer be given units."""
+        self.usable = [node_load for node_load in self.node_loads if node_load.node.usable]
         self._fits: dict[bytes, bool] = {}
         self._demands: dict[bytes, tuple[Demand, ...]] = {}
-        self.reserve(self._reserved)
+        self._allowed: dict[bytes, list[NodeLoad]] = {}
 
     def reserve(self, memory: dict[str, int]) -> None:
         """Book this much memory, by host, for the service and the store."""
@@ -40,25 +56,59 @@ class PilotLoad:
         for node_load in self.node_loads:
             node_load.reserved = memory.get(node_load.node.host, 0)
 
+    @property
+    def is_queued(self) -> bool:
+        """Whether it is wanted, and its job waits to be accepted or started by a batch system."""
+        pilot = self.pilot
+        return pilot.live and (self.refused or (pilot.batch and self.running_since is None and not pilot.nodes))
+
+    @property
+    def is_held_back(self) -> bool:
+        """Whether it may be idle although units wait that it could run."""
+        return self.suspended or any(node_load.suspect for node_load in self.usable)
+
+    def set_suspended(self, suspended: bool) -> None:
+        self.suspended = suspended
+        for node_load in self.node_loads:
+            node_load.suspended = suspended
+
+    def units_on(self, node: Node) -> list[Unit]:
+        """The units that have been ordered on the node, wholly or in part."""
+        ordered = ((unit, unit.assignment) for unit in self.bound.values() if unit.assignment is not None)
+        return [unit for unit, assignment in ordered if any(place.node == node.index for place in assignment.places)]
+
     def fits(self, unit: Unit, now: float) -> bool:
         """Whether the pilot could run the unit if it were idle, and has the time left for it."""
         if not (self._fits.get(unit.profile) or self.suits(unit)):
             return False
-        seconds = self.pilot.spec.seconds
-        if not seconds and self.pilot.ends_at is None:
-            return True
-        left = self.time_left(now)
+        return (not self.pilot.spec.seconds and self.pilot.ends_at is None) or self._has_time(unit, now)
+
+    def fits_without(self, unit: Unit, hosts: Collection[str], now: float) -> bool:
+        """Whether the unit would fit if the pilot lacked these hosts. Its own `avoid` plays no part."""
+        return self._suits_without(unit, hosts) and self._has_time(unit, now)
+
+    def _has_time(self, unit: Unit, now: float) -> bool:
+        seconds, left = self.pilot.spec.seconds, self.time_left(now)
         return left is None or time_needed(unit, working_time(seconds) if seconds else left) <= left
 
     def suits(self, unit: Unit) -> bool:
         """Whether the pilot could run the unit if it were idle but for its actors, regardless of time."""
         if (fits := self._fits.get(unit.profile)) is None:
-            pilot = self.pilot
-            fits = misfit(unit.needs, pilot.uid, pilot.spec, nodes_of(pilot)) is None
-            if fits and self._replicas:
-                fits = fits_beside(unit.needs, pilot, self._replicas.values())
-            self._fits[unit.profile] = fits
+            fits = self._fits[unit.profile] = self._suits_without(unit, unit.needs.avoid)
         return fits
+
+    def _suits_without(self, unit: Unit, hosts: Collection[str]) -> bool:
+        nodes = [node for node in nodes_of(self.pilot) if node.host not in hosts]
+        if misfit(unit.needs, self.pilot.uid, self.pilot.spec, nodes) is not None:
+            return False
+        return not self._replicas or fits_beside(unit.needs, self.pilot, self._replicas.values())
+
+    def _nodes_for(self, unit: Unit) -> list[NodeLoad]:
+        if (allowed := self._allowed.get(unit.profile)) is None:
+            avoid = unit.needs.avoid
+            allowed = [each for each in self.usable if each.node.host not in avoid] if avoid else self.usable
+            self._allowed[unit.profile] = allowed
+        return allowed
 
     def time_left(self, now: float) -> float | None:
         if self.pilot.ends_at is not None:
@@ -71,19 +121,19 @@ class PilotLoad:
         return any(node.taken for node in self.pilot.nodes)
 
     def has_free_cores(self) -> bool:
-        return any(node_load.free.cores > 0 for node_load in self.node_loads)
+        return any(node_load.free.cores > 0 for node_load in self.usable)
 
     def free_places(self, unit: Unit, now: float) -> tuple[Place, ...] | None:
         """Where a unit that fits could start now."""
         demands = self._one_node_demands(unit)
         if demands and demands[0].cores:  # Most calls find every core taken, and end here.
-            for node_load in self.node_loads:
+            for node_load in self.usable:
                 if node_load.free.cores > 0:
                     break
             else:
                 return None
         ends = now + unit.estimate if unit.estimate else math.inf
-        node_loads = [node_load for node_load in self.node_loads if node_load.admits(unit)]
+        node_loads = [node_load for node_load in self._nodes_for(unit) if node_load.admits(unit)]
         if unit.suspect or not unit.needs.restartable:  # Units in the agent's queue would take the free slot first.
             node_loads = [node_load for node_load in node_loads if not node_load.queued]
         if not demands:
@@ -109,7 +159,7 @@ class PilotLoad:
         """The node on whose agent a unit that fits could wait a moment for a slot."""
         if unit.suspect or not unit.needs.restartable or (unit.estimate and unit.estimate > 4 * BRIEF):
             return None
-        for node_load in self.node_loads:
+        for node_load in self._nodes_for(unit):
             if node_load.reserved and unit.needs.memory:  # The agent does not know of that booking.
                 continue
             # A kind of unit can be queued only on a node where it has run, so it is known to fit there.
@@ -133,9 +183,9 @@ class PilotLoad:
 
     def soonest(self, unit: Unit) -> list[tuple[NodeLoad, Demand]]:
         """The nodes on which a unit that fits will start soonest, with what it needs on each."""
+        node_loads = self._nodes_for(unit)
         if demands := self._one_node_demands(unit):
             demand = demands[-1]
-            node_loads = self.node_loads
             if len(node_loads) > 1:
                 node_loads = [
                     node_load
@@ -149,9 +199,9 @@ class PilotLoad:
         shares = spread(
             unit.needs,
             self.pilot.spec.slots_per_gpu,
-            [FreeResources.empty(node_load.node) for node_load in self.node_loads],
+            [FreeResources.empty(node_load.node) for node_load in node_loads],
         )
-        return [(self.node_loads[node], self._demand(unit, ranks)) for node, ranks in shares or ()]
+        return [(node_loads[node], self._demand(unit, ranks)) for node, ranks in shares or ()]
 
     def book(self, unit: Unit, assignment: Assignment, now: float) -> None:
         if assignment.replica is not None:  # An actor's call uses its replica's slots.
@@ -195,7 +245,7 @@ class PilotLoad:
             if profile.gpu_slots > self.pilot.spec.slots_per_gpu:
                 demands = demands[1:]
             if spans_nodes(profile, self.pilot.spec) and all(
-                FreeResources.empty(node_load.node).find(demands[-1]) is None for node_load in self.node_loads
+                FreeResources.empty(node_load.node).find(demands[-1]) is None for node_load in self._nodes_for(unit)
             ):
                 demands = ()
             self._demands[unit.profile] = demands

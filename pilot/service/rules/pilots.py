@@ -1,17 +1,19 @@
 """Follows a pilot from its launch until its launcher says that it is gone."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from typing import assert_never
 
 from pilot.model.errors import BadParameter, IncorrectState
-from pilot.model.history import first_time
+from pilot.model.history import first_time, last_time
 from pilot.model.messages import AddPilots, Grant, Hello, Leaving, RemovePilots, Stop
 from pilot.model.reasons import gpu_holders
 from pilot.model.records import Ending, Node, Pilot
 from pilot.model.states import FINAL, State
 
+from . import events as e
 from .dispatch import Dispatch
-from .events import JobGone, JobSeen, LaunchFailed, PilotEvent, ReportsFound
 from .lifecycle import Lifecycle
+from .lost_nodes import LostNodes, can_end_alone
 from .pilot_load import PilotLoad
 from .reports import Reports
 from .scheduling import Scheduling
@@ -20,7 +22,12 @@ from .working_set import WorkingSet
 STOP_GRACE = 15.0  # from a Stop order until the launcher is told to cancel
 KILL_GRACE = 30.0  # from then until the units move without the launcher's confirmation
 START_GRACE = 900.0  # for agents to report once their job runs
+UNREACHABLE_GRACE = 3600.0  # for a silent job without a known end, while its batch system cannot be asked
+ABANDONED_GRACE = 86400.0  # for cancelling a job without a known end, after its pilot was given up
+_PAST_WALL_TIME = 300.0  # A batch system has ended a job this long after its wall time.
+_LAUNCHER_SILENCE = 180.0  # A silent agent waits this long for its launcher to say how the job is.
 _CLOCK_TOLERANCE = 5.0
+_TO_BE_CANCELLED = "; its job may still run, and is cancelled as soon as it can be reached"
 
 
 def _longest_grace(pilot_load: PilotLoad) -> float:
@@ -39,10 +46,14 @@ class Pilots:
         self._working_set, self._dispatch, self._lifecycle = working_set, dispatch, lifecycle
         self._scheduling, self._reports = scheduling, reports
         self._pilot_loads = dispatch.pilot_loads
+        self._bad_nodes, self._lost_nodes = reports.bad_nodes, LostNodes(working_set, dispatch, reports)
         self.agents = {
-            node.agent: pilot_load for pilot_load in self._pilot_loads.values() for node in pilot_load.pilot.nodes
+            node.agent: each for each in self._pilot_loads.values() for node in each.pilot.nodes if not node.gone
         }
-        self.ended: list[Pilot] = []  # for the autoscaler to collect
+        self.abandoned = {uid: pilot for uid, pilot in working_set.pilots.items() if pilot.abandoned}
+        self._began = working_set.now
+        self.activated: list[Pilot] = []  # The autoscaler collects these and the next.
+        self.ended: list[Pilot] = []
 
     def launch(self, pilot: Pilot) -> None:
         """Record a new pilot. Its launcher is called once that is in the journal, so a successor looks for the job."""
@@ -50,10 +61,13 @@ class Pilots:
         if pilot.uid in working_set.pilots:  # Two clients have replaced the same lost pilot.
             return
         pilot.order = working_set.serials(1)[0]
+        pilot.avoid = () if pilot.spec.local else self._bad_nodes.hosts_to_avoid(pilot.spec.resource)
         working_set.pilots[pilot.uid] = pilot
         working_set.move_pilot(pilot, State.PENDING_LAUNCH)
         working_set.move_pilot(pilot, State.LAUNCHING)
-        self._pilot_loads[pilot.uid] = PilotLoad(pilot, working_set.now)
+        pilot_load = self._pilot_loads[pilot.uid] = PilotLoad(pilot, working_set.now)
+        earlier = (each for each in working_set.pilots.values() if each.useful)
+        pilot_load.resource_worked = any(each.spec.resource == pilot.spec.resource for each in earlier)
 
     def add(self, request: AddPilots) -> None:
         manager = self._working_set.manager(request.manager)
@@ -98,7 +112,8 @@ class Pilots:
             pilot.ending, pilot.reason, pilot_load.ending_since = ending, ending.reason, self._working_set.now
             self._working_set.touch(pilot)
             for node in pilot.nodes:
-                self._working_set.send(node.agent, Stop(ending.reason))
+                if node.ending is None:
+                    self._working_set.send(node.agent, Stop(ending.reason))
             for unit in list(pilot_load.bound.values()):
                 if unit.assignment is None or unit.assignment.unbooked:
                     self._dispatch.unbind(unit)
@@ -120,6 +135,8 @@ class Pilots:
         if not earliest - _CLOCK_TOLERANCE <= node.epoch + report.time <= self._working_set.now + _CLOCK_TOLERANCE:
             node.epoch = self._working_set.now - report.time
         node.agent = agent
+        if pilot.rule is not None:  # Whoever starts a pilot by hand may have mended the host.
+            node.set_aside = self._bad_nodes.remembered(pilot.spec.resource).get(node.host)
         pilot.nodes = tuple(sorted((*pilot.nodes, node), key=lambda each: each.index))
         pilot.node_count = report.nodes
         if report.ends is not None:
@@ -136,58 +153,156 @@ class Pilots:
                 self._working_set.touch(pilot_load.pilot)
 
     def leaving(self, agent: str, report: Leaving) -> None:
-        if (pilot_load := self.agents.get(agent)) is not None:
-            self.end(pilot_load.pilot, Ending(State.FAILED if report.failed else State.DONE, report.reason))
-
-    def handle_event(self, event: PilotEvent) -> None:
-        if (pilot_load := self._pilot_loads.get(event.pilot)) is None:
+        if (pilot_load := self.agents.get(agent)) is None:
             return
-        pilot = pilot_load.pilot
-        if isinstance(event, JobGone):
-            if event.crashed and pilot.ending is not None and pilot.ending.state is State.DONE and not pilot.kill:
-                pilot.ending = None  # The other agents stopped in good order only because one had died.
-            reason = (pilot.state is not State.ACTIVE and event.start_failure) or event.reason
-            self._finish(pilot_load, pilot.ending or Ending(State.FAILED, reason, orderly=False), event.log)
-        elif isinstance(event, LaunchFailed):
-            pilot.refused = True
-            self._finish(pilot_load, pilot.ending or Ending(State.FAILED, event.reason))
-        elif isinstance(event, ReportsFound):
-            if pilot.kill:  # The units must not move while their reports wait for the store.
-                pilot_load.ending_since = self._working_set.now
-        elif isinstance(event, JobSeen):
-            if event.running and pilot_load.running_since is None:
-                pilot_load.running_since = self._working_set.now
-            if pilot.live and pilot.state is not State.ACTIVE and pilot.reason != event.reason:
-                pilot.reason = event.reason
-                self._working_set.touch(pilot)
-        elif pilot.state is State.LAUNCHING:
-            pilot.job, pilot.root = event.job, event.root
-            self._working_set.move_pilot(pilot, State.PENDING_ACTIVE)
-            self._dispatch.start_staging_in(pilot_load)
-            self._activate(pilot_load)
+        pilot, ending = pilot_load.pilot, Ending(State.FAILED if report.failed else State.DONE, report.reason)
+        if pilot.ends_at is not None and self._working_set.now >= pilot.ends_at - 1:
+            self.end(pilot, ending)
+        else:
+            self._end_node(pilot_load, next(node for node in pilot.nodes if node.agent == agent), ending)
+
+    def handle_event(self, event: e.PilotEvent) -> None:
+        if (pilot_load := self._pilot_loads.get(event.pilot)) is None:
+            if isinstance(event, e.JobGone) and event.pilot in self.abandoned:
+                self._forget_job(self.abandoned[event.pilot], "its job has ended since")
+            return
+        pilot, now = pilot_load.pilot, self._working_set.now
+        match event:
+            case e.Launched():
+                pilot_load.refused = False
+                if pilot.state is State.LAUNCHING:
+                    pilot.job, pilot.root, pilot.batch = event.job, event.root, event.batch
+                    self._set_reason(pilot, None)
+                    self._working_set.move_pilot(pilot, State.PENDING_ACTIVE)
+                    self._dispatch.start_staging_in(pilot_load)
+                    self._activate(pilot_load)
+            case e.LaunchPostponed():
+                pilot_load.refused = True
+                self._set_reason(pilot, event.reason)
+            case e.LaunchFailed():
+                pilot.refused = True
+                self._finish(pilot_load, pilot.ending or Ending(State.FAILED, event.reason))
+            case e.JobSeen():
+                pilot_load.seen_at, pilot_load.excused_since = now, None
+                pilot_load.set_suspended(False)
+                if event.running and pilot_load.running_since is None:
+                    pilot_load.running_since = now
+                self._set_reason(pilot, gpu_holders(pilot) if pilot.state is State.ACTIVE else event.reason)
+            case e.JobSuspended():
+                pilot_load.excused_since, pilot_load.running_since = now, None
+                pilot_load.set_suspended(True)
+                self._set_reason(pilot, "its job is suspended")
+            case e.JobUnreachable():
+                pilot_load.excused_since = now if pilot_load.excused_since is None else pilot_load.excused_since
+                self._set_reason(pilot, f"its job cannot be reached for now: {event.reason}")
+            case e.ReportsFound():  # No unit may move while its reports wait for the store.
+                pilot_load.ending_since = now if pilot.kill else pilot_load.ending_since
+                pilot_load.ending_nodes = dict.fromkeys(pilot_load.ending_nodes, now)
+            case e.AgentEnded():
+                self._agent_ended(pilot_load, event)
+            case e.JobGone():
+                self._job_gone(pilot_load, event)
+            case _:
+                assert_never(event)
+
+    def excused_agents(self) -> Iterator[str]:
+        """The agents whose silence means nothing, since their job is suspended or the link to its cluster is down."""
+        for pilot_load in self._pilot_loads.values():
+            if self._is_excused(pilot_load):
+                yield from (node.agent for node in pilot_load.pilot.nodes)
 
     def tick(self, silent: Collection[str], attached: bool) -> None:
         """Act on the passing of time. `silent` are agents whose lease has run out."""
         now = self._working_set.now
-        for pilot_load in [self.agents[agent] for agent in sorted(silent) if agent in self.agents]:
-            self.end(pilot_load.pilot, Ending(State.FAILED, "its agent fell silent", orderly=False), kill=True)
         for pilot_load in list(self._pilot_loads.values()):
             pilot = pilot_load.pilot
+            if silent or pilot_load.silent_since:
+                self._end_silent(pilot_load, silent)
             if pilot.ending is not None:
                 if not pilot.kill and now - pilot_load.ending_since > STOP_GRACE + _longest_grace(pilot_load):
                     self.end(pilot, pilot.ending, kill=True)
                 elif pilot.kill and now - pilot_load.ending_since > KILL_GRACE:
-                    reason = f"{pilot.ending.reason}; its launcher could not confirm that it has stopped"
-                    self._finish(pilot_load, Ending(pilot.ending.state, reason, pilot.ending.orderly))
-            elif pilot.state is not State.ACTIVE:
-                if pilot_load.running_since is not None and now - pilot_load.running_since > START_GRACE:
+                    self._give_up(pilot_load, pilot.ending)
+            elif pilot.state is State.ACTIVE:
+                self._check_nodes(pilot_load)
+                self._check_idle(pilot_load, attached)
+            elif pilot_load.running_since is not None and now - pilot_load.running_since > START_GRACE:
+                self._activate(pilot_load, overdue=True)
+                if not pilot_load.node_loads:
                     self.end(pilot, Ending(State.FAILED, f"its agents did not report within {START_GRACE:.0f} s"))
-            elif pilot_load.bound or (attached and pilot.spec.local and pilot.rule is None):
-                pilot_load.last_needed_at = now
-            elif now - max(
-                pilot_load.last_busy_at, pilot_load.last_needed_at
-            ) > pilot.spec.idle_timeout and not self._wanted(pilot_load):
-                self.end(pilot, Ending(State.DONE, f"it had no work for {pilot.spec.idle_timeout:g} s"))
+        for pilot in list(self.abandoned.values()):
+            ends_at = pilot.ends_at or (last_time(pilot.history) or 0) + ABANDONED_GRACE
+            if now > max(ends_at, self._began) + _PAST_WALL_TIME:
+                self._forget_job(pilot, "its wall time is over" if pilot.ends_at else f"cancel the job {pilot.job}")
+
+    def _set_reason(self, pilot: Pilot, reason: str | None) -> None:
+        if pilot.live and pilot.reason != reason:
+            pilot.reason = reason
+            self._working_set.touch(pilot)
+
+    def _is_excused(self, pilot_load: PilotLoad) -> bool:
+        if (since := pilot_load.excused_since) is None:
+            return False
+        ends_at = pilot_load.pilot.ends_at
+        until = since + UNREACHABLE_GRACE if ends_at is None else ends_at + _PAST_WALL_TIME
+        return pilot_load.suspended or self._working_set.now < until
+
+    def _end_silent(self, pilot_load: PilotLoad, silent: Collection[str]) -> None:
+        """A batch job may have been suspended since its launcher last looked, so that must look once more."""
+        pilot, now = pilot_load.pilot, self._working_set.now
+        nodes = [node for node in pilot.nodes if node.agent in silent and not self._is_excused(pilot_load)]
+        pilot_load.silent_since = {node.agent: pilot_load.silent_since.get(node.agent, now) for node in nodes}
+        for node in nodes:
+            since = pilot_load.silent_since[node.agent]
+            if not pilot.batch or pilot_load.seen_at > since or now - since > _LAUNCHER_SILENCE:
+                self._end_node(pilot_load, node, Ending(State.FAILED, "its agent fell silent", False), kill=True)
+
+    def _end_node(self, pilot_load: PilotLoad, node: Node, ending: Ending, kill: bool = False) -> None:
+        """End the node alone if the pilot can go on, and otherwise the pilot."""
+        pilot = pilot_load.pilot
+        if node.ending is not None:
+            return
+        if pilot.live and pilot.state is State.ACTIVE and can_end_alone(pilot_load, node):
+            self._lost_nodes.end(pilot_load, node, ending)
+        else:
+            self.end(pilot, ending, kill)
+
+    def _agent_ended(self, pilot_load: PilotLoad, event: e.AgentEnded) -> None:
+        pilot = pilot_load.pilot
+        if (node := next((node for node in pilot.nodes if node.supervisor == event.supervisor), None)) is None:
+            pilot_load.failed_agents[event.supervisor] = event
+            self._activate(pilot_load)
+        elif pilot.live and not node.gone:
+            self._end_node(pilot_load, node, Ending(State.FAILED, event.reason, orderly=False), kill=True)
+            if node.ending is not None:
+                self._finish_node(pilot_load, node, confirmed=True)
+
+    def _finish_node(self, pilot_load: PilotLoad, node: Node, confirmed: bool) -> None:
+        self._lost_nodes.finish(pilot_load, node, confirmed)
+        del self.agents[node.agent]
+
+    def _check_nodes(self, pilot_load: PilotLoad) -> None:
+        pilot, now = pilot_load.pilot, self._working_set.now
+        for index, since in list(pilot_load.ending_nodes.items()):
+            if self._is_excused(pilot_load):
+                pilot_load.ending_nodes[index] = now
+            elif now - since > KILL_GRACE + _longest_grace(pilot_load):
+                self._finish_node(pilot_load, pilot.nodes[index], confirmed=False)
+        if any(unit.assignment is not None for unit in pilot_load.bound.values()):
+            return
+        if not pilot_load.usable:
+            host, finding = next((node.host, node.set_aside) for node in pilot.nodes if node.set_aside is not None)
+            self.end(pilot, Ending(State.FAILED, f"its node {host} was set aside: {finding.reason}"))
+        elif self._bad_nodes.needs_other_hosts(pilot):
+            self.end(pilot, Ending(State.DONE, "units kept failing on it, so a job on other nodes takes its place"))
+
+    def _check_idle(self, pilot_load: PilotLoad, attached: bool) -> None:
+        pilot, now = pilot_load.pilot, self._working_set.now
+        idle_for = now - max(pilot_load.last_busy_at, pilot_load.last_needed_at)
+        if pilot_load.bound or pilot_load.is_held_back or (attached and pilot.spec.local and pilot.rule is None):
+            pilot_load.last_needed_at = now
+        elif idle_for > pilot.spec.idle_timeout and not self._wanted(pilot_load):
+            self.end(pilot, Ending(State.DONE, f"it had no work for {pilot.spec.idle_timeout:g} s"))
 
     def _wanted(self, pilot_load: PilotLoad) -> bool:
         """Whether an idle pilot is kept, for an autoscaler's minimum or for units whose parents are under way."""
@@ -207,27 +322,51 @@ class Pilots:
             for (manager, _), units in self._lifecycle.graph.blocked.items()
         )
 
-    def _activate(self, pilot_load: PilotLoad) -> None:
-        pilot = pilot_load.pilot
-        if pilot.live and pilot.state is State.PENDING_ACTIVE and len(pilot.nodes) == pilot.node_count:
-            pilot.reason, pilot_load.last_busy_at = None, self._working_set.now
-            self._working_set.move_pilot(pilot, State.ACTIVE)
-            pilot_load.refresh()
-            for node in pilot.nodes:
+    def _activate(self, pilot_load: PilotLoad, overdue: bool = False) -> None:
+        """Put a pilot to work once each of its agents has reported or failed, or with those that have if `overdue`."""
+        pilot, failed = pilot_load.pilot, pilot_load.failed_agents
+        if not (pilot.live and pilot.state is State.PENDING_ACTIVE and pilot.nodes):
+            return
+        if len(pilot.nodes) + len(failed) < pilot.node_count and not overdue:
+            return
+        self._lost_nodes.fill_in(pilot_load, [(each.host, each.reason) for each in failed.values()])
+        pilot.reason, pilot_load.last_busy_at = None, self._working_set.now
+        self._working_set.move_pilot(pilot, State.ACTIVE)
+        pilot_load.refresh()
+        for node in pilot.nodes:
+            if not node.gone:
                 self._working_set.send(node.agent, Grant(tuple(each.host for each in pilot.nodes)))
-            for unit in [unit for unit in pilot_load.bound.values() if not pilot_load.suits(unit)]:
-                self._dispatch.unbind(unit)
+        self._dispatch.drop_nodes(pilot_load)
+        self.activated.append(pilot)
+
+    def _job_gone(self, pilot_load: PilotLoad, event: e.JobGone) -> None:
+        pilot = pilot_load.pilot
+        explained = any(node.ending is not None and not node.ending.orderly for node in pilot.nodes)
+        if event.crashed and pilot.ending and pilot.ending.state is State.DONE and not (pilot.kill or explained):
+            pilot.ending = None  # The other agents stopped in good order only because one had died.
+        if pilot.state is not State.ACTIVE and pilot.ending is None:
+            pilot.failed_on = event.hosts
+        reason = (pilot.state is not State.ACTIVE and event.start_failure) or event.reason
+        self._finish(pilot_load, pilot.ending or Ending(State.FAILED, reason, orderly=False), event.log)
+
+    def _give_up(self, pilot_load: PilotLoad, ending: Ending) -> None:
+        pilot, reason = pilot_load.pilot, f"{ending.reason}; its launcher could not confirm that it has stopped"
+        if pilot.batch:
+            pilot.abandoned, self.abandoned[pilot.uid], reason = True, pilot, reason + _TO_BE_CANCELLED
+        self._finish(pilot_load, Ending(ending.state, reason, ending.orderly))
+
+    def _forget_job(self, pilot: Pilot, note: str) -> None:
+        del self.abandoned[pilot.uid]
+        pilot.abandoned, pilot.reason = False, f"{(pilot.reason or '').removesuffix(_TO_BE_CANCELLED)}; {note}"
+        self._working_set.touch(pilot)
 
     def _finish(self, pilot_load: PilotLoad, ending: Ending, log: str = "") -> None:
         pilot = pilot_load.pilot
         self.end(pilot, ending)
-        for unit in list(pilot_load.bound.values()):
-            self._reports.lose(unit, pilot_load, ending.reason, ending.orderly)
-        if not ending.orderly:
-            self._reports.count_loss_for_interrupted(pilot_load, ending.reason)
+        self._reports.lose_pilot(pilot_load, ending)
         pilot.reason, pilot.log = ending.reason, log
         self._working_set.move_pilot(pilot, ending.state)
         del self._pilot_loads[pilot.uid]
         for node in pilot.nodes:
-            del self.agents[node.agent]
+            self.agents.pop(node.agent, None)
         self.ended.append(pilot)

@@ -5,17 +5,18 @@ from msgspec.structs import replace
 from pilot.model.fit import working_time
 from pilot.model.messages import Cause, Ended, Lending, Recall, Returned, Started
 from pilot.model.reasons import rule_misfit
-from pilot.model.records import Assignment, Attempt, Place, Unit
+from pilot.model.records import Assignment, Attempt, Ending, Node, Place, Unit
 from pilot.model.states import FINAL, State
 
+from .bad_nodes import BadNodes
 from .dispatch import STAGING_IN, Dispatch
 from .events import Transferred
+from .failed_tries import MAX_LOSSES, FailedTries, has_retries, lost_too_often
 from .lifecycle import Lifecycle
 from .pilot_load import PilotLoad
 from .scheduling import Scheduling
 from .working_set import WorkingSet
 
-MAX_LOSSES = 3
 _ATTEMPTS_KEPT = 100
 _LONGER_FACTOR = 1.1  # A pilot counts as longer than another if it has this many times its working time.
 _STARTING = (State.ALLOCATING, State.EXECUTING)
@@ -32,10 +33,16 @@ class Reports:
             lifecycle,
             scheduling,
         )
+        self._failed_tries = FailedTries(dispatch, lifecycle)
+        self.bad_nodes = BadNodes(working_set, dispatch, self._failed_tries)
 
     def apply(self, report: Started | Lending | Ended | Returned) -> None:
         unit = self._working_set.units.get(report.uid)
-        if unit is None or unit.assignment is None or not self._is_current(unit, report.attempt):
+        if unit is None or not self._is_current(unit, report.attempt):
+            return
+        if unit.assignment is None:
+            if isinstance(report, Ended):
+                self._failed_tries.node_answered(unit, report.place.node)
             return
         pilot_load = self._dispatch.pilot_loads[unit.pilot or ""]
         if isinstance(report, Ended):
@@ -124,7 +131,8 @@ class Reports:
             report.reason,
             report.out_of_memory,
         )
-        succeeded = report.cause is Cause.SUCCEEDED
+        if succeeded := report.cause is Cause.SUCCEEDED:
+            self.bad_nodes.succeeded(unit, pilot_load.pilot, node_load.node.host)
         if succeeded and not unit.needs.stages_out:  # The work is done, even if a cancel is on its way.
             unit.outcome = report.outcome
             self._lifecycle.finish(unit, State.DONE, None, stopped)
@@ -132,6 +140,20 @@ class Reports:
             unit.outcome = report.outcome
             self._dispatch.withdraw(unit)
             self._dispatch.stage_out(unit)
+        elif assignment.cancel is None and (lost := self._node_lost_under(pilot_load, places, report.cause)):
+            assert lost.ending is not None
+            unit.losses += not lost.ending.orderly
+            self._failed_tries.after_loss(unit, _node_lost(lost))
+        elif assignment.cancel is None and report.cause is Cause.FAILED:
+            unit.failures += 1
+            unit.outcome, unit.reason = report.outcome, report.reason
+            self._dispatch.withdraw(unit)
+            if len(places) > 1:
+                self._failed_tries.await_nodes(unit, {place.node for place in places[1:]})
+            elif unit.needs.actor is not None:  # An actor's calls have no other node to go to.
+                self._failed_tries.settle(unit)
+            else:
+                self.bad_nodes.failed(unit, node_load.node)
         elif (final := self._final_state(unit, assignment, pilot_load, report)) is not None:
             unit.outcome = report.outcome
             self._lifecycle.finish(unit, *final, stopped)
@@ -148,6 +170,11 @@ class Reports:
             replica.losses = 0
             self._working_set.touch_unit(replica)
 
+    def _node_lost_under(self, pilot_load: PilotLoad, places: tuple[Place, ...], cause: Cause) -> Node | None:
+        """The node whose end has made a try across nodes fail, or has had it stopped."""
+        nodes = [pilot_load.pilot.nodes[place.node] for place in places[1:] if cause in (Cause.FAILED, Cause.CANCELED)]
+        return next((node for node in nodes if node.ending is not None), None)
+
     def _final_state(
         self, unit: Unit, assignment: Assignment, pilot_load: PilotLoad, report: Ended
     ) -> tuple[State, str | None] | None:
@@ -159,9 +186,6 @@ class Reports:
         if report.cause is Cause.CHECKPOINTED:
             unit.resumes = pilot_load.pilot.uid
             return None
-        if report.cause is not Cause.INTERRUPTED:
-            unit.failures += 1
-            return None if unit.failures <= unit.needs.retries else (State.FAILED, report.reason)
         if not unit.needs.restartable:
             return State.FAILED, f"{report.reason}, and it is not restartable"
         if report.crashed:
@@ -230,13 +254,12 @@ class Reports:
         elif evict and assignment.started is not None:
             self._lifecycle.cancel(unit, _EVICTED)
 
-    def lose(self, unit: Unit, pilot_load: PilotLoad, why: str, orderly: bool) -> None:
-        """Requeue or end a unit whose pilot has gone without reporting on it."""
+    def _lose(self, unit: Unit, pilot_load: PilotLoad, why: str, orderly: bool) -> None:
+        """Requeue or end a unit whose pilot or node has gone without reporting on it."""
         assignment = unit.assignment
         if assignment is None or assignment.unbooked:
             self._dispatch.unbind(unit)
             return
-        why = _lost(pilot_load, why)
         if assignment.started is not None:
             self._record_try(unit, pilot_load, assignment.started, self._working_set.now, assignment.places, None, why)
         if assignment.queued and assignment.started is None:
@@ -246,21 +269,33 @@ class Reports:
             unit.losses += 1
         if assignment.cancel is not None:
             self._lifecycle.finish(unit, State.CANCELED, assignment.cancel)
-        elif not unit.needs.restartable:
-            self._lifecycle.finish(unit, State.FAILED, f"outcome unknown: {why}, and it is not restartable")
-        elif unit.losses > MAX_LOSSES:
-            self._lifecycle.finish(unit, State.FAILED, _lost_too_often(unit, why))
         else:
-            self._lifecycle.run_again(unit)
+            self._failed_tries.after_loss(unit, why)
 
-    def count_loss_for_interrupted(self, pilot_load: PilotLoad, why: str) -> None:
+    def lose_pilot(self, pilot_load: PilotLoad, ending: Ending) -> None:
+        why = f"its pilot {pilot_load.pilot.uid} was lost ({ending.reason})"
+        for unit in list(pilot_load.bound.values()):
+            self._lose(unit, pilot_load, why, ending.orderly)
+        self._failed_tries.nodes_gone(pilot_load.pilot.uid, None, why, ending.orderly)
+        if not ending.orderly:
+            self._count_loss_for_interrupted(pilot_load, why)
+
+    def lose_node(self, pilot_load: PilotLoad, node: Node) -> None:
+        """A unit that only has ranks on the node stays, until the agent that runs its command has stopped it."""
+        assert node.ending is not None
+        for unit in pilot_load.units_on(node):
+            if unit.assignment is not None and unit.assignment.places[0].node == node.index:
+                self._lose(unit, pilot_load, _node_lost(node), node.ending.orderly)
+        self._failed_tries.nodes_gone(pilot_load.pilot.uid, node.index, _node_lost(node), node.ending.orderly)
+
+    def _count_loss_for_interrupted(self, pilot_load: PilotLoad, why: str) -> None:
         """Count a loss for each multi-node unit that was stopped when a node died, since it may be the cause."""
         for unit in pilot_load.interrupted:
             if unit.state not in FINAL:
                 unit.losses += 1
                 self._working_set.touch_unit(unit)
                 if unit.losses > MAX_LOSSES and unit.assignment is None:
-                    self._lifecycle.finish(unit, State.FAILED, _lost_too_often(unit, _lost(pilot_load, why)))
+                    self._lifecycle.finish(unit, State.FAILED, lost_too_often(unit, why))
 
     def transferred(self, event: Transferred) -> None:
         # A transfer that began before the rules were last loaded is unknown here, and has been queued again.
@@ -272,7 +307,7 @@ class Reports:
             self._lifecycle.withdraw_key(unit)
         if event.error is not None:
             unit.failures += 1
-            if unit.failures > unit.needs.retries:
+            if not has_retries(unit):
                 self._lifecycle.finish(unit, State.FAILED, event.error)
             else:
                 unit.outcome = None
@@ -316,9 +351,6 @@ def _recalled_replica(replica: Unit, report: Ended, has_calls: bool) -> Ended:
     return replace(report, cause=Cause.INTERRUPTED, reason="it was recalled from its pilot")
 
 
-def _lost(pilot_load: PilotLoad, why: str) -> str:
-    return f"its pilot {pilot_load.pilot.uid} was lost ({why})"
-
-
-def _lost_too_often(unit: Unit, why: str) -> str:
-    return f"{why}. That makes {unit.losses} pilots lost under it"
+def _node_lost(node: Node) -> str:
+    assert node.ending is not None
+    return f"its node {node.host} was lost ({node.ending.reason})"

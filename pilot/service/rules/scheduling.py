@@ -160,7 +160,10 @@ class Scheduling:
         if (
             not queue
             or any(
-                pilot_load.bound or pilot_load.last_busy_at == now or pilot_load.pilot.state is not State.ACTIVE
+                pilot_load.bound
+                or pilot_load.last_busy_at == now
+                or pilot_load.pilot.state is not State.ACTIVE
+                or pilot_load.is_held_back
                 for pilot_load in pilot_loads
             )
             or any(pilot_load.lacks_gpus for pilot_load in pilot_loads)

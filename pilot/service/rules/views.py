@@ -74,15 +74,13 @@ class PilotView:
     @property
     def cores(self) -> int:
         return (
-            sum(node_load.node.cores for node_load in self._pilot_load.node_loads)
-            or self._pilot_load.pilot.spec.cores
-            or 0
+            sum(node_load.node.cores for node_load in self._pilot_load.usable) or self._pilot_load.pilot.spec.cores or 0
         )
 
     @property
     def memory(self) -> int:
         return (
-            sum(node_load.node.memory for node_load in self._pilot_load.node_loads)
+            sum(node_load.node.memory for node_load in self._pilot_load.usable)
             or self._pilot_load.pilot.spec.memory
             or 0
         )
@@ -90,22 +88,22 @@ class PilotView:
     @property
     def gpus(self) -> int:
         if self.state is State.ACTIVE:
-            return sum(len(node_load.node.gpus) for node_load in self._pilot_load.node_loads)
+            return sum(len(node_load.node.gpus) for node_load in self._pilot_load.usable)
         asked = self._pilot_load.pilot.spec.gpus
         return len(asked) if isinstance(asked, tuple) else asked or 0
 
     @property
     def free_cores(self) -> float:
-        return sum(max(0, node_load.free.cores) for node_load in self._pilot_load.node_loads) / PARTS
+        return sum(max(0, node_load.free.cores) for node_load in self._pilot_load.usable) / PARTS
 
     @property
     def free_memory(self) -> int:
-        return sum(max(0, node_load.free.memory) for node_load in self._pilot_load.node_loads)
+        return sum(max(0, node_load.free.memory) for node_load in self._pilot_load.usable)
 
     @property
     def free_gpus(self) -> float:
         return round(
-            sum(max(0, share) for node_load in self._pilot_load.node_loads for share in node_load.free.shares) / DEVICE,
+            sum(max(0, share) for node_load in self._pilot_load.usable for share in node_load.free.shares) / DEVICE,
             4,
         )
 

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 
 from pilot.model.history import steps
@@ -27,17 +28,21 @@ class Effects:
         """The threads call `emit` with what they find out."""
         self._store, self._address, self._folder, self._emit = store, address, folder, emit
         self._launchers: dict[str, LauncherThread] = {}  # by pilot
+        self._abandoned: list[Pilot] = []
 
-    def apply(self, step: Step | None, pilot_loads: Mapping[str, PilotLoad]) -> None:
-        """Act on a step that is in the journal, and see that each pilot that has not ended has a launcher thread."""
+    def apply(self, step: Step | None, pilot_loads: Mapping[str, PilotLoad], abandoned: Mapping[str, Pilot]) -> None:
+        """Act on a step that is in the journal, and see that each pilot whose job may exist has a launcher thread."""
+        self._abandoned = list(abandoned.values())
         for pilot in step.entry.pilots if step is not None else ():
             if pilot.uid in self._launchers:
                 self._launchers[pilot.uid].update(pilot)
-                if pilot.state in FINAL:
+                if pilot.state in FINAL and not pilot.abandoned:
                     del self._launchers[pilot.uid]
-        if len(self._launchers) != len(pilot_loads):
+        if len(self._launchers) != len(pilot_loads) + len(abandoned):
             for uid in pilot_loads.keys() - self._launchers.keys():
-                self._start_launcher(pilot_loads[uid].pilot, step)
+                self._start_launcher(pilot_loads[uid].pilot, step, pilot_loads[uid].resource_worked)
+            for uid in abandoned.keys() - self._launchers.keys():
+                self._start_launcher(abandoned[uid], step)
         for transfer in step.transfers if step is not None else ():
             threading.Thread(target=self._transfer, args=(transfer,), daemon=True).start()
 
@@ -49,13 +54,17 @@ class Effects:
         for thread in self._launchers.values():
             thread.join(max(0.0, deadline - time.monotonic()))
 
-    def _start_launcher(self, pilot: Pilot, step: Step | None) -> None:
+    def _start_launcher(self, pilot: Pilot, step: Step | None, resource_worked: bool = False) -> None:
         installation.exit_if_changed()  # Neither the launcher nor the agent could be loaded from half of the files.
         _, _, first_entry = next(steps(pilot.history))
-        fresh = step is not None and first_entry == step.entry.number
-        thread = LauncherThread(pilot, self._address, self._store, self._folder, self._emit, fresh)
+        thread = LauncherThread(pilot, self._address, self._store, self._folder, self._emit)
+        thread.fresh, thread.resource_worked = step is not None and first_entry == step.entry.number, resource_worked
+        thread.abandoned_jobs = partial(self._abandoned_jobs, pilot.spec.resource)
         self._launchers[pilot.uid] = thread
         thread.start()
+
+    def _abandoned_jobs(self, resource: str) -> list[str]:
+        return [pilot.job or pilot.uid for pilot in self._abandoned if pilot.spec.resource == resource]
 
     def _transfer(self, transfer: Transfer) -> None:
         error = carry_out(transfer, self._store, self._address, self._folder, watch := Watch())

@@ -126,6 +126,7 @@ class Engine:
             rules.handle_event(event)
         self.events = []
         if heartbeats is not None:
+            self._liveness.excuse(rules.pilots.excused_agents())
             self._check_liveness(rules, self._liveness.observe(heartbeats, rules.pilots.agents, now))
         return rules.decide()
 

@@ -43,6 +43,11 @@ class Liveness:
         remote = heartbeat is not None and heartbeat.role is Role.AGENT and self._host not in (None, heartbeat.host)
         return self._lease * (_REMOTE_LEASES if remote else 1)
 
+    def excuse(self, uids: Iterable[str]) -> None:
+        """Give these processes a whole new lease."""
+        for uid in uids:
+            self._changed.pop(uid, None)
+
     def start_afresh(self) -> None:
         """Give every process a whole new lease."""
         self._changed = {}

@@ -131,7 +131,7 @@ class Service:
             ticked = clock if tick else ticked
             if (rules := engine.rules) is None:
                 continue
-            self._effects.apply(step, rules.dispatch.pilot_loads)
+            self._effects.apply(step, rules.dispatch.pilot_loads, rules.pilots.abandoned)
             if rules.is_idle and (rules.working_set.session.erase or (tick and step is None and not engine.clients)):
                 return
             if tick and step is None and hosting.must_leave(rules.dispatch.pilot_loads):
