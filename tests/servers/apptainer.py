@@ -34,11 +34,14 @@ def build():
     fetch_package("apptainer 1.4.*", BIN.parent)
     shutil.rmtree(IMAGES, ignore_errors=True)
     for name in ("busybox", "python"):
-        _add_busybox(root := IMAGES / name)
+        _add_busybox(root := IMAGES / "files" / name)
         if name == "python":
             _add_python(root)
         environment = os.environ | {"PATH": f"{os.environ['PATH']}:{BIN}"}
-        subprocess.run([BIN / "apptainer", "--silent", "build", f"{root}.sif", root], check=True, env=environment)
+        # Apptainer adds the scripts that set a container's variables, so it builds the folder too.
+        for target in ([IMAGES / f"{name}.sif"], ["--sandbox", IMAGES / name]):
+            subprocess.run([BIN / "apptainer", "--silent", "build", *target, root], check=True, env=environment)
+    shutil.rmtree(IMAGES / "files")
     (IMAGES / ".complete").touch()
 
 
