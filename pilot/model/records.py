@@ -269,6 +269,11 @@ class Unit(Struct, array_like=True, omit_defaults=True, gc=False):
         return POSITION[self.state] < POSITION[State.ALLOCATING]
 
     @property
+    def is_changeable(self) -> bool:
+        """Whether an update applies to it. An actor's call has its replica's resources, and keeps its place in line."""
+        return self.is_waiting and not self.needs.is_actor_call
+
+    @property
     def start_time(self) -> float | None:
         """When the latest try started; None if it has not."""
         if self.assignment is not None:

@@ -5,7 +5,8 @@ import threading
 
 import pytest
 
-from pilot import DONE, EXECUTING, FAILED, BadParameter, IncorrectState
+from pilot import DONE, EXECUTING, FAILED, BadParameter, IncorrectState, actor
+from pilot.client.api import steering
 from tests.support import eventually, manager_with
 
 
@@ -29,6 +30,25 @@ def test_no_unit_starts_after_a_pause_although_many_were_sent_ahead(session, tmp
     manager.resume()
     waiter.join(150)
     assert manager.counts() == {DONE: 6000} and log.stat().st_size == 6000
+
+
+def test_an_actor_waits_through_a_pause_and_its_calls_take_no_update(manager, monkeypatch):
+    monkeypatch.setattr(steering, "_RECALL_TIMEOUT", 1000)  # A pause that waited for the replica would hang.
+
+    @actor(cores=0)
+    class Echo:
+        def say(self, word):
+            return word
+
+    echo = Echo.start()
+    assert echo.say.distribute_and_wait(1) == 1
+    manager.pause()
+    call = echo.say.distribute(2)
+    with pytest.raises(IncorrectState, match="a call of an actor"):
+        manager.update_units(call, cores=2)
+    assert manager.submit_units({"executable": "true"}).wait(timeout=0.5) == call.state == "Unscheduled"
+    manager.resume()
+    assert call.result() == 2
 
 
 def test_waiting_units_take_new_fields(session, url, tmp_path):

@@ -32,7 +32,8 @@ def units(
         return
     # Names are easier to type than uids, so the uids are left out if every name is short and unique.
     names = {row["name"] for row in rows}
-    by_name = len(names) == len(rows) and all(each and len(each) <= 40 and each.isprintable() for each in names)
+    by_name = len(names) == len(rows) and not any(row["uid"].isdecimal() for row in rows)
+    by_name = by_name and all(each and len(each) <= 40 and each.isprintable() for each in names)
     cells = [
         (
             *(("", row["name"]) if by_name else (row["uid"], row["name"])),

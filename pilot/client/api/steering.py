@@ -21,10 +21,12 @@ _STARTED = (State.EXECUTING, State.PENDING_OUTPUT_STAGING, State.STAGING_OUTPUT)
 def pause(connection: Connection, manager: str) -> None:
     def all_handed_back() -> bool:
         record = connection.mirror.managers[manager]
-        bound = record.unfinished - record.waiting
-        return not record.paused or bound == sum(record.counts.get(state, 0) for state in _STARTED)
+        bound = record.unfinished - record.waiting  # These two counts leave actors' replicas out.
+        started = sum(record.counts.get(state, 0) for state in _STARTED)
+        return not record.paused or bound <= started - sum(record_of(replica).state in _STARTED for replica in replicas)
 
     connection.request(messages.PauseUnits(manager, True))
+    replicas = connection.units(connection.mirror.managers[manager].replicas).values()
     waits.wait_until(connection, all_handed_back, _RECALL_TIMEOUT)
 
 
@@ -32,7 +34,7 @@ def update(
     connection: Connection, manager: str, units: list[ComputeUnit], changes: Mapping[str, Any]
 ) -> list[ComputeUnit]:
     """Change those of the units that have not started, and return them."""
-    waiting = [unit for unit in units if record_of(unit).is_waiting]
+    waiting = [unit for unit in units if record_of(unit).is_changeable]
     drafts, fields = draft_updates(connection, [*map(record_of, waiting)], changes)
     if not waiting:
         return []

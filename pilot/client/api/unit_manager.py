@@ -225,9 +225,10 @@ class BaseUnitManager(BaseManager):
         units = self.get_units(state=_WAITING) if unit_ids is None else as_list(self.get_units(unit_ids))
         changed = steering.update(self._open(), self.uid, units, changes)
         if unit_ids is not None and units and not changed:
-            raise IncorrectState(
-                f"{label(record_of(units[0]))} is {units[0].state}. Only a unit that has not started can be changed."
-            )
+            first = record_of(units[0])
+            if first.needs.is_actor_call:
+                raise IncorrectState(f"{label(first)} is a call of an actor, which runs its calls in order, as it is.")
+            raise IncorrectState(f"{label(first)} is {first.state}. Only a unit that has not started can be changed.")
         return like(unit_ids, changed)
 
     @overload

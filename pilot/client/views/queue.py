@@ -42,7 +42,7 @@ def queue_rows(store: SessionStore, limit: int | None, wording: Wording) -> list
 
 
 def finish_time(store: SessionStore, session: Session) -> float | None:
-    if any(manager.unfinished for manager in store.records.managers()):
+    if any(manager.unfinished or manager.replicas for manager in store.records.managers()):
         return None
     if not session.closed and attached_scripts(store):
         return None

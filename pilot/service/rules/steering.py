@@ -57,7 +57,7 @@ class Steering:
     def update(self, request: UpdateUnits) -> None:
         """Change those of the units that have not started: all of them, or none if one would then fit no pilot."""
         known = ((self._working_set.units.get(draft.uid), draft) for draft in request.units)
-        changes = [(unit, _change(unit, draft, request.fields)) for unit, draft in known if unit and unit.is_waiting]
+        changes = [(unit, _change(unit, draft, request.fields)) for unit, draft in known if unit and unit.is_changeable]
         # A unit that fits no pilot already may still get another priority.
         resized = [
             replace(unit, profile=change.profile, estimate=change.estimate)

@@ -182,8 +182,10 @@ class SqliteBackend:
                 time.sleep(0.01)  # Waiting writers get the lock.
         elif free > pages // 10:
             self._write(f"PRAGMA auto_vacuum={_INCREMENTAL}; VACUUM", ())
-        # The files shrink only when the log is written back. If a reader prevents that now, a later write does it.
-        self._write("PRAGMA wal_checkpoint(TRUNCATE)", ())
+        # The files shrink only when the log is written back, which fails at once while another process does the same.
+        deadline = time.monotonic() + _LOCK_WAIT
+        while self._query("PRAGMA wal_checkpoint(TRUNCATE)", ())[0][0] and time.monotonic() < deadline:
+            time.sleep(0.02)
 
     def close(self) -> None:
         self._pool.close(then=self._host_lock.release)
