@@ -34,6 +34,10 @@ def option(panel: str | None, metavar: str | None, text: str, *flags: str, **mor
 
 SessionName = Annotated[str, session_argument()]
 UnitNames = Annotated[list[str] | None, Argument(metavar="UNIT", help="Names or uids.", show_default=False)]
+Command = Annotated[
+    list[str] | None,
+    Argument(metavar="COMMAND", help="A program and its arguments. No shell reads them.", show_default=False),
+]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Detach = Annotated[bool, Option("--detach", "-d", help="Return at once. The work goes on without this terminal.")]
 Quiet = Annotated[bool, Option("--quiet", "-q", help="Show no progress, and a summary only if units fail.")]

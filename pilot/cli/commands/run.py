@@ -8,13 +8,13 @@ import sys
 from collections import defaultdict
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Option
 
 import pilot as library
 from pilot import FINAL, BadParameter, State
 from pilot.cli.interruptions import stop_on_interrupt
 from pilot.cli.monitor import Monitor, Selection, announce_detached, is_finished
-from pilot.cli.options import Detach, PilotOptions, Quiet, UnitOptions, option
+from pilot.cli.options import Command, Detach, PilotOptions, Quiet, UnitOptions, option
 from pilot.cli.output.formats import command_text, counted
 from pilot.cli.output.terminal import plain, say
 from pilot.cli.pilots import ensure_pilot
@@ -32,10 +32,7 @@ def run(
     needs: UnitOptions,
     place: PilotOptions,
     store: Store,
-    command: Annotated[
-        list[str] | None,
-        Argument(metavar="COMMAND", help="A program and its arguments. No shell reads them.", show_default=False),
-    ] = None,
+    command: Command = None,
     name: Annotated[str | None, option(None, "NAME", "Name the Session, to find it later.", "--name", "-n")] = None,
     resume: Annotated[bool, Option("--resume", help="Skip what the Session --name has done already.")] = False,
     detach: Detach = False,

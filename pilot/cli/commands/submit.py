@@ -3,11 +3,9 @@
 import os
 from typing import Annotated, Any
 
-from typer import Argument
-
 import pilot as library
 from pilot import BadParameter
-from pilot.cli.options import PilotOptions, UnitOptions, option
+from pilot.cli.options import Command, PilotOptions, UnitOptions, option
 from pilot.cli.store import QUEUE, Store
 from pilot.cli.sweep import in_this_folder, parse_variables, require_program, require_separate_words
 
@@ -16,10 +14,7 @@ def submit(
     needs: UnitOptions,
     place: PilotOptions,
     store: Store,
-    command: Annotated[
-        list[str] | None,
-        Argument(metavar="COMMAND", help="A program and its arguments. No shell reads them.", show_default=False),
-    ] = None,
+    command: Command = None,
     to: Annotated[str, option(None, "NAME", f"The Session to add it to (default: {QUEUE}).")] = QUEUE,
     name: Annotated[str | None, option(None, "NAME", "Name it (default: the program's name).", "--name", "-n")] = None,
     priority: Annotated[int | None, option(None, "N", "A higher one goes first (default 0).")] = None,
