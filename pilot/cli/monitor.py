@@ -12,7 +12,7 @@ from .exit_status import Exit
 from .output.failures import failure_summary
 from .output.formats import duration, tally
 from .output.terminal import print_json, say
-from .pilots import pilots_of
+from .pilots import pilot_warnings, pilots_of
 from .store import Store
 
 if TYPE_CHECKING:
@@ -67,8 +67,9 @@ class Monitor:
             causes = [{"reason": group[0].reason, "units": [each.uid for each in group]} for group in groups]
             print_json({"uid": name, "units": +counts, "failures": causes})
         elif not self._quiet or counts[State.DONE] != counts.total():
+            warnings = [f"  {text}" for text in pilot_warnings(self._session)]
             took = f" in {duration(time.monotonic() - self._began)}" if timed else ""
-            say("\n".join([f"{name}: {tally(counts)}{took}", *failure_summary(groups)]))
+            say("\n".join([f"{name}: {tally(counts)}{took}", *failure_summary(groups), *warnings]))
             if groups:
                 first = groups[0][0]
                 nameable = first.name and len(first.name) < 40 and first.name.isprintable() and first.name[0] != "-"

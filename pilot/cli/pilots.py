@@ -1,14 +1,18 @@
 """Finds a Session's pilots, and starts those that `run`, `retry` and `add` need."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import pilot as library
 from pilot import FINAL
 
+from .job_size import sized
 from .options import PilotOptions
 
 if TYPE_CHECKING:
     from pilot import ComputePilot, Session, UnitManager
+
+_WARNINGS_SHOWN = 10
 
 
 def pilots_of(session: "Session") -> list["ComputePilot"]:
@@ -18,18 +22,30 @@ def pilots_of(session: "Session") -> list["ComputePilot"]:
     return sorted(found.values(), key=lambda pilot: pilot.state_history[0].timestamp)
 
 
+def pilot_warnings(session: "Session") -> list[str]:
+    """The latest sentences about nodes that were set aside or lost, and about jobs that could not be cancelled."""
+    found = list(dict.fromkeys(text for pilot in session.status()["pilots"] for text in pilot["warnings"]))
+    earlier = len(found) - _WARNINGS_SHOWN
+    return [*found[-_WARNINGS_SHOWN:], *([f"and {earlier:,} more: see `status --json`"] if earlier > 0 else [])]
+
+
 def ensure_pilot(
-    session: "Session", managers: list["UnitManager"], place: PilotOptions, default: dict[str, Any]
+    session: "Session",
+    managers: list["UnitManager"],
+    place: PilotOptions,
+    default: dict[str, Any],
+    units: Iterable[dict[str, Any]] = (),
 ) -> "ComputePilot | None":
     """Start a pilot for the managers that have none like the one that the options describe.
 
-    Without options any live pilot will do, and a new one has the `default` fields.
+    Without options any live pilot will do, and a new one has the `default` fields. A batch job is sized for `units`,
+    and one that had to grow is started beside the live ones.
     """
-    wanted = place.fields() if place.are_given else default
+    wanted = sized(session, place.fields() if place.are_given else default, units, grow=not place.are_given)
 
     def is_served(manager: "UnitManager") -> bool:
         live = [pilot for pilot in manager.get_pilots() if pilot.state not in FINAL]
-        if place.are_given:
+        if place.are_given or wanted != default:
             return not place.max_pilots and any(pilot.description.chosen() == wanted for pilot in live)
         return bool(live) or any(not rule["stopped"] for rule in manager.scheduler_details["autoscale"])
 

@@ -1,15 +1,18 @@
 """`pilot retry`."""
 
 import sys
+from collections.abc import Iterator
+from typing import Any
 
 import pilot as library
 from pilot.cli.exit_status import Exit
 from pilot.cli.interruptions import stop_on_interrupt
+from pilot.cli.job_size import sized
 from pilot.cli.monitor import Monitor, Selection, announce_detached, is_finished
 from pilot.cli.options import Detach, Json, PilotOptions, Quiet, SessionName, UnitNames, UnitOptions
 from pilot.cli.output.formats import counted
 from pilot.cli.output.terminal import say
-from pilot.cli.pilots import ensure_pilot
+from pilot.cli.pilots import ensure_pilot, pilots_of
 from pilot.cli.store import Store
 
 
@@ -34,10 +37,18 @@ def retry(
         was_closed = session.closed
         named = store.find_units(session, units) if units else None
     with store.open(name, reopen=was_closed) as session, stop_on_interrupt(store, session):
-        # The new pilot starts before the retry, because with new options the units may fit no existing pilot.
-        started = ensure_pilot(session, session.get_unit_managers(), place, {}) if place.are_given else None
+        managers, started = session.get_unit_managers(), None
         chosen = None if named is None else [unit for own in named.values() for unit in own]
-        retried = library.retry_session(session, chosen, not place.are_given, **changes)
+        failed = chosen or [unit for manager in managers for unit in manager.get_units(state=library.FAILED)]
+        last = next((pilot.description.chosen() for pilot in reversed(pilots_of(session))), {})
+
+        def sizes() -> Iterator[dict[str, Any]]:
+            return (unit.description.chosen() | changes for unit in failed)
+
+        # The new pilot starts before the retry, because with new options the units may fit no existing pilot.
+        if own_pilot := place.are_given or sized(session, last, sizes(), grow=True) != last:
+            started = ensure_pilot(session, managers, place, last, sizes())
+        retried = library.retry_session(session, chosen, not own_pilot, **changes)
         started, selections = started or retried.pilot, [Selection(*each) for each in retried.units.items()]
         if retried.unchanged and changes:
             kind = "dependent unit" if named else "unfinished unit"

@@ -62,6 +62,8 @@ def run(
         return
     if pilot.get("resource", "localhost") == "localhost":
         require_program(descriptions)
+    if "resource" not in pilot and (nodes := os.environ.get("SLURM_JOB_NUM_NODES", "1")) != "1" and not place.resource:
+        say(f"This Slurm job has {nodes} nodes, and only this one will work. To use them all, add: --on allocation")
     is_new = name not in store.names()
     if not (is_new or resume):
         raise BadParameter(
@@ -119,7 +121,7 @@ def _submit(
         if dropped or stale:
             manager.cancel_units(dropped + stale)
             manager.wait_units(dropped + stale)
-    ensure_pilot(session, [manager], place, {})
+    ensure_pilot(session, [manager], place, {}, descriptions)
     new = iter(manager.submit_units([each for each, unit in zip(descriptions, paired, strict=True) if unit is None]))
     again: defaultdict[str, list[ComputeUnit]] = defaultdict(list)
     for unit, fields in changed.items():

@@ -8,6 +8,7 @@ from pilot.cli.output.failures import failure_summary
 from pilot.cli.output.formats import counted, duration, local_time, tally
 from pilot.cli.output.rows import Row, session_phase, with_datetimes
 from pilot.cli.output.terminal import plain, print_fields, print_heading, print_json, print_table
+from pilot.cli.pilots import pilot_warnings
 from pilot.cli.store import Store
 
 _MAX_PILOTS = 8
@@ -25,6 +26,7 @@ def status(
         if as_json:
             print_json(session.status())
             return
+        warnings = pilot_warnings(session)
     with store.overview(reworded=True) as overview:
         whole = overview.session(name)
         failed, time_left = overview.failures(name), overview.time_left(name)
@@ -38,6 +40,9 @@ def status(
     if pilots := live[:_MAX_PILOTS] or (whole["pilots"][-1:] if phase == "stopped" else []):
         print_heading("Pilots" if live else "Last pilot", len(pilots), len(live))
         print_table(None, map(_pilot_cells, pilots), indent="  ")
+    if warnings:
+        print_heading("Warnings")
+        print("\n".join(f"  {plain(text)}" for text in warnings))
     if running:
         print_heading("Running", len(running), counts.get(State.EXECUTING, 0))
         cells = [

@@ -18,7 +18,7 @@ from pilot.client.describe.quantities import timeout_seconds
 from pilot.client.submit import retries, submission
 from pilot.client.submit.scheduler_choice import choose_scheduler
 from pilot.client.views.notebook import manager_html
-from pilot.client.views.tables import flat_record
+from pilot.client.views.tables import add_bad_nodes, flat_record
 from pilot.model import messages
 from pilot.model.errors import BadParameter, DoesNotExist, IncorrectState, suggest
 from pilot.model.reasons import label
@@ -307,7 +307,9 @@ class BaseUnitManager(BaseManager):
         `state` (one or several) selects units, and `results` adds the column `result`.
         """
         units = self.get_units(state=state)
-        return [flat_record(record_of(unit), unit.reason, unit.result if results else None) for unit in units]
+        rows = [flat_record(record_of(unit), unit.reason, unit.result if results else None) for unit in units]
+        add_bad_nodes(rows, [record_of(unit) for unit in units], self._connection.mirror.pilot_records())
+        return rows
 
     def register_callback(
         self,

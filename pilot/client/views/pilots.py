@@ -23,6 +23,17 @@ def capacity(pilot: Pilot) -> Capacity:
     return Capacity(sum(n.cores for n in nodes), sum(n.memory for n in nodes), sum(len(n.gpus) for n in nodes))
 
 
+def warnings_of(pilot: Pilot) -> list[str]:
+    """A sentence for each of its nodes that was set aside or lost, and for a job that has yet to be cancelled."""
+    found = [f"The node {node.host} was set aside: {node.set_aside.reason}" for node in pilot.nodes if node.set_aside]
+    for node in pilot.nodes:
+        if node.ending is not None and (pilot.live or not node.ending.orderly):
+            found.append(f"The node {node.host or node.index} of {pilot.uid} was lost: {node.ending.reason}")
+    if pilot.abandoned:
+        found.append(f"The job {pilot.job} of {pilot.uid} may still run. It is cancelled as soon as it can be reached.")
+    return found
+
+
 def stop_time(pilot: Pilot) -> float | None:
     return history.last_time(pilot.history) if pilot.state in FINAL else None
 

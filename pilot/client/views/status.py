@@ -10,7 +10,7 @@ from pilot.model.states import FINAL
 from pilot.store.session_store import SessionStore
 from pilot.system.wakeups import is_listening
 
-from .pilots import capacity, resource_label, time_left
+from .pilots import capacity, resource_label, time_left, warnings_of
 
 
 def status_of(connection: Connection) -> dict[str, Any]:
@@ -53,5 +53,8 @@ def _pilot_status(pilot: Pilot) -> dict[str, Any]:
         "reason": pilot.reason,
         **capacity(pilot)._asdict(),
         "time_left": time_left(pilot),
-        "agents": [{"host": node.host, "pid": node.pid} for node in pilot.nodes if pilot.state not in FINAL],
+        "agents": [
+            {"host": node.host, "pid": node.pid} for node in pilot.nodes if pilot.state not in FINAL and not node.gone
+        ],
+        "warnings": warnings_of(pilot),
     }

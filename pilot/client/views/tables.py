@@ -1,12 +1,12 @@
 """Units as rows of a table."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
 from typing import Any, TypedDict
 
 from pilot.model import history
-from pilot.model.records import Unit
+from pilot.model.records import Pilot, Unit
 from pilot.model.states import State
 
 
@@ -43,6 +43,16 @@ def flat_record(unit: Unit, reason: str | None, result: Callable[[], object] | N
     if unit.arguments is not None:  # A metadata key of this name keeps its column.
         row["call.arguments" if "arguments" in row else "arguments"] = unit.arguments
     return row
+
+
+def add_bad_nodes(rows: list[dict[str, Any]], units: list[Unit], pilots: Iterable[Pilot]) -> None:
+    """If a host has been set aside, add the column `bad_nodes`: those on which each unit has failed."""
+    nodes = {pilot.uid: pilot.nodes for pilot in pilots}
+    if bad := {node.host for each in nodes.values() for node in each if node.set_aside is not None}:
+        for row, unit in zip(rows, units, strict=True):
+            failed = (attempt for attempt in unit.attempts if attempt.reason is not None)
+            hosts = {nodes[attempt.pilot][place.node].host for attempt in failed for place in attempt.places}
+            row["pilot.bad_nodes" if "bad_nodes" in row else "bad_nodes"] = " ".join(sorted(hosts & bad)) or None
 
 
 def unit_times(unit: Unit) -> dict[str, datetime | None]:
