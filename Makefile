@@ -7,8 +7,10 @@ BIN := .venv/bin
 # The parts of the suite that say the most for their time. The others need servers, or start many processes.
 QUICK := tests/rules tests/simulation tests/core tests/typing tests/cli/test_sweep.py tests/functions/test_tasks.py \
 	tests/staging/test_files.py tests/release/test_interface.py tests/release/test_names.py
+# The suite's servers and programs that are not installed on the machine itself.
+TOOLS := $(addprefix .tools/,compose gridengine images mpich openmpi)
 
-.PHONY: demo test quick lint chaos bench mongod compiled .tools/images .tools/compose
+.PHONY: demo test quick lint chaos bench mongod compiled tools $(TOOLS)
 
 demo: .venv/.installed
 	$(BIN)/python examples/demo.py
@@ -39,12 +41,24 @@ compiled: .venv/.installed-test
 mongod: .venv/.installed-test
 	$(BIN)/python -m pilot.managed_db.fetch
 
-.tools/compose: .tools/compose/.complete
-.tools/compose/.complete: | .venv/.installed-test
-	$(BIN)/python -m pilot.managed_db.fetch docker-compose "$(CURDIR)/.tools/compose"
+tools: $(TOOLS)
+$(TOOLS): %: %/.complete
+
+.tools/compose/.complete: PACKAGE := docker-compose
+.tools/mpich/.complete: PACKAGE := mpich >=4.3
+.tools/openmpi/.complete: PACKAGE := openmpi 5.*
+.tools/%/.complete: | .venv/.installed-test
+	rm -rf $(@D)
+	$(BIN)/python -m pilot.managed_db.fetch '$(PACKAGE)' "$$(realpath -m $(@D))"
+
+# Debian's packages are only unpacked, since their set-up would add a mail server and a cluster to the machine.
+.tools/gridengine/.complete:
+	rm -rf $(@D) && mkdir -p $(@D)
+	cd $(@D) && apt-get -qq -o Acquire::Retries=3 -o APT::Sandbox::User=root download $(addprefix gridengine-,client common exec master)
+	cd $(@D) && for package in *.deb; do dpkg -x "$$package" . && rm "$$package" || exit; done
+	@touch $@
 
 # Apptainer, and images that are made of this machine's files. It needs Debian's busybox-static.
-.tools/images: .tools/images/.complete
 .tools/images/.complete: tests/servers/apptainer.py | .venv/.installed-test
 	$(BIN)/python -m tests.servers.apptainer
 
