@@ -19,7 +19,7 @@ _LIGHT = {
     "enqueue": ".client.api.standing",
     "start": ".client.api.starting",
     **dict.fromkeys(("task", "shell", "Task", "CallPolicy"), ".functions.tasks"),
-    **dict.fromkeys(("batch", "finish"), ".functions.context"),
+    **dict.fromkeys(("batch", "default_manager", "finish"), ".functions.context"),
     "actor": ".functions.actors",
     "Executor": ".functions.executor",
     "spawn": ".functions.spawning",

@@ -38,7 +38,7 @@ from .constants import (
     WAIT_QUEUE_SIZE,
 )
 from .functions.actors import actor
-from .functions.context import batch, finish, set_nesting_limit
+from .functions.context import batch, default_manager, finish, set_nesting_limit
 from .functions.executor import Executor
 from .functions.reservations import reserve
 from .functions.spaces import TaskSpace
@@ -134,6 +134,7 @@ __all__ = [
     "actor",
     "batch",
     "compact_store",
+    "default_manager",
     "enqueue",
     "finish",
     "group_failures",

@@ -75,6 +75,12 @@ def default_target() -> Target:
         return _targets[session]
 
 
+def default_manager() -> UnitManager:
+    """Return the UnitManager that tasks submit to. With no open Session, this makes one with a local pilot."""
+    connection, uid = default_target()
+    return session_named(connection.store.uid).get_unit_managers(uid)
+
+
 def end_with_interpreter(session: Session) -> None:
     """End the Session when the interpreter exits, as if the rest of the script were its `with` block."""
     pid, reference = os.getpid(), weakref.ref(session)

@@ -32,6 +32,7 @@ OFFENCES = [
     ("no-io", "schedulers", "import urllib.request"),
     ("public", "pilot/cli", "from pilot.model.errors import suggest"),
     ("public", "pilot/dashboard", "import pilot.client.views.overview"),
+    ("public", "pilot/integrations", "from pilot.functions.context import default_target"),
 ]
 
 

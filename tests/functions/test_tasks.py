@@ -208,3 +208,9 @@ def test_a_call_that_outlives_its_batch_is_submitted(manager):
         return await later
 
     assert asyncio.run(main()) == 1
+
+
+def test_default_manager_is_the_one_that_tasks_submit_to(manager):
+    assert pilot.default_manager() is manager
+    unit = task(lambda: pilot.default_manager().uid).distribute()
+    assert unit.result() == manager.uid and manager.list_units() == [unit.uid]
