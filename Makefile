@@ -32,6 +32,7 @@ chaos: mongod compiled
 
 bench: mongod compiled
 	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks.integrations
 
 # As an installation would. Where Python is told to write no bytecode, each new process would compile it all again.
 compiled: .venv/.installed-test
