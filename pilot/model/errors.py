@@ -1,10 +1,27 @@
 """The exceptions that Pilot raises."""
 
 from collections.abc import Iterable
+from typing import cast
 
 
 class PilotException(Exception):
     """The base of every error that Pilot raises."""
+
+    def get_message(self) -> str:
+        """Return its text."""
+        return str(self)
+
+    def get_object(self) -> None:
+        """Return None. Scripts for RADICAL-Pilot ask an error for the object that raised it."""
+
+    @property
+    def message(self) -> str:
+        """Its text, unless a subclass has stored another value under this name."""
+        return cast(str, vars(self).get("message", str(self)))
+
+    @message.setter
+    def message(self, value: str) -> None:
+        vars(self)["message"] = value
 
 
 class BadParameter(PilotException, ValueError):

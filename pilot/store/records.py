@@ -1,9 +1,10 @@
 """The records that users can query: the journal, folded."""
 
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from msgspec.msgpack import Decoder, encode
+from msgspec.msgpack import Decoder, decode, encode
 
 from pilot.model.history import first_time
 from pilot.model.messages import Entry, Heartbeat
@@ -29,6 +30,14 @@ class Records:
 
     def session(self) -> Session | None:
         return next(iter(self._all("sessions", Session)), None)
+
+    def contexts(self) -> list[Sequence[Any]]:
+        """The type, user and key file of each context. Clients write these, and the service never reads them."""
+        found = self._backend.find("marks", {"session": self._uid, "uid": "contexts"}, ["body"])
+        return list(decode(found[0][0])) if found else []
+
+    def put_contexts(self, contexts: Sequence[Sequence[Any]]) -> None:
+        self._backend.put("marks", self._uid, [("contexts", time.time_ns() // 1000, encode(contexts))])
 
     def managers(self) -> list[Manager]:
         return sorted(self._all("managers", Manager), key=lambda manager: manager.order)

@@ -8,7 +8,10 @@ from .interface import PINNED, facts
 
 
 def test_nothing_that_was_released_has_gone_or_changed():
-    assert sorted(set(PINNED.read_text().splitlines()) - set(facts())) == []
+    present = set(facts())
+    # A parameter that has gained a default still takes every call that it took.
+    present |= {re.sub(r"^([\w.]+\([^:]+: \w+)=.*\)$", r"\1)", line) for line in present}
+    assert sorted(set(PINNED.read_text().splitlines()) - present) == []
 
 
 def test_all_that_is_public_is_pinned():

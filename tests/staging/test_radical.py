@@ -135,3 +135,63 @@ def test_every_public_name_is_there():
 
     assert DONE is pilot.DONE and rp.version == pilot.__version__
     assert [name for name in pilot.__all__ if not hasattr(rp, name)] == []
+    errors = ("Timeout", "NoSuccess", "IncorrectURL", "PermissionDenied", "AuthorizationFailed", "AuthenticationFailed")
+    assert all(issubclass(getattr(rp.exceptions, name), rp.PilotException) for name in errors)
+    error = rp.BadParameter("wrong")
+    assert (error.message, error.get_message(), error.get_object()) == ("wrong", "wrong", None)
+    description = rp.ComputeUnitDescription()
+    description.set_attribute("cores", 3)
+    assert description.get_attribute("cores") == 3 and "executable" in description.list_attributes()
+
+
+def test_a_script_with_its_own_resource_config(here):
+    session = rp.Session()
+    login = rp.Context("ssh")
+    login.user_id = "someone"
+    session.add_context(login)
+    config = rp.ResourceConfig("mylocalhost")
+    config.job_manager_endpoint = "fork://localhost"
+    config.filesystem_endpoint = "file://localhost/"
+    config.task_launch_method = "LOCAL"
+    config.pre_bootstrap = ["export SITE=mine", "echo set up"]
+    session.add_resource_config(config)
+    assert rp.ResourceConfig("copy", session.get_resource_config("mylocalhost")).task_launch_method == "LOCAL"
+
+    pilots, manager = rp.PilotManager(session), rp.UnitManager(session, rp.SCHED_DEFAULT)
+    place = pilots.submit_pilots({"resource": "mylocalhost", "cores": 1})
+    assert place.wait([rp.NEW, rp.ACTIVE]) == rp.ACTIVE and place.pilot_manager is pilots
+    manager.add_pilots(place)
+    unit, seen = manager.submit_units({"executable": "echo", "arguments": ["$SITE"]}), []
+    unit.register_callback(callback_func=lambda unit, state: seen.append(state))
+    assert manager.wait_units(state=[rp.NEW, rp.DONE, rp.CANCELING]) == [rp.DONE] == seen[-1:]
+    assert unit.stdout == "mine\n" and unit.execution_details["exit_code"] == 0
+    assert unit.log[0].as_dict() == {"message": unit.log[0], "timestamp": unit.attempts[0].stop_time}
+    assert "set up" in [entry.message for entry in place.log] and "set up" in place.logfile
+    assert manager.scheduler == rp.SCHED_ROUND_ROBIN
+
+    with rp.Session(uid=session.uid) as again:
+        assert again.list_contexts() == [login]
+    place.cancel()
+    assert place.wait(rp.CANCELING) == rp.CANCELED
+    session.close(cleanup=True)
+
+
+def test_classic_endpoints_name_resources():
+    def table(**keys):
+        return rp._translated(rp.ResourceConfig("site", keys))
+
+    for endpoint, resource in {
+        "fork://localhost/": "localhost",
+        "slurm://localhost": "slurm",
+        "ssh://me@host:2222/": "ssh://me@host:2222",
+        "ssh+pbs://host": "pbs+ssh://host",
+        "torque+ssh://host/": "pbs+ssh://host",
+    }.items():
+        assert table(job_manager_endpoint=endpoint) == {"resource": resource}
+    by_schema = table(schemas=["ssh"], ssh={"job_manager_endpoint": "slurm+ssh://host/"}, default_queue="normal")
+    assert by_schema == {"resource": "slurm+ssh://host", "queue": "normal"}
+    for endpoint in ("pbs+gsissh://host", "fork://elsewhere", "host"):
+        with pytest.raises(rp.BadParameter, match="job_manager_endpoint cannot be"):
+            table(job_manager_endpoint=endpoint)
+    with pytest.warns(UserWarning, match="Did you mean 'default_queue'"):
+        table(default_quue="normal")

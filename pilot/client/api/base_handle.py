@@ -67,12 +67,20 @@ class Handle(Connected[R]):
         waits.wait_for_each(self._connection, [self], test, timeout_seconds(timeout), self._stall_test())
         return self.state
 
-    def register_callback(self, callback_function: CallbackFunction[Self, State], callback_data: Any = NO_DATA) -> None:
+    def register_callback(
+        self,
+        callback_function: CallbackFunction[Self, State] | None = None,
+        callback_data: Any = NO_DATA,
+        *,
+        callback_func: CallbackFunction[Self, State] | None = None,
+    ) -> None:
         """Have `callback_function(self, state)` called with the present state, and then with each new one.
 
         Callbacks run in order on one background thread. `callback_data`, if given, is passed as a third argument.
+        `callback_func` is RADICAL-Pilot's name for the first argument.
         """
-        callback = Callback(callback_function, callback_data)
+        function: Any = callback_func if callback_function is None else callback_function
+        callback = Callback(function, callback_data)
         self._connection.require_open()
         if not self._record.entry:
             self._connection.settle()

@@ -30,6 +30,22 @@ class StateEntry(str):
         return {"state": self.state, "timestamp": self.timestamp}
 
 
+class Logentry(str):
+    """A line of a unit's or pilot's `log`. It is equal to its `message`, and has a `timestamp`."""
+
+    message: str
+    timestamp: datetime
+
+    def __new__(cls, message: str, timestamp: datetime | None = None) -> Self:
+        entry = super().__new__(cls, message)
+        entry.message, entry.timestamp = message, timestamp or datetime.now(UTC)
+        return entry
+
+    def as_dict(self) -> dict[str, Any]:
+        """Return its `message` and `timestamp` as a dict."""
+        return {"message": self.message, "timestamp": self.timestamp}
+
+
 class _Fields(dict[str, Any]):
     """A dict whose items are attributes too."""
 

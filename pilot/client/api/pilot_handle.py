@@ -17,7 +17,7 @@ from pilot.model.states import FINAL
 
 from . import staging
 from .base_handle import Handle
-from .details import moment
+from .details import Logentry, moment
 
 
 class ComputePilot(Handle[Pilot]):
@@ -110,9 +110,22 @@ class ComputePilot(Handle[Pilot]):
         return self.stderr
 
     @property
-    def log(self) -> list[str]:
-        """The lines of `stderr`, followed by its `reason`."""
-        return self.stderr.splitlines() + ([self.reason] if self.reason else [])
+    def log(self) -> list[Logentry]:
+        """The lines of `stderr`, followed by its `reason`. Their `timestamp` is its `stop_time`, or else now."""
+        lines = self.stderr.splitlines() + ([self.reason] if self.reason else [])
+        return [Logentry(line, self.stop_time) for line in lines]
+
+    @property
+    def logfile(self) -> str:
+        """The same as `stderr`: the text of the log, and not its path."""
+        return self.stderr
+
+    @property
+    def pilot_manager(self) -> Any:
+        """The PilotManager that started it, or None if there is none. Raises IncorrectState once disconnected."""
+        self._connection.require_open()
+        session, uid = self._connection.session(), self._record.manager
+        return session.get_pilot_managers(uid) if session and uid in session.list_pilot_managers() else None
 
     def cancel(self) -> None:
         """Ask it to stop, and do not wait. Its units go back to their manager."""

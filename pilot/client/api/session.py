@@ -10,6 +10,7 @@ import copyreg
 import os
 import sys
 import time
+import weakref
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from functools import partial
@@ -156,6 +157,7 @@ class Session:
 
     def _open(self, state: SessionState, resume: bool = False, outermost: bool = False) -> None:
         self._state, self._connection, self._lock = state, state.connection, forks.ForkSafeLock()
+        state.connection.session = weakref.ref(self)
         if outermost:
             state.opener = None
         prompts.after_each_interrupt(_print_unfinished)
@@ -256,10 +258,10 @@ class Session:
 
     def add_context(self, context: Context) -> None:
         """Add SSH credentials, for the pilots that are submitted from now on."""
-        self._state.resources.add_context(context)
+        self._state.add_context(context)
 
     def list_contexts(self) -> list[Context]:
-        """Return the contexts that were added in this process."""
+        """Return the contexts that were added. A Session that was opened by `uid` begins with its earlier ones."""
         return list(self._state.resources.contexts)
 
     def restart_local_pilots(self) -> list[str]:

@@ -1,5 +1,6 @@
 """The inside of an open Session, which its managers share. `Session` is the public face of this."""
 
+import os
 import socket
 import threading
 import time
@@ -11,7 +12,7 @@ from msgspec.structs import replace
 
 from pilot.client.connection import waits
 from pilot.client.connection.connection import Connection
-from pilot.client.describe.resources import Resources
+from pilot.client.describe.resources import Context, Resources
 from pilot.launchers.environment import SubmitEnvironment
 from pilot.model import records
 from pilot.model.errors import BadParameter, DoesNotExist
@@ -53,12 +54,29 @@ class SessionState:
         self.opener: threading.Thread | None = threading.current_thread()  # This thread's tasks prefer it.
         self.in_block = False  # Whether a `with` block will end it.
         self.resources = Resources()
+        # A script that resumes adds its contexts again, so only a reconnected Session takes the stored ones.
+        if self.reconnected:
+            self.resources.contexts = [Context(*fields) for fields in self.connection.store.records.contexts()]
         self.managers: dict[str, object] = {}  # This process's open handle of each manager, by uid.
         self.earlier = EarlierRun()
         if resume or name is not None:
             self.connection.set_owner(True)
         # At the end of a block, this is the `reopened` of the Session when this script found itself the last owner.
         self.seen_reopening: int | None = None
+
+    def add_context(self, context: Context) -> None:
+        """Add a context, and store all of them. They hold the path of a key, and never a secret."""
+        self.resources.add_context(context)
+        if not self.connection.closed:
+            rows = [
+                (
+                    str(each.type),
+                    each.user_id and str(each.user_id),
+                    each.user_key and os.path.abspath(os.path.expanduser(each.user_key)),
+                )
+                for each in self.resources.contexts
+            ]
+            self.connection.store.records.put_contexts(rows)
 
     def recall_earlier_run(self) -> None:
         """Have new managers and pilots take up those that the Session has now."""

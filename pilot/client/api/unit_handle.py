@@ -30,7 +30,7 @@ from pilot.staging.wildcards import outlasts_scratch
 
 from . import calls, futures, staging
 from .base_handle import Handle
-from .details import AttemptEntry, Location, Usage, moment
+from .details import AttemptEntry, Location, Logentry, Usage, moment
 
 T = TypeVar("T", default=Any, covariant=True)
 _NO_OUTCOME = Outcome()
@@ -81,11 +81,15 @@ class ComputeUnit(Handle[Unit], Generic[T]):
         return why_waiting(record, connection.mirror.managers[record.manager], pilots, connection.lookup, time.time())
 
     @property
-    def log(self) -> list[str]:
+    def log(self) -> list[Logentry]:
         """One line for each try that has ended, followed by its present `reason`."""
-        tries = [f"on {each.pilot}: {each.reason or 'it succeeded'}" for each in self._record.attempts]
+        tries = [
+            Logentry(f"on {each.pilot}: {each.reason or 'it succeeded'}", moment(each.stopped))
+            for each in self._record.attempts
+        ]
         reason = self.reason
-        return tries + ([reason] if reason and not (tries and tries[-1].endswith(reason)) else [])
+        is_new = reason and not (tries and tries[-1].endswith(reason))
+        return [*tries, Logentry(str(reason), self.stop_time)] if is_new else tries
 
     @property
     def pilot_id(self) -> str | None:
@@ -138,6 +142,11 @@ class ComputeUnit(Handle[Unit], Generic[T]):
     def execution_locations(self) -> list[Location]:
         """The `node`, `cores` and `gpus` of its latest try, one entry a node."""
         return next((list(each.locations) for each in reversed(self.attempts)), [])
+
+    @property
+    def execution_details(self) -> dict[str, Any]:
+        """The same as `as_dict()`."""
+        return self.as_dict()
 
     @property
     def sandbox(self) -> str | None:

@@ -88,6 +88,7 @@ class Connection(Generic[U, P]):
         self._opened = time.time()
         self._serial, self.uid_prefix = itertools.count(), f"unit.{self.uid}."
         self.is_owner = False
+        self.session: Callable[[], Any] = lambda: None  # A weak reference to the `Session` that opened this.
         self.named_uids: set[str] = (
             set()
         )  # An owner's units that lack its `uid_prefix`: cached, named and retried ones.

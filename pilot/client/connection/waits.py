@@ -35,6 +35,10 @@ class Deadline:
 def parse_states(state: object, of_units: bool) -> frozenset[State]:
     known = {each.lower(): each for each in (UNIT_STATES if of_units else PILOT_STATES)}
     given = list(state) if isinstance(state, Iterable) and not isinstance(state, str) else [state]
+    # Nothing is ever in RADICAL-Pilot's states New and Canceling, but its scripts list them beside others.
+    given = [each for each in given if each not in ("New", "Canceling")] or [
+        {"New": next(iter(known)), "Canceling": State.CANCELED}[str(each)] for each in given
+    ]
     for each in given or [state]:
         if str(each).lower() not in known:
             kind = "unit" if of_units else "pilot"

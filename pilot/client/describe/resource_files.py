@@ -25,6 +25,7 @@ class Config(NamedTuple):
     kernels: dict[str, Kernel]
     mpi_launch: tuple[str, ...]
     where: str  # The file and label, for error messages
+    written: dict[str, Any] | None = None  # The original, if `table` is translated from RADICAL-Pilot's keys
 
 
 def read_configs(given: object) -> dict[str, Config]:

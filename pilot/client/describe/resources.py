@@ -51,9 +51,13 @@ class Resources:
         """Add all labels of a dict or TOML file, or none if one is refused. Each replaces a label of the same name."""
         self._added |= read_configs(config)
 
+    def show_as(self, label: str, table: dict[str, Any]) -> None:
+        """Have `config` give this table for an added label, which the user wrote with other keys."""
+        self._added[label] = self._added[label]._replace(written=table)
+
     def config(self, label: str) -> dict[str, Any]:
         """A copy of the config with this label, as it was written."""
-        return copy.deepcopy(self._find(label).table)
+        return copy.deepcopy((found := self._find(label)).written or found.table)
 
     def add_context(self, context: Context) -> None:
         """Check a context, and use it for the remote pilots that are submitted from now on."""

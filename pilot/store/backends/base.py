@@ -14,7 +14,7 @@ TABLES: dict[str, tuple[str, ...]] = {
         *("try_stopped", "cores", "gpus", "gpu_slots", "earlier_tries"),  # of the latest try
     ),
     "writers": (),
-    "marks": (),  # how far the journal is folded (uid "mark") and trimmed (uid "floor")
+    "marks": (),  # how far the journal is folded (uid "mark") and trimmed (uid "floor"), and the "contexts"
     "beats": ("role",),  # heartbeats
     "blobs": (),
     "spills": (),  # the bodies of oversized journal entries, with the entry's number as their version
