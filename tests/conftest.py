@@ -11,7 +11,7 @@ from tests.servers import apptainer, require, sshd
 from tests.servers.mongo import Mongod
 from tests.support import end_processes_of, manager_with
 
-SERVER_FIXTURES = {"mongod", "serve_ssh", "_slurm", "chromium", "images"}
+SERVER_FIXTURES = {"mongod", "serve_ssh", "_slurm", "site", "chromium", "images"}
 
 
 def pytest_itemcollected(item):

@@ -76,11 +76,12 @@ fi
 if [[ -n $pilot_remote && $pilot_mpiexec_kind =~ open|mpich ]]; then
   pilot_hide_job
   pilot_hosts=$(IFS=,; echo "${pilot_places[*]}")
+  PATH=$PATH:${pilot_remote%/*} pilot_remote=${pilot_remote##*/} # Both libraries would split a path at its spaces.
   if [ "$pilot_mpiexec_kind" = mpich ]; then
     exec "$pilot_mpiexec" -launcher rsh -launcher-exec "$pilot_remote" -hosts "$pilot_hosts" -n "$pilot_ranks" "$@"
   fi
-  # Open MPI splits the program's name at spaces. A daemon that detached itself would be ended with its task.
-  export PATH=$PATH:${pilot_remote%/*} {OMPI_MCA_plm_rsh,PRTE_MCA_plm_ssh}_agent=${pilot_remote##*/}
+  export {OMPI_MCA_plm_rsh,PRTE_MCA_plm_ssh}_agent=$pilot_remote
+  # A daemon that detached itself would be ended with its task.
   export {OMPI_MCA_plm_rsh,PRTE_MCA_plm_ssh}_no_tree_spawn=1 {OMPI_MCA_orte,PRTE_MCA_prte}_leave_session_attached=1
   exec "$pilot_mpiexec" --host "$pilot_hosts" --map-by slot -n "$pilot_ranks" "$@"
 fi

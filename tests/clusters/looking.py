@@ -1,6 +1,8 @@
 """What the tests' scripts use to look at the cluster."""
 
+import os
 import subprocess
+from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -17,6 +19,20 @@ seen = world.gather((socket.gethostname(), os.environ["CUDA_VISIBLE_DEVICES"], o
 if world.rank == 0:
     print(repr((total, seen)))
 """
+
+_TOOLS = (Path(__file__).parents[2] / ".tools").resolve()
+# The variables that make a unit use each library, as `module load` would. mpi4py works with all three.
+MPI_LIBRARIES = {"Open MPI 4": {}} | {
+    name: {"PATH": f"{_TOOLS / folder}/bin:{os.environ['PATH']}", "MPI4PY_LIBMPI": f"{_TOOLS / folder}/lib/libmpi.so"}
+    for name, folder in (("Open MPI 5", "openmpi"), ("MPICH", "mpich"))
+}
+
+
+def missing_mpi():
+    """Why MPI_LIBRARIES cannot be used here, or None."""
+    if not all((_TOOLS / folder / ".complete").exists() for folder in ("openmpi", "mpich")):
+        return "No MPICH and Open MPI 5 here: make .tools/mpich .tools/openmpi"
+    return None if find_spec("mpi4py") else "No mpi4py here: pip install mpi4py"
 
 
 def sh(line):

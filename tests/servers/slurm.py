@@ -3,6 +3,7 @@
 Each node claims 2 cores of 2 threads, 2000 MB and 2 GPUs. Memory is counted: 100 MB a CPU, unless a job asks.
 """
 
+import contextlib
 import os
 import stat
 import subprocess
@@ -55,6 +56,24 @@ class Slurm(network.Network):
         if jobs := self.jobs():
             self.run("head", "scancel", *jobs)
         wait_for(lambda: not self.jobs(), lambda: f"Still queued: {self.jobs()}")
+
+    def delete(self, job):
+        self.run("head", "scancel", job)
+
+    @contextlib.contextmanager
+    def suspended(self, job):
+        self.run("head", "scontrol", "suspend", job)
+        yield
+        self.run("head", "scontrol", "resume", job)
+
+    @contextlib.contextmanager
+    def refusing(self):
+        """Within the block, new jobs are refused for a reason that passes."""
+        self.run("head", "scontrol", "update", "PartitionName=debug", "State=DRAIN")
+        try:
+            yield
+        finally:
+            self.run("head", "scontrol", "update", "PartitionName=debug", "State=UP")
 
     def kill_node(self, node):
         """KILL all on `node`, and tell the controller, which would otherwise take minutes to notice."""

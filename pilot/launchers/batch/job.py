@@ -29,7 +29,7 @@ def run(system: BatchSystem, agent: list[str]) -> int:
     layout.remote = str(folder / scripts.REMOTE)
     write_private(folder / "layout", msgspec.json.encode(layout))
     write_private(folder / scripts.NODE, os.fsencode(scripts.node_script(system, str(folder), os.environ, agent)))
-    write_private(folder / scripts.REMOTE, os.fsencode(scripts.remote_script(str(folder), layout.nodes)))
+    write_private(folder / scripts.REMOTE, os.fsencode(scripts.remote_script(system, str(folder), layout.nodes)))
     os.chmod(layout.remote, 0o700)
 
     steps: list[subprocess.Popen[bytes]] = []

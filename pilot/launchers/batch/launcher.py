@@ -50,7 +50,7 @@ class BatchLauncher(ShellLauncher):
         return answer.problem is None and status.state is JobState.GONE and not status.crashed
 
     def environment(self) -> dict[str, str]:
-        return scripts.outside_any_pilot(self.system.outside_any_job(super().environment()))
+        return scripts.for_another_node(self.system.outside_any_job(super().environment()))
 
     def launch(self) -> str:
         try:

@@ -31,6 +31,7 @@ class Lsf(BatchSystem):
     of_a_job = "LSB_(?!DEFAULT)|LSF_PM_|LS_(JOBPID|SUBCWD|EXEC_T)$"
     of_the_site = ("LSF_",)
     job_id = r"^(?:Job <(?=\d+> is submitted))?(\d+)(?:>|$)"
+    joins_words = True
     passing = "threshold reached|has been closed|LSF is down|daemon (\\(LIM\\) )?not responding|Cannot connect to LSF"
     lost_reply = "Failed in an LSF library call|timed? ?out"
 

@@ -20,18 +20,17 @@ UNSHARED = "the nodes must be able to write {folder}, so put PILOT_HOME on a sha
 
 _HEAD = "pilot.launchers.batch.job"
 _OF_A_PILOT = (LAYOUT_VARIABLE, NODE_VARIABLE, TAG_VARIABLE)
-_OF_A_HOST = (
-    *("HOSTNAME", "HOST", "TMPDIR", "TMP"),
-    *("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"),
-)
+_GPU_MASKS = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
+_OF_A_HOST = ("HOSTNAME", "HOST", "TMPDIR", "TMP", *_GPU_MASKS)
 _OF_A_SHELL = ("PWD", "OLDPWD", "SHLVL", "_", "SHELLOPTS", "BASHOPTS", "UID", "EUID", "PPID")
 # Some systems kill only the job's process group, which units are not in. This outlives that, and then kills them.
 _KILL_LEFTOVERS = """while kill -0 "$0"; do sleep 0.5; done
 for _ in 1 2 3; do kill -KILL $(grep -lsxzF "$1" /proc/[0-9]*/environ | cut -d/ -f3) || break; done"""
 
 
-def outside_any_pilot(environment: Mapping[str, str]) -> dict[str, str]:
-    return {name: value for name, value in environment.items() if name not in _OF_A_PILOT}
+def for_another_node(environment: Mapping[str, str]) -> dict[str, str]:
+    """A job must not take the submitter's GPUs, or its place in a pilot, for its own."""
+    return {name: value for name, value in environment.items() if name not in (*_OF_A_PILOT, *_GPU_MASKS)}
 
 
 def head_command(system: BatchSystem) -> str:
@@ -73,16 +72,17 @@ def node_script(system: BatchSystem, folder: str, environment: Mapping[str, str]
         tag = f"{TAG_VARIABLE}={shlex.quote(folder)}:$1"
         lines += [
             f"cd {shlex.quote(folder)} && exec >>agent.log 2>&1 || exit",
-            _exports(system, outside_any_pilot(environment)),
+            _exports(system, for_another_node(environment)),
             f'(setsid bash -c {shlex.quote(_KILL_LEFTOVERS)} $$ "$(echo {tag})" </dev/null >/dev/null 2>&1 &)',
             f"export {tag}",
         ]
     return "\n".join([*lines, f"exec {shlex.join(agent)}\n"])
 
 
-def remote_script(folder: str, nodes: Sequence[JobNode]) -> str:
+def remote_script(system: BatchSystem, folder: str, nodes: Sequence[JobNode]) -> str:
     """`mpiexec` starts its daemons through this. The command gets the caller's folder and environment."""
     cases = "\n".join(f"  {shlex.quote(node.name)}) start=({shlex.join(node.start)});;" for node in nodes)
+    task = '$(printf %q "$task")' if system.joins_words else "$task"
     return f"""#!/bin/bash
 while [[ $1 = -* ]]; do shift; done
 case $1 in
@@ -97,7 +97,7 @@ task=$(mktemp {shlex.quote(folder)}/mpi/task.XXXXXXXX) || exit
   echo "$*"
 }} >"$task"
 for name in ${{!PILOT_HIDDEN_@}}; do export "${{name#PILOT_HIDDEN_}}=${{!name}}"; done
-exec "${{start[@]}}" /bin/bash "$task"
+exec "${{start[@]}}" /bin/bash "{task}"
 """
 
 

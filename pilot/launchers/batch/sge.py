@@ -123,7 +123,7 @@ class GridEngine(BatchSystem):
         ]
         for node in nodes:
             node.start = ["qrsh", "-inherit", "-nostdin", "-noshell", node.name]
-        return Layout(self.title, nodes, _end(Path(environment["SGE_JOB_SPOOL_DIR"]), requests))
+        return Layout(self.title, nodes, _end(environment, nodes[0].name, requests))
 
 
 class GridEngineLauncher(BatchLauncher):
@@ -170,12 +170,13 @@ def _times(counted: str | None, slots: int, spec: PilotSpec) -> int:
     return {"JOB": 1, "HOST": spec.nodes or 1}.get(counted or "", slots)
 
 
-def _end(spool: Path, requests: Mapping[str, str]) -> float | None:
-    """The job's folder on its first node has the limits that hold, which may be the queue's."""
-    began, limits = time.time(), [requests.get(name, "") for name in ("h_rt", "s_rt")]
+def _end(environment: Mapping[str, str], host: str, requests: Mapping[str, str]) -> float | None:
+    """The job's limits hold, and so do its queue's. Its folder on the first node was written when it began."""
+    of_queue = output_of("qstat", "-F", "h_rt,s_rt", "-q", f"{environment.get('QUEUE')}@{host}")
+    limits = [requests.get(name, "") for name in ("h_rt", "s_rt")] + re.findall(r":[hs]_rt=(\S+)", of_queue)
+    began = time.time()
     with contextlib.suppress(OSError):
-        limits += re.findall(r"^[hs]_rt=(\S+)", (spool / "config").read_text(errors="replace"), re.MULTILINE)
-        began = (spool / "config").stat().st_mtime
+        began = os.path.getmtime(f"{environment['SGE_JOB_SPOOL_DIR']}/config")
     return min((began + seconds for seconds in map(seconds_in, limits) if seconds), default=None)
 
 

@@ -1,6 +1,7 @@
 """What Pilot must know of a batch system: its commands, states and variables."""
 
 import re
+import shlex
 import subprocess
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
@@ -29,6 +30,7 @@ class BatchSystem(ABC):
     # Such a system passes the environment to the job and its tasks, writes the log as the job runs, ends all the
     # job's processes and says how the job ended. For any other, Pilot's scripts do that.
     tends_jobs: ClassVar[bool] = False
+    joins_words: ClassVar[bool] = False  # A shell reads the words that follow a node's `start`, as with rsh.
     node_variable: ClassVar[str] = ""  # It holds the node's name, for a line of `steps` that covers several nodes.
 
     def current_job(self, environment: Mapping[str, str]) -> str | None:
@@ -74,7 +76,8 @@ class BatchSystem(ABC):
     def steps(self, layout: Layout, program: list[str]) -> list[list[str]]:
         """The commands that together run `program` once on each node. They add the node's name, if they know it."""
         first, *others = layout.nodes
-        return [[*program, first.name], *([*node.start, *program, node.name] for node in others)]
+        quoted = [shlex.quote(word) for word in program] if self.joins_words else program
+        return [[*program, first.name], *([*node.start, *quoted, node.name] for node in others)]
 
     def step_environment(self, environment: Mapping[str, str]) -> dict[str, str]:
         return dict(environment)
@@ -115,10 +118,11 @@ def output_of(*command: str) -> str:
 
 
 def seconds_in(text: str) -> float | None:
-    """The seconds in `[[hours:]minutes:]seconds`, or None if it is no such time."""
-    if not re.fullmatch(r"\d*(:\d*){0,2}(\.\d+)?", text):
+    """The seconds in `[[[days:]hours:]minutes:]seconds`, or None if it is no such time."""
+    if not re.fullmatch(r"\d*(:\d*){0,3}(\.\d+)?", text):
         return None
-    return sum(float(part or 0) * 60.0**power for power, part in enumerate(reversed(text.split(":")))) or None
+    parts = zip((1, 60, 3600, 86400), reversed(text.split(":")), strict=False)
+    return sum(unit * float(part or 0) for unit, part in parts) or None
 
 
 def bytes_in(text: str) -> int | None:
