@@ -16,6 +16,7 @@ from pilot.client.connection import waits
 from pilot.client.connection.connection import Connection
 from pilot.client.connection.mirror import record_of
 from pilot.launchers import JobState, JobStatus, Launch, joined, launcher_for
+from pilot.launchers.batch.allocation import system_of
 from pilot.launchers.start_failure import conceal, start_failure
 from pilot.model import messages
 from pilot.model.errors import BadParameter, DatabaseError, DoesNotExist, IncorrectState, PilotException
@@ -25,6 +26,7 @@ from pilot.model.states import FINAL, State
 from pilot.store import connect
 from pilot.store.address import Address
 from pilot.store.session_store import SessionStore
+from pilot.system.batch_job import current_job
 from pilot.system.heartbeat import HEARTBEAT_INTERVAL, LEASE
 from pilot.system.state_folder import private_folder, write_private
 from pilot.system.uids import new_uid
@@ -174,7 +176,7 @@ class Joiner:
         self._counter += 1
         status, host, pid = self._status, socket.gethostname(), os.getpid()
         log = conceal(self._launcher.log(), self._address) if status.state is JobState.GONE else ""
-        name = job_around(os.environ) or f"{host} {pid}"
+        name = around.id if (around := current_job()) else f"{host} {pid}"
         job = messages.JoinedJob(name, status.state.value, status.reason, status.crashed, log)
         self._store.records.heartbeat(
             messages.Heartbeat(self._uid, messages.Role.AGENT, self._counter, host, pid, job=job)
@@ -211,16 +213,12 @@ class Joiner:
             yield state_of(session)
 
 
-def job_around(environment: Mapping[str, str]) -> str | None:
-    return environment.get("SLURM_JOB_ID")
-
-
 def _own_spec(state: SessionState, fields: Mapping[str, Any]) -> PilotSpec:
     """The spec by which this process starts the agents."""
     if given := [name for name in _OF_A_NEW_JOB if fields.get(name)]:
         raise BadParameter(f"A pilot that joins takes what it runs in, so it cannot choose its {given[0]}.")
     # Each task of a parallel step runs its own `pilot join`, which must not take the other tasks' nodes too.
-    in_job = job_around(os.environ) is not None and os.environ.get("SLURM_STEP_NUM_TASKS", "1") == "1"
+    in_job = system_of(os.environ) is not None and os.environ.get("SLURM_STEP_NUM_TASKS", "1") == "1"
     (spec,) = state.pilot_specs([{"resource": "allocation" if in_job else "localhost", "idle_timeout": 60, **fields}])
     if spec.resource not in ("allocation", "localhost"):
         raise BadParameter(

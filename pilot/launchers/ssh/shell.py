@@ -73,7 +73,6 @@ class _Link:
 
     commands: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(_MOST_COMMANDS))
     skips_exec: bool = False  # The login script replaces its shell, so it is read with `exec` turned off.
-    problem: str | None = None  # why the last command got no answer
 
 
 _links: dict[tuple[str, ...], _Link] = {}
@@ -84,11 +83,6 @@ class Shell:
         self.environment, self.ssh = environment, ssh
         self._where = ssh[-1] if ssh else "this host"
         self._link = _links.setdefault((*(ssh or ()), environment.get("PATH", "")), _Link())
-
-    @property
-    def problem(self) -> str | None:
-        """Why the host cannot be reached, if the last command to it got no answer."""
-        return self._link.problem
 
     def script_header(self) -> str:
         """The first lines of a script file that is to run as `run` runs its scripts. Call `run` first."""
@@ -102,13 +96,7 @@ class Shell:
         if not self.ssh:
             return self._output(self._start(["bash", "-s"], text, timeout))
         with self._link.commands:
-            try:
-                done = self._over_ssh(text, timeout)
-            except NoAnswer as error:
-                self._link.problem = str(error)
-                raise
-        self._link.problem = None
-        return self._output(done)
+            return self._output(self._over_ssh(text, timeout))
 
     def _over_ssh(self, text: str, timeout: float) -> "subprocess.CompletedProcess[str]":
         """Run it in a login shell, which is where clusters set up `module` and the batch system's PATH."""

@@ -81,7 +81,6 @@ class Tunnel:
         self._ssh, self._environment, self._plan_file = ssh, environment, plan_file
         self._closed, self._resuming = threading.Event(), threading.Lock()
         self._thread: threading.Thread | None = None
-        self.problem: str | None = None  # why it is down, if it is
 
     def open(self, server: Endpoint, relayed: bool) -> int:
         """The port on the remote host that now leads to `server`."""
@@ -139,9 +138,9 @@ class Tunnel:
                     problem = self._ensure_open(plan, min(_CHECK_INTERVAL * failures, _RETRY_INTERVAL))
                 except OSError as error:
                     problem = str(error)
-                if problem and not self.problem:
+                if problem and not failures:
                     log.warning("The tunnel from %s is down, and will be reopened: %s", self._ssh[-1], problem)
-                self.problem, failures = problem, failures + 1 if problem else 0
+                failures = failures + 1 if problem else 0
                 self._closed.wait(_CHECK_INTERVAL)
 
     def _ensure_open(self, plan: Forwarding, pause: float) -> str | None:
