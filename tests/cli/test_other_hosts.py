@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+from pilot import ACTIVE
+from pilot.cli.doctor import resource
 from tests.servers import require, sshd
 
 
@@ -63,3 +65,12 @@ def test_a_run_from_a_folder_that_the_host_lacks(cli, serve_ssh, mongo_url, tmp_
     assert ran.stdout.startswith(f"{server.home}/") and f"has no folder {folder}, so each unit runs in" in ran.stderr
     assert "would not find 'data'" in cli(*there, "--", "wc", "data", status=2).stderr
     assert "give another --cwd" in cli(*there, "--cwd", folder, "--", "pwd", status=2).stderr
+
+
+def test_doctor_names_what_keeps_a_unit_from_starting(manager, monkeypatch):
+    monkeypatch.setattr(resource, "_START_TIMEOUT", 0.2)
+    (pilot,) = manager.get_pilots()
+    pilot.wait(ACTIVE)
+    manager.pause()
+    finding = resource._Trial(manager, pilot)._folder()
+    assert finding.result == "problem" and "it did not start" in finding.detail and "paused" in finding.detail

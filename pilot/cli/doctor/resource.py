@@ -24,6 +24,7 @@ from .findings import Finding
 if TYPE_CHECKING:
     from pilot import ComputePilot, ComputeUnit, UnitManager
 
+_START_TIMEOUT = 45  # The pilot runs nothing else, so a unit that waits this long would wait for good.
 _UNIT_TIMEOUT = 120
 _SHARE = "Put PILOT_HOME, or `sandbox`, on a file system that all nodes share."
 # Each unit leaves a file in the folder $1, and waits until it sees those of all $2 units.
@@ -91,6 +92,7 @@ class _Trial:
         self._detail = pilot.resource_detail
         self._nodes = self._detail["nodes"]
         self._python = "python3"
+        self._never_started: dict[str, str] = {}  # why, by the unit's uid
 
     def findings(self, gpus_asked: object) -> Iterator[Finding]:
         try:
@@ -106,6 +108,11 @@ class _Trial:
         units = self._manager.submit_units(
             [library.ComputeUnitDescription(timeout=_UNIT_TIMEOUT, **each) for each in descriptions]
         )
+        self._manager.wait_units(units, timeout=_START_TIMEOUT)
+        for unit in units:
+            if unit.state not in FINAL and unit.start_time is None:
+                self._never_started[unit.uid] = f"it did not start: {for_command_line(unit.reason or unit.state)}"
+                unit.cancel()
         self._manager.wait_units(units)
         return units
 
@@ -114,7 +121,7 @@ class _Trial:
         # Each takes a whole node, and the largest goes first, so no two share one.
         sizes = sorted((node["cores"] for node in self._nodes), reverse=True)
         units = self._run(*({"executable": "bash", "arguments": arguments, "cores": each} for each in sizes))
-        if failure := _failure(*units):
+        if failure := self._failure(*units):
             return Finding("folder", "problem", failure, _SHARE)
         hosts = ", ".join(sorted({unit.stdout.strip() for unit in units}))
         return Finding("folder", "ok", f"{self._root} is {'shared by' if len(units) > 1 else 'writable on'} {hosts}")
@@ -124,7 +131,7 @@ class _Trial:
             Path(folder, "there").write_text(token := secrets.token_hex())
             back = {"source": "back", "target": f"{folder}/back"}
             files = {"input_staging": [f"{folder}/there"], "output_staging": [back]}
-            failure = _failure(*self._run({"executable": "cp", "arguments": ["there", "back"], **files}))
+            failure = self._failure(*self._run({"executable": "cp", "arguments": ["there", "back"], **files}))
             if failure or Path(folder, "back").read_text() != token:
                 return Finding("files", "problem", failure or "a staged file came back changed", _SHARE)
         return Finding("files", "ok", "a file was staged there and back")
@@ -133,7 +140,7 @@ class _Trial:
         # A lambda travels by value, so this also works where another version of Pilot is installed.
         (unit,) = self._run({"function": lambda: (sys.executable, sys.version.split()[0], library.__version__)})
         mend = "Run `pilot install` for that host, or set `python` to an environment like this one."
-        if failure := _failure(unit):
+        if failure := self._failure(unit):
             return Finding("Python", "problem", f"a function cannot run there: {failure}", mend)
         self._python, version, own = unit.result()
         detail = f"{self._python} is Python {version} with Pilot {own}"
@@ -150,7 +157,7 @@ class _Trial:
             return Finding("GPUs", "absent", "the pilot has none; --pilot-gpus asks for some")
         (unit,) = self._run({"executable": "bash", "arguments": ["-c", _LOOK_AT_GPUS], "gpus": 1})
         device, *driver = unit.stdout.splitlines() or [""]
-        if (failure := _failure(unit)) or not device:
+        if (failure := self._failure(unit)) or not device:
             return Finding("GPUs", "problem", f"a unit with one GPU: {failure or 'it was given none'}", mend)
         each = "; ".join(f"{node['host']} has {', '.join(node['gpus']) or 'none'}" for node in self._nodes)
         asked_driver = driver[0] if driver else "there is no nvidia-smi to check the driver with"
@@ -165,15 +172,17 @@ class _Trial:
         for ranks in sorted({min(2, self._detail["cores_per_node"]), self._detail["cores"]} - {1}):
             for way in ways:
                 (unit,) = self._run({"mpi": True, "cores": ranks} | programs[way])
-                yield mpi.judge(way, ranks, unit.stdout, _failure(unit))
+                yield mpi.judge(way, ranks, unit.stdout, self._failure(unit))
         if ways and self._detail["cores"] == 1:
             yield Finding("MPI", "absent", "not checked: the pilot has one core")
 
-
-def _failure(*units: "ComputeUnit") -> str | None:
-    """What the first unit that is not Done has to say."""
-    for unit in units:
-        if unit.state is not State.DONE:
-            last = [line.strip() for line in unit.stderr.splitlines() if line.strip(" -")][-1:]
-            return ": ".join([unit.reason or unit.state, *(line for line in last if line not in (unit.reason or ""))])
-    return None
+    def _failure(self, *units: "ComputeUnit") -> str | None:
+        """What the first unit that is not Done has to say."""
+        for unit in units:
+            if unit.uid in self._never_started:
+                return self._never_started[unit.uid]
+            if unit.state is not State.DONE:
+                last = [line.strip() for line in unit.stderr.splitlines() if line.strip(" -")][-1:]
+                reason = unit.reason or unit.state
+                return ": ".join([reason, *(line for line in last if line not in reason)])
+        return None
