@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import sys
+import time
 
 import psutil
 import pytest
@@ -14,7 +15,7 @@ from pilot.launchers.ssh.shell import ssh_prefix
 from pilot.managed_db import control
 from pilot.model.records import PilotSpec
 from tests.clusters.looking import password_sightings
-from tests.servers import require
+from tests.servers import program, require
 from tests.servers import sshd as sshd_server
 from tests.support import eventually, is_running, manager_with, run_script
 
@@ -113,6 +114,26 @@ def test_slurm_over_ssh_reaches_a_managed_store_that_stays_on_loopback(cluster, 
         assert not control.status().exposed
         assert password_sightings(pilot_home, sshd.folder, cluster.folder) == []
     assert not cluster.jobs()
+
+
+def test_a_job_outlasts_a_broken_link_to_its_cluster(cluster, serve_ssh, tmp_path, monkeypatch):
+    monkeypatch.setenv("PILOT_LEASE", "1")
+    sshd = serve_ssh(cluster=cluster)
+    refuse = f"type filter hook input priority 0; tcp dport {sshd.port} reject with tcp reset;"
+    with Session("managed") as session:
+        manager = manager_with(session, {"resource": "slurm+ssh://testhost", "cores": 1, "python": sys.executable})
+        (pilot,) = manager.get_pilots()
+        unit = manager.submit_units({"command": f"cd {tmp_path}; echo >>ran; until [ -e cut ]; do sleep 0.1; done"})
+        eventually((tmp_path / "ran").exists)
+        cluster.run("login", program("nft"), f"table ip down {{ chain inbound {{ {refuse} }}; }}")
+        try:
+            (tmp_path / "cut").touch()
+            eventually(lambda: "cannot be reached for now" in (pilot.reason or ""))
+            time.sleep(8)  # longer than the six leases of a silent agent
+        finally:
+            cluster.run("login", program("nft"), "delete table ip down")
+        assert unit.wait() == DONE and (tmp_path / "ran").read_text() == "\n"
+        assert manager.submit_units({"command": "true"}).wait() == DONE and pilot.state == ACTIVE
 
 
 def test_resource_urls():
