@@ -81,12 +81,16 @@ class Slurm(network.Network):
         self._daemons.pop((node, "slurmd")).wait()
         self.run("head", "scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=killed")
 
+    def start_node(self, node):
+        """Bring a killed node back. This does not wait for it."""
+        self._spawn(node, "slurmd", "-D", "-c")
+
     def reset(self):
         """Empty the queue, end the user's processes on the login hosts, and bring killed nodes back."""
         self.kill_processes(*network.LOGINS)  # A service that lived on might submit again.
         killed = [node for node in network.NODES if (node, "slurmd") not in self._daemons]
         for node in killed:
-            self._spawn(node, "slurmd", "-D", "-c")
+            self.start_node(node)
         self.cancel_jobs()
         if killed:
             wait_for(self._all_idle, self.logs)
