@@ -16,10 +16,10 @@ from typing import Literal, NamedTuple
 
 from pilot.model.errors import DatabaseError, IncorrectState
 from pilot.model.holding import Holder, Move, Phase, Wish
+from pilot.store.host_link import HostLink, Owner
 from pilot.store.lease import LOOPBACK, LeaseFiles, where
 from pilot.system.state_folder import home
 
-from .host_link import HostLink, Owner
 from .seeking import Finding, Search
 from .server import Server, with_authority
 from .site import FolderLock
@@ -212,14 +212,11 @@ def _refusal(server: Server, finding: Finding) -> DatabaseError:
                 f"in the job: srun --jobid={holder.job} --overlap --nodelist={holder.host} --ntasks=1 pilot status"
             )
     else:
-        cause = "it still holds the folder's lock"
-        if finding.move is Move.UNPROVEN:
-            cause = "this file system's locks do not reach other hosts"
+        cause, stale = "this file system's locks do not reach other hosts", f"{server.folder / 'holder'}"
+        if finding.move is Move.LOCKED:
+            cause, stale = "it still holds the folder's lock", f"{stale} and {server.folder / 'server.lock'}"
         problem = f"That holder has fallen silent, but {cause}, so its server may still write."
-        advice = (
-            "Run `pilot db start` there, or try again later. If that host is down or was renamed, "
-            f"delete {server.folder / 'holder'}."
-        )
+        advice = f"Run `pilot db start` there, or try again later. If that host is down for good, delete {stale}."
     return DatabaseError(f"The managed database in {server.folder} belongs to {where(holder)}. {problem} {advice}")
 
 

@@ -19,12 +19,12 @@ import msgspec
 from msgspec.structs import replace
 
 from pilot.model.holding import Holder, Lease, Phase, Wish, hold
+from pilot.store.host_link import HostLink
 from pilot.store.lease import LOOPBACK, LeaseFiles
 from pilot.system import libc, linux
 from pilot.system.supervisor import run_child
 from pilot.system.uids import new_uid
 
-from .host_link import HostLink
 from .site import FolderLock
 
 _STOP_SECONDS = 30

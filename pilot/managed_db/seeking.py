@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from pilot.model.errors import PilotException
 from pilot.model.holding import Holder, Lease, Move, Phase, Seeker, Wish
 from pilot.store import lease as leases
+from pilot.store.host_link import HostLink
 from pilot.store.lease import NOBODY, LeaseFiles
 from pilot.system import batch_job, forks, linux
 from pilot.system.heartbeat import LEASE
@@ -20,7 +21,6 @@ from pilot.system.uids import new_uid
 
 from . import site
 from .holder import Plan
-from .host_link import HostLink
 from .server import Server
 
 # A holder that misses its lease is killed, so a busy host must not be given a very short one.
@@ -73,13 +73,18 @@ class Search:
             self.take(lease, expose or (holder.exposed and lease.phase is not Phase.STOPPED))
         return finding._replace(move=move)
 
-    def revive(self, expose: bool = False) -> None:
-        """A step for a process in the background, which leaves a stopped store alone and never raises."""
+    def revive(self, expose: bool = False, only_in_doubt: bool = False) -> None:
+        """A step for a process in the background, which leaves a stopped store alone and never raises.
+
+        With `only_in_doubt`, it connects to nothing while the holder renews its lease.
+        """
         if linux.steady_time() - self._started_at > _QUERY_INTERVAL and self._reviving.acquire(blocking=False):
             try:
                 with contextlib.suppress(PilotException, OSError):
-                    found, owner = self.files.read(), HostLink(self.files.folder).released_owner()
-                    if found is not None and found[0].phase is not Phase.STOPPED and owner is None:
+                    if (found := self.files.read()) is None or found[0].phase is Phase.STOPPED:
+                        return
+                    is_due = not only_in_doubt or self._seeker.has_doubts(*found, linux.steady_time())
+                    if is_due and HostLink(self.files.folder).released_owner() is None:
                         self.step(expose)
             finally:
                 self._reviving.release()
@@ -91,6 +96,7 @@ class Search:
 
     def let_go(self) -> None:
         """If this job holds the store, have the server stop in good order, and wait until another may take it."""
+        self._reviving.acquire()  # This process takes it no more.
         deadline = linux.steady_time() + _LET_GO_TIMEOUT
         while linux.steady_time() < deadline and not (self._lock.is_free() and not self.is_starting):
             if (found := self.files.read()) is not None and self._is_own(found[1]) and found[0].phase.is_held:

@@ -93,11 +93,18 @@ class Seeker:
         self._seen_since = 0.0
         self._cut_off: tuple[Lease, float] | None = None  # The first lease, and time, at which connecting failed.
 
-    def decide(self, lease: Lease, holder: Holder, now: float, evidence: Evidence) -> Move:
-        """`now` must be read after `lease`. To TAKE is to rename exactly this lease, holding the folder's lock."""
+    def has_doubts(self, lease: Lease, holder: Holder, now: float) -> bool:
+        """Whether the lease alone gives a reason to `decide`: nobody holds it, or renewals are overdue."""
+        return _is_overdue(holder, self._age(lease, now)) or not lease.phase.is_held
+
+    def _age(self, lease: Lease, now: float) -> float:
         if lease != self._lease:
             self._lease, self._seen_since = lease, now
-        age, is_here = now - self._seen_since, holder.host == self._me.host
+        return now - self._seen_since
+
+    def decide(self, lease: Lease, holder: Holder, now: float, evidence: Evidence) -> Move:
+        """`now` must be read after `lease`. To TAKE is to rename exactly this lease, holding the folder's lock."""
+        age, is_here = self._age(lease, now), holder.host == self._me.host
         if not lease.phase.is_held:
             is_for_a_job = lease.phase is Phase.OFFERED and self._me.job is None and age < _OFFER_TIMEOUT
             return Move.WAIT if is_for_a_job else Move.TAKE
@@ -116,7 +123,7 @@ class Seeker:
 
     def _judge_silence(self, holder: Holder, age: float, evidence: Evidence) -> Move | None:
         """What follows from a lease of another host that was not renewed for `age` seconds. None if nothing does."""
-        if age <= 2 * holder.seconds / _RENEWALS:
+        if not _is_overdue(holder, age):
             return None
         has_lapsed = age > _MARGIN * holder.seconds
         has_ended = holder.job is not None and evidence.job_has_ended(holder.job)
@@ -135,6 +142,10 @@ class Seeker:
         if now - since < _ASK_AFTER or lease.renewals < first.renewals + 2:
             return Move.WAIT
         return Move.ASK_TO_GIVE_WAY if self._me.job is not None and holder.job is None else Move.UNREACHABLE
+
+
+def _is_overdue(holder: Holder, age: float) -> bool:
+    return age > 2 * holder.seconds / _RENEWALS
 
 
 class Host(Protocol):

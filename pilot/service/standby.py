@@ -12,6 +12,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from functools import partial
 from pathlib import Path
@@ -49,6 +50,7 @@ class Standby:
         self._store: SessionStore | None = None
         self._service: subprocess.Popen[bytes] | None = None
         self._heartbeats: set[tuple[str, int]] | None = None
+        self._replaced: set[tuple[str, int]] = set()
         self._silent_since = linux.steady_time()
         self._heard_at = self._started_at = -_RESTART_INTERVAL
         self._agent_ended_at: float | None = None
@@ -93,7 +95,9 @@ class Standby:
         if self._store is None:
             if (search := self._search) is not None:
                 managed.remote_access(folder=search.server.folder)  # Unlike a reviver, this starts a stopped store.
-                revivers[search.server.folder] = partial(search.revive, expose=True)
+                if search.server.folder not in revivers:
+                    revivers[search.server.folder] = partial(search.revive, expose=True)
+                    threading.Thread(target=_watch_lease, args=(search,), daemon=True).start()
             self._store = SessionStore(connect(self._ticket.address, create=False), self._ticket.session)
             self._silent_since = linux.steady_time()
         return self._store
@@ -104,6 +108,11 @@ class Standby:
         now = linux.steady_time()
         if self._heartbeats is not None and heartbeats - self._heartbeats:
             self._silent_since = self._heard_at = now
+            # The next job would wait for the dead services that this one has replaced. A live one writes again.
+            if dead := [uid for uid, _ in self._replaced & heartbeats]:
+                store.records.drop_heartbeats(dead)
+        if ended_here := [each.uid for each in services if (each.uid, each.counter) not in heartbeats]:
+            store.records.drop_heartbeats(ended_here)
         self._heartbeats = heartbeats
         # The store's holder goes first, so that both are in one place and many jobs do not start a service at once.
         goes_first = self._search is not None and self._search.holds()
@@ -113,6 +122,7 @@ class Standby:
 
     def _start_service(self) -> None:
         self._started_at = self._silent_since = linux.steady_time()
+        self._replaced = self._heartbeats or set()
         log.info("The Session's service now runs on %s, in this job.", socket.gethostname())
         environment = SubmitEnvironment.capture(self._ticket.address).environment
         self._service = control.spawn(self._session_folder, environment | {HOST_VARIABLE: self._ticket.pilot})
@@ -139,6 +149,13 @@ class Standby:
             return True
         is_watched = linux.steady_time() - self._heard_at < 2 * HEARTBEAT_INTERVAL and self._service is None
         return is_watched and not any(manager.unfinished for manager in records.managers())
+
+
+def _watch_lease(search: Search) -> None:
+    """A call to a server on a dead host takes long to fail, and its lease can be lapsing meanwhile."""
+    while True:
+        search.revive(expose=True, only_in_doubt=True)
+        time.sleep(HEARTBEAT_INTERVAL / 2)
 
 
 if __name__ == "__main__":
