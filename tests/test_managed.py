@@ -7,20 +7,24 @@ import stat
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import pymongo
 import pytest
 from pymongo.errors import OperationFailure, ServerSelectionTimeoutError
 
-from pilot.managed_db import control, fetch
+from pilot.managed_db import control, fetch, site
 from pilot.managed_db.seeking import Search
 from pilot.managed_db.server import Server
 from pilot.managed_db.tls import make_certificates
 from pilot.model.errors import DatabaseError, IncorrectState, PilotException
-from tests.servers import network, require, sshd, wait_for
+from tests.servers import network, program, require, sshd, wait_for
+from tests.support import is_running
 
 PRELUDE = "import pymongo, sys; from pilot.managed_db import control as managed\n"
+DROP_LOGIN = "table ip f { chain c { type filter hook input priority 0; ip saddr 10.77.0.1 drop; }; }"
 COUNT = "print(pymongo.MongoClient(input(), timeoutMS=int(sys.argv[1])).work.notes.count_documents({}))"
 
 
@@ -196,6 +200,60 @@ def test_a_second_host_on_the_same_home_has_it_exposed_or_stopped_and_never_star
     assert Server(folder).processes()[1] == []
     assert count_from(hosts, "n1", python(hosts, "n1", "print(managed.start())")) == 1
     assert python(hosts, "n1", "s = managed.status(); print(s.host, s.exposed)") == "n1 False"
+
+
+def test_a_paused_holder_is_dead_before_another_host_takes_over(hosts, folder, monkeypatch):
+    monkeypatch.setenv("PILOT_LEASE", "8")
+    python(hosts, "login", "pymongo.MongoClient(managed.start(True), journal=True).work.notes.insert_one({})")
+    [old] = Server(folder).processes()[1]
+    holder, supervisor = old.parents()[:2]
+    for process in (supervisor, holder, old):
+        process.suspend()
+    monkeypatch.setenv("PATH", f"{folder.parent}:{os.environ['PATH']}")
+    (folder.parent / "squeue").symlink_to(program("true"))  # The job below is made up.
+    code = PRELUDE + "managed.start(); print(flush=True); input()"
+    command = [*hosts.on("n1"), "env", "SLURM_JOB_ID=7", sys.executable, "-c", code]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as job:
+        assert job.stdout.readline() == b"\n"
+        assert not is_running(old.pid)
+        supervisor.resume()
+        wait_for(lambda: not hosts.pids("login"), lambda: "The old supervisor has not given up")
+        assert count_from(hosts, "login2", python(hosts, "login2", "print(managed.start())")) == 1
+
+        hosts.run("n1", program("nft"), DROP_LOGIN)
+        with pytest.raises(RuntimeError, match=r"'n1', in the job 7\. This host cannot connect.*srun --jobid=7"):
+            python(hosts, "login", "managed.start()")
+        job.communicate(b"\n")
+    wait_for(lambda: not hosts.pids("n1"), lambda: "The holder has outlived its job")
+    assert count_from(hosts, "login", python(hosts, "login", "print(managed.start())")) == 1
+
+
+def test_a_host_is_reached_by_its_address_if_its_name_is_unknown_or_misleads(hosts, monkeypatch):
+    monkeypatch.setenv("PILOT_DB_HOST", "n2")
+    python(hosts, "login", "import socket; socket.sethostname('unknown'); managed.start(True)")
+    assert urlsplit(python(hosts, "n1", "print(managed.start())")).hostname == network.ADDRESSES["login"]
+
+    first = "from pilot.managed_db import site; print(site.addresses(False)[0], site.addresses(True)[0])"
+    for chosen, expected in (("lan", "10.77.0.11 10.77.0.11"), ("login", "login n1"), ("", "n1 n1")):
+        monkeypatch.setenv("PILOT_DB_HOST", chosen)
+        assert python(hosts, "n1", first) == expected
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "shared"),
+    [
+        ("nfs4", "rw,hard,local_lock=none", True),
+        ("nfs", "rw,nolock,local_lock=all", False),
+        ("lustre", "rw,flock", True),
+        ("lustre", "rw,localflock", False),
+        ("fuse.sshfs", "rw", False),
+    ],
+)
+def test_the_mount_says_whether_locks_reach_other_hosts(kind, options, shared, monkeypatch):
+    mounts = [("/", "ext4", "rw"), ("/home", "autofs", "rw"), ("/home", kind, options), ("/home/a", "fuse", "rw")]
+    listed = [SimpleNamespace(mountpoint=path, fstype=kind, opts=options) for path, kind, options in mounts]
+    monkeypatch.setattr(site.psutil, "disk_partitions", lambda all: listed)
+    assert site.locks_are_shared(Path("/home/ada/mongodb")) == shared
 
 
 def test_a_tunnel_needs_no_exposure(hosts, tmp_path):

@@ -1,16 +1,18 @@
-"""A standalone mongod dies with writes that it has not flushed."""
+"""A mongod has writes that it has not flushed, or that its replica set has not copied."""
 
 import contextlib
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import pymongo
 import pytest
+from pymongo import WriteConcern
 
 from pilot import DatabaseError
 from pilot.client.connection.addresses import resolve_address
 from pilot.store import connect
+from pilot.store.backends import mongo_connection
 from pilot.store.backends.mongo_connection import MongoConnection
-from tests.servers.mongo import Mongod
+from tests.servers.mongo import Mongod, ReplicaSet
 from tests.support import eventually
 
 ROWS = [(f"row{n}", 1, b"body") for n in range(20)]
@@ -52,6 +54,27 @@ def test_no_write_is_acknowledged_or_acted_on_before_it_is_flushed(server):
         server.kill()
     assert answered == []
     assert all(isinstance(call.exception(), DatabaseError) for call in calls.values())
+
+
+@pytest.mark.server
+def test_a_repeated_write_waits_for_the_majority_that_its_first_copy_lacks(tmp_path, monkeypatch):
+    with ReplicaSet(tmp_path) as servers, contextlib.closing(connect(resolve_address(servers.url, "w"))) as backend:
+        backend.close()
+        monkeypatch.setattr(
+            mongo_connection, "WriteConcern", lambda **given: WriteConcern(**given | {"wtimeout": 1000})
+        )
+        primary = servers.primary()
+        others = [each for each in servers.members if each is not primary]
+        for each in others:
+            each.command({"fsync": 1, "lock": True})  # It still votes, but copies nothing.
+        for _ in range(2):
+            with pytest.raises(DatabaseError, match="replication timed out"):
+                backend.send("s", "writer", 1, b"batch")
+        for each in others:
+            each.command("fsyncUnlock")
+        eventually(lambda: backend.inbox("s", []))
+        backend.send("s", "writer", 1, b"batch")
+        assert backend.inbox("s", []) == [("writer", 1, b"batch")]
 
 
 def test_what_was_read_just_before_a_restart_is_read_again(server):
