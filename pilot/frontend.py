@@ -3,6 +3,7 @@
 from .model.errors import suggest
 from .model.phrases import Phrase, Topic, Wording, reword
 from .model.states import UNIT_STATES
+from .store.catalog import other_sessions
 from .system.exposure import find_exposure
 from .system.state_folder import home as state_folder
 from .system.text import decode_text
@@ -14,6 +15,7 @@ __all__ = [
     "Wording",
     "decode_text",
     "find_exposure",
+    "other_sessions",
     "reword",
     "state_folder",
     "suggest",

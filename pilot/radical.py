@@ -217,7 +217,7 @@ class Session(api.Session):  # type: ignore[no-redef]
     ) -> None:
         url = _url(database_url)
         if isinstance(name, str) and name and uid is None and not resume:
-            _delete_if_closed(resolve_address(url, database_name), name)
+            _delete_if_closed(resolve_address(url, database_name, name), name)
         super().__init__(url, database_name, uid, name or None, resume, echo)
 
     def add_resource_config(self, config_or_path: ResourceConfig | Mapping[str, Any] | str | os.PathLike[str]) -> None:

@@ -2,13 +2,14 @@
 
 import contextlib
 import difflib
+import os
 import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
 import pilot as library
-from pilot import BadParameter, DoesNotExist
+from pilot import BadParameter, DoesNotExist, frontend
 
 from .options import option
 from .output.wording import in_commands
@@ -32,11 +33,23 @@ class Store:
         return library.Overview(self.db, self.db_name, in_commands if reworded else str)
 
     def names(self) -> list[str]:
-        return library.list_sessions(self.db, self.db_name)
+        """The names that a new Session cannot have."""
+        in_files = [name for name, url in self._others().items() if url != "managed"]
+        return [*library.list_sessions(self.db, self.db_name), *in_files]
+
+    def _others(self) -> dict[str, str]:
+        return {} if self.db is not None or os.environ.get("PILOT_DB_URL") else frontend.other_sessions()
 
     def require(self, name: str | None) -> str:
         """Return `name`, or the newest Session's name for None. Raise DoesNotExist if there is no such Session."""
-        names = self.names()
+        others = self._others()
+        if name is not None and name in others:
+            return name
+        if name is None and others:
+            with self.overview() as overview:
+                if newest := overview.sessions(limit=1):
+                    return newest[0]["uid"]
+        names = [*others, *library.list_sessions(self.db, self.db_name)]
         if name is None and names:
             return names[-1]
         if name is None:
@@ -52,7 +65,7 @@ class Store:
         """Attach to an existing Session, and detach afterwards. `reopen` lets a closed Session take work again."""
         uid = self.require(name)
         if reopen:
-            library.Session(self.db, self.db_name, name=uid, resume=True).detach()
+            library.Session(self.db, self.db_name, uid=uid, resume=True).detach()
         with library.Session(self.db, self.db_name, uid=uid) as session:
             yield session
 

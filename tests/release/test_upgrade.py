@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from pilot.managed_db.server import Server
 from tests.support import end_processes_of, is_running, processes_of
 from tests.test_examples import output_of
 
@@ -63,3 +64,28 @@ def test_released_processes_go_on_when_their_files_are_replaced(
     supervisor = service.parent()
     status = study(python, "transfer", "submit:new", "check:new")
     assert not is_running(service.pid) and psutil.Process(status["service"]["pid"]).parent() == supervisor
+
+
+@pytest.mark.server
+def test_both_versions_share_one_managed_server(released_python, pilot_home, tmp_path):
+    def run(python, code):
+        module = "pilot.managed_db.control" if python == sys.executable else "pilot.store.managed"
+        return output_of([python, "-c", f"import pilot, {module} as managed; print({code})"], tmp_path).strip()
+
+    def server():
+        [found] = Server(pilot_home.resolve() / "mongodb").processes()[1]
+        return found
+
+    run(released_python, "pilot.Session('managed', name='old').detach()")
+    released = server()
+    assert run(sys.executable, "pilot.Session('managed', uid='old').uid") == "old"
+    assert server() == released
+
+    end_processes_of(pilot_home)
+    assert run(sys.executable, "pilot.Session(uid='old').uid") == "old"
+    todays = server()
+    assert run(released_python, "pilot.list_sessions('managed'), managed.status().state") == "['old'] running"
+    assert server() == todays != released
+
+    assert run(released_python, "managed.stop(), pilot.list_sessions('managed')") == "True ['old']"
+    assert run(sys.executable, "pilot.list_sessions('managed'), managed.stop()") == "['old'] True"

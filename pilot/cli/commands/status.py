@@ -37,8 +37,9 @@ def status(
     left = time_left and f"about {duration(time_left)}"
     print_fields({"Session": name, "State": phase, "Units": tally(counts), "Time left": left, "Created": created})
     live = [pilot for pilot in whole["pilots"] if pilot["state"] not in FINAL]
-    if pilots := live[:_MAX_PILOTS] or (whole["pilots"][-1:] if phase == "stopped" else []):
-        print_heading("Pilots" if live else "Last pilot", len(pilots), len(live))
+    jobs = [pilot for pilot in whole["pilots"] if _job(pilot)]  # The batch system's accounts know them by their ids.
+    if pilots := live[:_MAX_PILOTS] or (jobs[-_MAX_PILOTS:] or (whole["pilots"][-1:] if phase == "stopped" else [])):
+        print_heading("Pilots" if live or jobs else "Last pilot", len(pilots), len(live or jobs))
         print_table(None, map(_pilot_cells, pilots), indent="  ")
     if warnings:
         print_heading("Warnings")
@@ -66,7 +67,19 @@ def _label(row: Row) -> str:
     return str(row["name"] or row["uid"])
 
 
+def _job(pilot: Row) -> str:
+    """The job's id, after a space. The names of local and SSH pilots are process ids, which have spaces in them."""
+    return f" job {pilot['job']}" if pilot["job"] and " " not in pilot["job"] else ""
+
+
 def _pilot_cells(pilot: Row) -> tuple[object, ...]:
     amounts = [counted(pilot[key], noun) for key, noun in (("cores", "core"), ("gpus", "GPU")) if pilot[key]]
     left = pilot["time_left"] is not None and f"{duration(pilot['time_left'])} left"
-    return pilot["uid"], pilot["state"], pilot["resource"], ", ".join(amounts), left or "", pilot["reason"]
+    return (
+        pilot["uid"],
+        pilot["state"],
+        pilot["resource"] + _job(pilot),
+        ", ".join(amounts),
+        left or "",
+        pilot["reason"],
+    )

@@ -20,7 +20,7 @@ from typing import Any, Self, TypeVar, overload
 
 from msgspec.msgpack import decode
 
-from pilot.client.connection.addresses import resolve_address
+from pilot.client.connection.addresses import candidate_stores, find_session, resolve_address
 from pilot.client.connection.connection import OUTAGE_TIMEOUT, connection_of
 from pilot.client.describe.arguments import like, uids_of
 from pilot.client.describe.hints import Uid, Uids
@@ -99,11 +99,8 @@ class UnitManager(BaseUnitManager):
 
         This opens its Session, which is `manager.session`. Raises DoesNotExist if the store has no such manager.
         """
-        uid, address = uids_of([uid], "UnitManager")[0], resolve_address(database_url, database_name)
-        with contextlib.closing(connect(address)) as backend:
-            found = session_of_manager(backend, uid)
-        if found is None:
-            raise DoesNotExist(f"The store {address} has no manager {uid!r}. Check the uid and the database_url.")
+        uid = uids_of([uid], "UnitManager")[0]
+        address, found = _find_manager(database_url, database_name, uid)
         # Looking at earlier work must not draw tasks away from the Session of an open `with` block.
         session = Session._at(address, found, outermost=True)
         if uid not in session.list_unit_managers():
@@ -151,7 +148,11 @@ class Session:
         """
         uid = None if uid is None else uids_of([uid], "Session")[0]
         _check_identity(uid, name, bool(resume))
-        self._open(SessionState(resolve_address(database_url, database_name), uid, name, bool(resume)), bool(resume))
+        if uid is None:
+            address = resolve_address(database_url, database_name, name)
+        else:
+            address = find_session(database_url, database_name, uid)
+        self._open(SessionState(address, uid, name, bool(resume)), bool(resume))
         if echo:
             echo_of(self._connection).follow_all()
 
@@ -445,6 +446,22 @@ def actor_named(session: str, manager: str, part: ActorPart, fields: dict[str, A
 
 
 copyreg.pickle(ActorHandle, partial(reduce_actor, actor_named))
+
+
+def _find_manager(database_url: str | None, database_name: str | None, uid: str) -> tuple[Address, str]:
+    """Return the store that has the manager, and its Session's uid."""
+    failure: PilotException | None = None
+    for address in candidate_stores(database_url, database_name):
+        try:
+            with contextlib.closing(connect(address)) as backend:
+                if (found := session_of_manager(backend, uid)) is not None:
+                    return address, found
+        except DatabaseError as error:
+            failure = error
+        missing = DoesNotExist(f"The store {address} has no manager {uid!r}. Check the uid and the database_url.")
+        failure = failure or missing
+    assert failure is not None
+    raise failure
 
 
 def _print_unfinished() -> None:

@@ -18,8 +18,7 @@ from pilot.model import records
 from pilot.model.errors import BadParameter, DoesNotExist
 from pilot.model.phrases import LIST_SESSIONS
 from pilot.model.records import PilotSpec
-from pilot.model.work import file_name
-from pilot.store import connect
+from pilot.store import catalog, connect
 from pilot.store.address import Address
 from pilot.store.session_store import SessionStore
 from pilot.system.state_folder import home
@@ -49,6 +48,7 @@ class SessionState:
             backend.close()
             raise
         mirror = self.connection.mirror
+        catalog.record(mirror.session, address)
         self.reconnected = uid is not None and not resume
         self.takes_calls = not (self.reconnected and mirror.session.closed)  # Whether tasks may submit to it.
         self.opener: threading.Thread | None = threading.current_thread()  # This thread's tasks prefer it.
@@ -110,5 +110,5 @@ class SessionState:
 
 
 def _create(store: SessionStore, name: str | None) -> bool:
-    folder = home() / "sessions" / f"{file_name(store.uid)[:100]}.{new_uid()[:6]}"
+    folder = home() / "sessions" / f"{catalog.folder_prefix(store.uid)}{new_uid()[:6]}"
     return store.records.create(records.Session(store.uid, time.time(), socket.gethostname(), str(folder), name))

@@ -112,7 +112,7 @@ def _still_open(session_type: type[Session], name: str | None, url: str | None) 
         alike = type(session) is session_type and session in _started and _started[session] == name
         # A `with` block closes its Session, so neither that block nor another thread may share it.
         available = not state.in_block and state.opener is threading.current_thread()
-        if alike and available and state.connection.address.is_same_store(resolve_address(url)):
+        if alike and available and state.connection.address.is_same_store(resolve_address(url, session=name)):
             with contextlib.suppress(PilotException):
                 state.connection.require_open()
                 state.connection.refresh()

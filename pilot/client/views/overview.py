@@ -5,16 +5,13 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Self
 
-from pilot.client.connection.addresses import resolve_address
 from pilot.client.connection.waits import parse_states
 from pilot.launchers import Launch
-from pilot.model.errors import BadParameter, DoesNotExist
+from pilot.model.errors import BadParameter, DatabaseError, DoesNotExist
 from pilot.model.phrases import Wording
 from pilot.model.records import Pilot, Session
 from pilot.model.states import State
-from pilot.store import connect
 from pilot.store.backends.base import Contains
-from pilot.store.records import all_sessions
 from pilot.store.session_store import SessionStore
 from pilot.store.usage import session_size
 
@@ -23,6 +20,7 @@ from .failures import Failure, group_failures
 from .forecast import UsageRow, session_time_left, usage_rows
 from .queue import QueueRow, finish_time, queue_rows
 from .rows import PilotDetails, SessionRow, UnitDetails, UnitRow, pilot_details, session_row, unit_details, unit_rows
+from .stores import Stores
 
 
 class Overview:
@@ -37,14 +35,14 @@ class Overview:
     ) -> None:
         """Open the store that `Session` would open with the same `database_url` and `database_name`.
 
+        Where none is named, it also shows the Sessions in the managed store and in batch jobs' own files.
         `wording` rewords the remedies in the reasons of waiting units; see `pilot.frontend.reword`.
         """
-        self._address = resolve_address(database_url, database_name)
-        self._backend = connect(self._address)
+        self._stores = Stores(database_url, database_name)
         self._wording = wording
 
     def __repr__(self) -> str:
-        return f"<Overview of {self._address}>"
+        return f"<Overview of {self._stores.main}>"
 
     def __enter__(self) -> Self:
         return self
@@ -54,15 +52,20 @@ class Overview:
 
     def close(self) -> None:
         """Close the connection to the store, as the end of a `with` block does. No Session is affected."""
-        self._backend.close()
+        self._stores.close()
 
     def sessions(self, limit: int | None = None) -> list[SessionRow]:
         """The newest `limit` Sessions, or all, newest first. Each is a row as `session` returns it."""
         _check_count("limit", 0 if limit is None else limit)
         found = []
-        for session in all_sessions(self._backend)[::-1][:limit]:
-            with contextlib.suppress(DoesNotExist):  # It may have been deleted since it was listed.
-                found.append(self.session(session.uid))
+        for uid in self._stores.uids()[:limit]:
+            try:
+                with contextlib.suppress(DoesNotExist):  # It may have been deleted since it was listed.
+                    found.append(self.session(uid))
+            except DatabaseError as error:
+                if not self._stores.is_elsewhere(uid):
+                    raise
+                self._stores.warn(error)
         return found
 
     def session(self, session: str) -> SessionRow:
@@ -160,7 +163,8 @@ class Overview:
         return tries_between(self._open(session)[0], limit, since, until)
 
     def _launch(self, session: Session, pilot: Pilot) -> Launch:
-        return Launch(session.uid, pilot.uid, pilot.spec, self._address, Path(session.folder, "pilots", pilot.uid))
+        address = self._stores.open(session.uid)[2]
+        return Launch(session.uid, pilot.uid, pilot.spec, address, Path(session.folder, "pilots", pilot.uid))
 
     def queue(self, session: str, limit: int | None = 100) -> list[QueueRow]:
         """The first `limit` unfinished units, or all: those that run, and then those that wait, by priority and age.
@@ -172,18 +176,15 @@ class Overview:
 
     def size(self, session: str) -> int:
         """Roughly how many bytes the Session takes, in the store and in its folder. This looks at all its files."""
-        return session_size(self._backend, self._open(session)[1])
+        store, record = self._open(session)
+        return session_size(store.backend, record)
 
     def finish_time(self, session: str) -> float | None:
         """When the Session's last unit ended. None while it has unfinished units, or a script that may submit more."""
         return finish_time(*self._open(session))
 
     def _open(self, session: str) -> tuple[SessionStore, Session]:
-        store = SessionStore(self._backend, session)
-        store.journal.fold()  # A service that died may have left the records behind the journal.
-        if (record := store.records.session()) is None:
-            raise DoesNotExist(f"The store {self._address} has no Session {session!r}.")
-        return store, record
+        return self._stores.open(session)[:2]
 
 
 def _check_count(name: str, value: object, least: int = 0) -> None:

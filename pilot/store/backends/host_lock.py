@@ -10,6 +10,7 @@ from pilot.model.errors import DatabaseError
 
 # Where locks do not reach other hosts, a store that was written this recently counts as in use.
 _RECENT = 10.0
+_TIMEOUT = 3.0
 
 
 class HostLock:
@@ -20,41 +21,60 @@ class HostLock:
         self._descriptor: int | None = None
 
     def acquire(self) -> None:
+        """Wait a little for another host's last processes to end, and for its last write to grow old."""
+        began, written = time.monotonic(), self._written_at()
+        while (owner := self._take()) is not None:
+            waited, is_quiet = time.monotonic() - began, written == self._written_at()
+            if waited > _TIMEOUT and not (is_quiet and self._written_lately(_RECENT + 1)):
+                raise DatabaseError(
+                    f"The SQLite store {self._store} is in use on the host {owner!r}, and it serves one host only. "
+                    'Work from that host, or use MongoDB: Session("managed") starts one.'
+                )
+            time.sleep(0.005 if waited < 0.1 else 0.1)  # Another process of this host may be taking the lock just now.
+
+    def try_acquire(self) -> bool:
+        for _ in range(20):
+            if self._take() is None:
+                return True
+            time.sleep(0.005)
+        return False
+
+    def _take(self) -> str | None:
+        """Take the lock, or return the name of the host that has it."""
         if self._descriptor is not None:
-            return
-        descriptor = os.open(f"{self._store}-host", os.O_RDWR | os.O_CREAT, 0o600)
+            return None
+        descriptor, here = os.open(f"{self._store}-host", os.O_RDWR | os.O_CREAT, 0o600), socket.gethostname().encode()
         try:
-            here, deadline = socket.gethostname().encode(), time.monotonic() + 0.5
             while True:
                 _lock(descriptor, fcntl.LOCK_SH)
                 if (owner := os.pread(descriptor, 256, 0)) == here:
-                    break
+                    self._descriptor = descriptor
+                    return None
                 _lock(descriptor, fcntl.LOCK_UN)
                 if not (owner and self._written_lately()) and _lock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB):
                     os.ftruncate(descriptor, 0)
                     os.pwrite(descriptor, here, 0)
-                elif owner and time.monotonic() > deadline:
-                    raise DatabaseError(
-                        f"The SQLite store {self._store} is in use on the host {owner.decode(errors='replace')!r}, and "
-                        'it serves one host only. Work from that host, or use MongoDB: Session("managed") starts one.'
-                    )
+                elif owner:
+                    return owner.decode(errors="replace")
                 else:
-                    time.sleep(0.005)  # another process of this host may be taking the lock just now
-        except BaseException:
-            os.close(descriptor)
-            raise
-        self._descriptor = descriptor
+                    time.sleep(0.005)
+        finally:
+            if self._descriptor is None:
+                os.close(descriptor)
 
     def release(self) -> None:
         if self._descriptor is not None:
             os.close(self._descriptor)
             self._descriptor = None
 
-    def _written_lately(self) -> bool:
+    def _written_lately(self, seconds: float = _RECENT) -> bool:
+        return abs(time.time() - self._written_at()) < seconds
+
+    def _written_at(self) -> float:
         try:
-            return abs(time.time() - os.stat(f"{self._store}-wal").st_mtime) < _RECENT
+            return os.stat(f"{self._store}-wal").st_mtime
         except FileNotFoundError:
-            return False
+            return 0.0
 
 
 def _lock(descriptor: int, operation: int) -> bool:
