@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 # Quotations, paths and numbers differ between units that fail for the same cause.
 _PARTICULARS = re.compile(r"""(?<!\w)'[^']*'|"[^"]*"|\S*[/\d]\S*|\w+\.\w+""")
-_TERMINAL_CODES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\(B)")
+_LONE_NUL = re.compile(r"(?<!\w)\0(?!\w)")
+_COLOUR_CODES = re.compile(r"\x1b(?:\[[0-9;:]*[mK]|\(B)")  # Compilers and `tput` add the K and the (B.
 
 
 class Failure(NamedTuple):
@@ -20,7 +21,7 @@ class Failure(NamedTuple):
     @property
     def cause(self) -> str:
         """The first line of the reason, without colour codes."""
-        return _TERMINAL_CODES.sub("", (self.reason or "").partition("\n")[0])
+        return _COLOUR_CODES.sub("", (self.reason or "").partition("\n")[0])
 
     @property
     def cause_id(self) -> str:
@@ -43,5 +44,6 @@ def _general_cause(failure: Failure) -> tuple[str, str]:
     """How the unit ended, and its message without the details that differ from unit to unit."""
     ending, _, message = failure.cause.partition(": ")
     if failure.name and failure.name in message:
-        message = re.sub(rf"(?<!\w){re.escape(failure.name)}(?!\w)", "0", message)
+        # A pattern for each name would have to be compiled for each unit, so a NUL stands in for the name.
+        message = _LONE_NUL.sub("0", message.replace(failure.name, "\0")).replace("\0", failure.name)
     return re.sub(r"\b(?:pilot|unit)\.\S+", "", ending), _PARTICULARS.sub("_", message)
