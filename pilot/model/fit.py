@@ -108,8 +108,11 @@ def fits_beside(profile: Profile, pilot: Pilot, running: Iterable[Unit]) -> bool
             demand = demand_of(unit.needs, slots, place.ranks)
             free[place.node].take(demand._replace(cores=0) if unit.assignment.lending else demand, place.devices)
     demand, free = demand_of(profile, slots), [free[node.index] for node in pilot.nodes if node.usable]
-    if any(resources.find(demand.without_gpu() if profile.gpu_optional else demand) is not None for resources in free):
+    demand = demand.without_gpu() if profile.gpu_optional else demand
+    if any(resources.find(demand) is not None for resources in free):
         return True
+    if any(FreeResources.empty(node).find(demand) is not None for node in pilot.nodes if node.usable):
+        return False  # Ranks that fit one node are never spread.
     return spans_nodes(profile, pilot.spec) and spread(profile, slots, free) is not None
 
 

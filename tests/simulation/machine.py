@@ -17,7 +17,7 @@ from pilot.agent.core.neighbours import Neighbours
 from pilot.agent.link.reports import report_key
 from pilot.model import messages as m
 from pilot.model.fit import checkpoint_notice, working_time
-from pilot.model.records import Node, Outcome, Profile, Unit
+from pilot.model.records import Node, Outcome, Profile, Unit, profile_of
 from pilot.model.states import Action
 from pilot.model.work import Work, encode_settings
 
@@ -37,6 +37,7 @@ class Script(Struct, frozen=True):
     call: bool = False  # It is a function call, so it may be part of a batch.
     copies: bool = False  # The agent stages files for it, if its profile says that it stages any.
     timeout: float | None = None
+    crashes: int = 0  # So many of its first tries kill its actor's process.
 
 
 def new_unit(uid, manager, seconds=1.0, **fields):
@@ -71,7 +72,7 @@ def payload_of(order):
     settings = {"timeout": script.timeout} | (
         {"input_staging": _COPY, "output_staging": _COPY} if script.copies else {}
     )
-    function = b"function" if script.call or script.lends else None
+    function = b"function" if script.call or script.lends or profile_of(order.profile).actor else None
     return Payload(Work(encode_settings(settings), function), function)
 
 
@@ -86,6 +87,7 @@ class Process:
     due: float
     cause: m.Cause = m.Cause.SUCCEEDED  # How it really ends, whatever the core makes of that.
     stopped: float | None = None
+    constructed: bool = False  # It is a replica, and stays until it is ended.
     killed: bool = False  # It died with its agent, so it is never reported.
 
     @property
@@ -192,6 +194,8 @@ class Machine:
                 self._at(batch.start_by, self._end_batch, execution, batch)
             case a.Terminate(execution) if execution in self.processes:
                 self._cut_short(self.processes[execution], now + DYING_TIME, m.Cause.INTERRUPTED)
+            case a.Retire(execution):
+                self._cut_short(self.processes[execution], now + STAGING_TIME, m.Cause.SUCCEEDED)
             case a.Checkpoint(execution):
                 self._cut_short(self.processes[execution], now, m.Cause.CHECKPOINTED)
         return None
@@ -203,6 +207,8 @@ class Machine:
             process.due = now + 0.01
         if order.number <= script.failures or self.node.host.startswith("bad"):
             process.cause = m.Cause.FAILED
+        if order.number <= script.crashes:
+            process.cause = m.Cause.INTERRUPTED
         self.processes[execution] = process
         self._on_start(process)
         self._at(process.due, self._exit, process)
@@ -233,9 +239,17 @@ class Machine:
         if process.stopped is not None:
             return
         order, execution, batch = process.order, process.execution, self._batches.get(process.execution)
+        succeeded, stopped = process.cause is m.Cause.SUCCEEDED, execution.stopped_for is not None
+        if execution.profile.is_replica and succeeded and not (process.constructed or stopped):
+            process.constructed, process.due = True, math.inf
+            self._tell(e.Constructed(execution))
+            return
+        dies = process.cause is m.Cause.INTERRUPTED or stopped
+        if execution.profile.actor is not None and dies and not (process.constructed and succeeded):
+            self._end_actor_process(execution.replica or execution)
+            return
         del self.processes[execution]
         process.stopped = self._now
-        succeeded = process.cause is m.Cause.SUCCEEDED
         if succeeded:
             result = Result(Outcome(0, result=result_of(order.uid, order.attempt)))
         else:
@@ -246,6 +260,16 @@ class Machine:
         else:
             self._end_batch(execution, batch)
             self._tell(e.Finished(execution, result))
+
+    def _end_actor_process(self, replica):
+        """The core hears of the replica's end first, and then of that of the call which was running."""
+        executions = [replica, *(each for each in self.processes if each.replica is replica)]
+        for process in map(self.processes.pop, executions):
+            process.stopped, process.cause = self._now, m.Cause.INTERRUPTED
+        for execution in executions:
+            self._end_batch(execution, self._batches.get(execution))
+        for execution in executions:
+            self._tell(e.Finished(execution, Result(Outcome(-9), "the actor's process died", crashed=True)))
 
     def _end_batch(self, execution, batch):
         if batch is not None and self._batches.get(execution) is batch:

@@ -43,6 +43,9 @@ def _asked(unit):
 def recount(manager, units):
     mine = [unit for unit in units if unit.manager == manager.uid]
     counts = Counter(unit.state for unit in mine)
+    replicas = {unit.uid for unit in mine if unit.needs.is_replica and unit.state not in FINAL}
+    require(replicas == manager.replicas.keys(), "a manager's list of replicas is wrong", manager, replicas)
+    mine = [unit for unit in mine if unit.uid not in replicas]
     waiting = sum(unit.pilot is None and unit.state not in FINAL for unit in mine)
     lending = sum(unit.assignment is not None and unit.assignment.lending for unit in mine)
     found = (manager.counts, manager.waiting, manager.lending)
@@ -59,6 +62,7 @@ class Oracle:
         self.disturbed = set()  # pilots with an agent that was paused or killed
         self.seen = Counter()  # what has happened, so that tests can tell that the simulation gets there
         self._folded, self._mark = {}, 0
+        self._out_of_turn = set()  # calls that were reopened or that a unit submitted, which may pass others
         self._updated = set()  # the units that an accepted update has named
         self._spooled = set()  # the tries whose success is in a spool
 
@@ -99,6 +103,8 @@ class Oracle:
                 excused = self._unconfirmed(other) or self._unconfirmed(process)
                 require(excused, "two tries run at once", order)
                 self.seen["a written-off try still runs"] += 1
+        if unit.needs.is_actor_call:
+            self._call_started(unit, process, machine)
         self.processes[unit.uid].append(process)
         demands = [booking.demand for booking in machine.bookings]
         require(sum(demand.cores for demand in demands) <= machine.node.cores * PARTS, "cores are overbooked", order)
@@ -110,6 +116,29 @@ class Oracle:
         self.seen["gpu"] += bool(process.booking.place.devices)
         self.seen["batched"] += order is not process.execution.order
         self.seen["resumed"] += order.resumed
+
+    def _call_started(self, call, process, machine):
+        replica = process.execution.replica
+        require(machine.processes[replica].constructed, "a call ran before the constructor had returned", call)
+        require(sum(each.replica is replica for each in machine.processes) == 1, "a replica runs two calls", call)
+        self.seen["actor call"] += 1
+        self.seen["batched actor call"] += process.order is not process.execution.order
+        self.seen["call on a restarted replica"] += replica.order.number > 1
+        for other in self._earlier_calls(call) if call.needs.actor.replicas == 1 else ():
+            tries = self.processes[other.uid]
+            answered = any(each.stopped is not None and each.cause is m.Cause.SUCCEEDED for each in tries)
+            failed = sum(each.cause is m.Cause.FAILED for each in tries) > other.needs.retries
+            cancelled = other.assignment is not None and other.assignment.cancel is not None
+            zombie = self._unconfirmed(process)
+            require(answered or failed or cancelled or zombie, "a call ran before an earlier one", call, other)
+
+    def _earlier_calls(self, call):
+        """The unfinished calls that must start before this one."""
+        if call.uid in self._out_of_turn:
+            return []
+        calls = (each for each in self.units.values() if each.needs.actor == call.needs.actor)
+        earlier = (each for each in calls if each.order < call.order and each.state not in FINAL)
+        return [each for each in earlier if each.uid not in self._out_of_turn]
 
     def folded(self, mark, versions):
         """`versions` are those of the stored units."""
@@ -160,6 +189,8 @@ class Oracle:
     def _unit(self, unit, before, number, reopened):
         require(unit.entry == number, "a record does not carry its entry", unit)
         old = before.history if before else b""
+        if unit.spawners or (reopened and before is not None):
+            self._out_of_turn.add(unit.uid)
         require(unit.history.startswith(old), "a history was rewritten", before, unit)
         path = states(unit)[max(0, len(list(history.steps(old))) - 1) :]
         require(path[-1] is unit.state, "a history does not end in the state", unit)
@@ -231,6 +262,8 @@ class Oracle:
             self.seen["cascade"] += "its dependency" in unit.reason
         if unit.state is State.FAILED and unit.needs.restartable:
             excused = unit.losses > 3 or "whole life" in unit.reason or "no pilot could" in unit.reason
+            excused = excused or (unit.needs.is_actor_call and unit.reason.startswith("its actor"))
+            self.seen["a call kills its actor"] += unit.needs.is_actor_call and unit.losses > 3
             require(excused or unit.failures > unit.needs.retries, "it failed with retries left", unit)
         extra = MAX_EXTRA_TRIES if unit.needs.restartable and self._has_several_hosts() else 0
         require(unit.failures <= unit.needs.retries + 1 + extra, "it was tried too often", unit)
@@ -258,9 +291,12 @@ class Oracle:
         parents = [self.units[uid].outcome for uid, need in unit.parents if need is Need.RESULT]
         require(order.inputs == tuple(each.result for each in parents), "a unit got the wrong inputs", order)
         require(unit.manager in self.pilots[unit.pilot].serves, "a unit went to a pilot that is not its manager's")
+        for other in self._earlier_calls(unit) if unit.needs.is_actor_call else ():
+            require(other.assignment is not None, "a call was ordered before an earlier one", unit, other)
         require(unit.needs.restartable or not unit.assignment.queued, "a unit that is not restartable was queued")
         for node in (self.pilots[unit.pilot].nodes[place.node] for place in unit.assignment.places):
-            require(node.usable and node.host not in unit.needs.avoid, "ordered on a node that it must keep off", unit)
+            usable = node.ending is None if unit.needs.is_actor_call else node.usable  # A call follows its replica.
+            require(usable and node.host not in unit.needs.avoid, "ordered on a node that it must keep off", unit)
         self.seen["kept off a host"] += bool(unit.needs.avoid)
         for place in unit.assignment.places if unit.needs.cores and not unit.assignment.queued else ():
             node = self.pilots[unit.pilot].nodes[place.node]

@@ -34,6 +34,7 @@ MUST_HAPPEN = (
     *("updated", "updated after a recall", "recalled by a pause"),
     *("an agent ended with reports in the spool", "a pilot went on without a node", "refused for now"),
     *("set aside", "kept off a host"),
+    *("actor call", "batched actor call", "call on a restarted replica", "a call kills its actor"),
 )
 
 

@@ -1,7 +1,7 @@
 """What the simulated user asks for."""
 
 from pilot.model import messages as m
-from pilot.model.records import Manager, Need, Pilot, PilotSpec, ScalingRule, Unit
+from pilot.model.records import ActorPart, Manager, Need, Pilot, PilotSpec, ScalingRule, Unit
 from pilot.model.states import FINAL
 
 from .machine import new_unit
@@ -13,7 +13,7 @@ _SHAPES = (
     {"cores": 4, "nodes": 2},
     {"cores": 6, "nodes": 2, "gpus": 2, "memory": 8 * GIB},
 )
-_FITS_ALL = PilotSpec(cores=8, nodes=2, gpus=4, slots_per_gpu=2, idle_timeout=1e6)
+_FITS_ALL = PilotSpec(cores=12, nodes=2, gpus=4, slots_per_gpu=2, idle_timeout=1e6)  # also beside the actors
 _KINDS = (
     *[{}] * 4,
     {"cores": 2},
@@ -38,6 +38,16 @@ _KINDS = (
     {"stages_in": True, "stages_out": True, "copies": True},
 )
 _CHANGES = ({"priority": 3}, {"priority": -1, "cores": 2}, {"cores": 0.5}, {"gpus": 1, "gpu_slots": 0})
+_CALLS = (
+    *[{}] * 20,
+    {"seconds": 2},
+    {"seconds": 0.5, "lends": True},
+    {"seconds": 2, "timeout": 0.5},
+    {"failures": 1},
+    {"failures": 1, "retries": 1},
+    {"crashes": 1},
+    {"crashes": 9},
+)
 _NEEDS = (Need.DONE, Need.RESULT, Need.RESULT, Need.FILE, Need.FINAL, Need.FAILED, Need.STARTED)
 
 
@@ -47,6 +57,7 @@ class User:
         self._schedulers = {"a": "backfilling", "b": self._random.choice(["backfilling", "round_robin", "moody"])}
         self.agenda = []  # requests that go before any whim
         self.whims = 0
+        self._actors = []  # Each has its manager and its ActorPart.
 
     def next_request(self):
         if self.agenda:
@@ -62,6 +73,7 @@ class User:
             return m.SubmitPilots([Pilot(self._world.new_uid("pilot"), None, self._spec(), serves=("a", "b"))])
         whims = {self._submit: 8, self._burst: 1, self._cancel: 1, self._retry: 2, self._pilots: 3, self._autoscale: 1}
         whims[self._submit_nested] = 4
+        whims[self._use_actor] = 5
         whims |= {self._pause: 2, self._update: 3}
         whim = self._random.choices(list(whims), list(whims.values()))[0]
         return whim(self._random.choice("ab"))
@@ -85,7 +97,7 @@ class User:
 
     def _submit(self, manager):
         choice, chance = self._random.choice, self._random.random
-        units, known = [], list(self._oracle.units)[-12:]
+        units, known = [], self._possible_parents()
         for _ in range(self._random.randint(1, 6)):
             fields = {"seconds": choice([0.05, 0.5, 2, 6]), "failures": choice([0, 0, 0, 1, 2]), **choice(_KINDS)}
             if chance() < 0.4:
@@ -104,12 +116,38 @@ class User:
         """Units from a try that runs, or from one that has just ended."""
         tries = [process for each in self._oracle.processes.values() for process in each]
         tries = [each for each in tries if each.stopped is None or each.stopped > self._world.now - 0.5]
-        request = self._submit(manager)
+        request = self._call_actor() if self._actors and self._random.random() < 0.3 else self._submit(manager)
         if tries:
             process = self._random.choice(tries)
             request.spawner = process.order.uid
             request.spawner_try = m.RunningTry(request.spawner, process.order.number, process.pilot)
         return request
+
+    def _possible_parents(self):
+        return [uid for uid, unit in self._oracle.units.items() if not unit.needs.is_replica][-12:]
+
+    def _use_actor(self, manager):
+        choice, chance = self._random.choice, self._random.random
+        if self._actors and chance() < 0.07:
+            return m.StopActor(choice(self._actors)[1].uid, cancel=chance() < 0.5)
+        if len(self._actors) == 2 or (self._actors and chance() < 0.8):  # More would leave some units no room.
+            return self._call_actor()
+        part = ActorPart(self._world.new_uid("actor"), choice([1, 1, 2]))
+        self._actors.append((manager, part))
+        fields = choice([{}, {}, {"gpus": 0.25}, {"restartable": False}, {"crashes": 1}, {"failures": 1}])
+        return m.SubmitUnits(
+            [new_unit(uid, manager, 0.1, cores=0.25, actor=part, **fields) for uid in part.replica_uids]
+        )
+
+    def _call_actor(self):
+        manager, actor = self._random.choice(self._actors)
+        part, calls = ActorPart(actor.uid, actor.replicas, "method"), []
+        for _ in range(self._random.randint(1, 12)):
+            fields = {"seconds": 0.001} | self._random.choice(_CALLS)
+            if self._random.random() < 0.1:
+                fields["parents"] = tuple((uid, Need.RESULT) for uid in self._some(self._possible_parents(), 1))
+            calls.append(new_unit(self._world.new_uid("call"), manager, cores=0, actor=part, **fields))
+        return m.SubmitUnits(calls, background=True)
 
     def _burst(self, manager):
         """Enough brief units for agents to be given a queue."""
@@ -129,7 +167,11 @@ class User:
         unfinished = [unit for unit in self._oracle.units.values() if unit.state not in FINAL]
         ordered = [unit for unit in unfinished if unit.assignment is not None and unit.is_waiting]
         changes = self._random.choice(_CHANGES)
-        chosen = [unit for unit in self._some(ordered, 4) + self._some(unfinished, 4) if not unit.needs.mpi]
+        chosen = [
+            unit
+            for unit in self._some(ordered, 4) + self._some(unfinished, 4)
+            if not (unit.needs.mpi or unit.needs.actor)
+        ]
         return m.UpdateUnits([new_unit(unit.uid, unit.manager, **changes) for unit in chosen], tuple(changes))
 
     def _retry(self, manager):

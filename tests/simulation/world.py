@@ -155,7 +155,7 @@ class World:
             agent.paused_until = self.unreachable[agent.machine.pilot] = self.now + LEASE + KILL_GRACE + 5
 
     def _unfinished(self):
-        return [unit for unit in self.oracle.units.values() if unit.state not in FINAL]
+        return [unit for unit in self.oracle.units.values() if unit.state not in FINAL and not unit.needs.is_replica]
 
     def _stall(self):
         oracle = self.oracle
@@ -167,13 +167,24 @@ class World:
         if any(each.paused for each in managers.values()):
             return  # A wait goes on through a pause.
         self._until(lambda: not any(each.problem for each in managers.values()), "a scheduler is not tried again")
-        self._until(lambda: not self._unfinished() or self._stall(), "units hang in silence")
+        self._until(
+            lambda: not self._unfinished() or (self._stall() and not self._loses_a_replica()), "units hang in silence"
+        )
         if stuck := self._unfinished():
             self.note("stalled", why := self._stall())
             self._pass(5)
             # They may be bound to a new pilot whose size is not yet known, but they neither start nor end.
             before, after = ({unit.uid: unit.tries for unit in units} for units in (stuck, self._unfinished()))
             require(before == after, "a wait was given up too soon", why)
+
+    def _loses_a_replica(self):
+        """The units that it has submitted are then about to be cancelled, although they could never have run."""
+        for unit in self.oracle.units.values():
+            if unit.needs.is_replica and unit.assignment is not None:
+                pilot = self.oracle.pilots[unit.pilot]
+                if not pilot.live or pilot.nodes[unit.assignment.places[0].node].ending:
+                    return True
+        return False
 
     def _answered(self):
         alive = {actor.uid for actor in self.actors if actor.alive}

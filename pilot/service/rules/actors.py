@@ -114,8 +114,9 @@ class Actors:
     def _takes_calls(self, replica: Unit) -> bool:
         if (assignment := replica.assignment) is None or not assignment.ready:
             return False
-        leaves = assignment.recalled or assignment.cancel is not None
-        return not leaves and self._working_set.pilots[replica.pilot or ""].live
+        pilot = self._working_set.pilots[replica.pilot or ""]
+        leaves = assignment.recalled or assignment.cancel is not None or pilot.nodes[assignment.places[0].node].ending
+        return pilot.live and not leaves
 
     def _publish(self, actor: Actor) -> None:
         """Name the call that holds up the later ones, so that clients can say why those wait."""

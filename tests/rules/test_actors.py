@@ -1,0 +1,41 @@
+"""Where the service sends an actor's calls, and what its replicas keep from running."""
+
+from pilot.model import messages as m
+from pilot.model.reasons import why_stalled
+from pilot.model.records import ActorPart
+from pilot.model.states import State
+
+from .harness import Harness, ran
+
+
+def start_actor(rules, replicas=1, **fields):
+    """Returns the replicas' uids, and the fields of a call."""
+    part = ActorPart("actor", replicas)
+    rules.submit(*part.replica_uids, actor=part, **fields)
+    for uid in part.replica_uids:
+        replica = rules[uid]
+        rules.report(m.Started(uid, replica.attempt, rules.working_set.now, replica.assignment.places[0], ready=True))
+    return part.replica_uids, {"cores": 0, "actor": ActorPart("actor", replicas, "method")}
+
+
+def test_no_call_goes_to_a_replica_whose_node_is_ending():
+    rules = Harness()
+    rules.add_pilot("pilot", cores=2, hosts=["a", "b"])
+    (replica,), call = start_actor(rules)
+    assert ran(rules.submit("early", **call)) == ["early"]
+    rules.end("early")
+    rules.report(m.Leaving("it got SIGTERM"), agent=f"pilot/{rules[replica].assignment.places[0].node}")
+    assert rules["pilot"].live and not all(node.usable for node in rules["pilot"].nodes)
+    assert ran(rules.submit("late", **call)) == []
+    assert rules["late"].state is State.UNSCHEDULED
+
+
+def test_a_wait_raises_for_ranks_that_fit_one_node_if_each_node_has_a_replica():
+    rules = Harness()
+    rules.add_pilot("pilot", cores=8, hosts=["a", "b"])
+    start_actor(rules, replicas=2)
+    assert ran(rules.submit("ranks", cores=4, mpi=True)) == []
+    records = rules.working_set
+    why = why_stalled([rules["ranks"]], records.managers, records.pilots, records.units.get, records.now)
+    assert "the actor actor.0 holds what it needs" in why
+    assert ran(rules.submit("spread", cores=5, mpi=True)) == ["spread", "spread"]
