@@ -1,7 +1,10 @@
 """The entry point of the rules: it takes batches and events, and returns the changes as one step."""
 
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from typing import assert_never
+
+from msgspec import DecodeError
 
 from pilot.model import messages as m
 from pilot.model.errors import BadParameter, IncorrectState, PilotException
@@ -68,8 +71,9 @@ class Rules:
                 named |= parents.difference(_uids(message.units))
             named.update(message.derived if isinstance(message, m.SubmitUnits) else _uids(message.units))
             for profile in {unit.profile for unit in message.units}:
-                if (part := profile_of(profile).actor) is not None and part.uid not in self.dispatch.actors:
-                    named.update(part.replica_uids)  # They say why the actor has ended.
+                with suppress(DecodeError):  # Such a batch is refused when it is applied.
+                    if (part := profile_of(profile).actor) is not None and part.uid not in self.dispatch.actors:
+                        named.update(part.replica_uids)  # They say why the actor has ended.
             if isinstance(message, m.SubmitUnits) and message.spawner is not None:
                 named.add(message.spawner)
         return {uid for uid in named if uid not in self.working_set.units}
