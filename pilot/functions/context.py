@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Iterator
 from functools import partial
 from types import TracebackType
+from typing import Unpack
 
 from msgspec.structs import replace
 
@@ -28,6 +29,8 @@ from pilot.client.connection import stalls, waits
 from pilot.client.connection.connection import connection_of
 from pilot.client.connection.mirror import record_of
 from pilot.client.connection.outbox import Drafts
+from pilot.client.describe import lazy
+from pilot.client.describe.hints import PilotFields
 from pilot.model.errors import BadParameter
 from pilot.model.states import FINAL, State
 from pilot.system import forks
@@ -60,7 +63,7 @@ def innermost_session() -> Session | None:
     return found
 
 
-def default_target() -> Target:
+def default_target(pilot_fields: PilotFields | None = None) -> Target:
     """Where calls go. Inside a unit that is its own manager. A Session, manager and pilot are made if needed."""
     if worker_state.ticket_path is not None:
         return state_of(worker_session()).connection, worker_state.lineage.manager
@@ -71,13 +74,18 @@ def default_target() -> Target:
             session = Session()
             end_with_interpreter(session)
         if session not in _targets:
-            _targets[session] = state_of(session).connection, _first_manager(session).uid
+            _targets[session] = state_of(session).connection, _first_manager(session, pilot_fields or {}).uid
         return _targets[session]
 
 
-def default_manager() -> UnitManager:
-    """Return the UnitManager that tasks submit to. With no open Session, this makes one with a local pilot."""
-    connection, uid = default_target()
+def default_manager(**pilot_fields: Unpack[PilotFields]) -> UnitManager:
+    """Return the UnitManager that tasks submit to.
+
+    If there is none yet, this makes it as the first task would. Only then do `pilot_fields` describe its pilot.
+    """
+    if pilot_fields:
+        lazy.checked_pilot(pilot_fields)  # A bad field must not leave a manager without a pilot.
+    connection, uid = default_target(pilot_fields)
     return session_named(connection.store.uid).get_unit_managers(uid)
 
 
@@ -99,7 +107,7 @@ def end_with_interpreter(session: Session) -> None:
         Finalize(None, end, exitpriority=100)
 
 
-def _first_manager(session: Session) -> UnitManager:
+def _first_manager(session: Session, pilot_fields: PilotFields) -> UnitManager:
     state, (unit_manager, pilot_manager) = state_of(session), manager_types(session)
     if not (uids := session.list_unit_managers()):
         manager = unit_manager(session)
@@ -113,7 +121,7 @@ def _first_manager(session: Session) -> UnitManager:
             or state.connection.mirror.managers[manager.uid].rules
         ):
             return manager
-    manager.add_pilots(pilot_manager(session).submit_pilots({}))
+    manager.add_pilots(pilot_manager(session).submit_pilots(pilot_fields))
     return manager
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from .booking import FreeResources, demand_of, ranks_of
 from .features import missing_features
-from .records import Node, Pilot, PilotSpec, Profile, Unit
+from .records import Node, Pilot, PilotSpec, Profile, ScalingRule, Unit
 from .states import State
 
 _UNKNOWN = 1 << 62
@@ -53,6 +53,20 @@ def nodes_of(pilot: Pilot) -> tuple[Node, ...]:
     if pilot.state is not State.ACTIVE:
         return expected_nodes(pilot.spec)
     return tuple(node for node in pilot.nodes if node.usable)
+
+
+def node_sizes(pilots: Iterable[Pilot], rules: Iterable[ScalingRule]) -> list[dict[str, int | None]]:
+    """The distinct sizes of the nodes that live pilots have and that rules may start. None is not known yet."""
+    offers = [(pilot.spec, nodes_of(pilot)) for pilot in pilots if pilot.live]
+    offers += [(rule.spec, rule.nodes or expected_nodes(rule.spec)) for rule in rules if rule.can_launch]
+    sizes = {}
+    for spec, nodes in offers:
+        for node in nodes:
+            size = {"cores": node.cores, "memory": node.memory, "gpus": len(node.gpus)}
+            unknown = {} if node.host else {name: None for name in size if getattr(spec, name) is None}
+            found = size | unknown | {"slots_per_gpu": spec.slots_per_gpu}
+            sizes[tuple(found.values())] = found
+    return list(sizes.values())
 
 
 def misfit(profile: Profile, uid: str | None, spec: PilotSpec, nodes: Sequence[Node]) -> str | None:

@@ -168,3 +168,12 @@ def test_memory_and_fractions_are_booked(session, gate):
         assert last.start_time >= running[0].attempts[0].stop_time
         manager.cancel_units()
         manager.wait_units()
+
+
+def test_node_sizes_are_those_of_live_pilots_and_of_autoscaling(session):
+    manager = manager_with(session, {"memory": "1G", "gpus": ["3"], "slots_per_gpu": 2})
+    (found,), (only,) = manager.node_sizes(), manager.get_pilots()
+    assert found == {"cores": only.resource_detail["cores"], "memory": 1 << 30, "gpus": 1, "slots_per_gpu": 2}
+    only.cancel()
+    manager.autoscale({"cores": 1}, 1)
+    assert manager.node_sizes() == [{"cores": 1, "memory": None, "gpus": None, "slots_per_gpu": 1}]

@@ -214,3 +214,11 @@ def test_default_manager_is_the_one_that_tasks_submit_to(manager):
     assert pilot.default_manager() is manager
     unit = task(lambda: pilot.default_manager().uid).distribute()
     assert unit.result() == manager.uid and manager.list_units() == [unit.uid]
+
+
+def test_the_fields_of_default_manager_describe_only_a_pilot_that_it_starts():
+    with pytest.raises(BadParameter):
+        pilot.default_manager(cores=-1)
+    manager = pilot.default_manager(cores=1)
+    assert pilot.default_manager(cores=2) is manager
+    assert [each.description.cores for each in manager.get_pilots()] == [1]

@@ -146,3 +146,19 @@ def test_an_executor_prints_its_own_calls_only(printed, manager):
     with Executor(cores=1, echo=True) as executor:
         assert list(executor.map(print, ["own"])) == [None]
         assert printed() == ("shared\nown\n", "")
+
+
+def test_one_unit_is_echoed_from_its_beginning_whenever_that_is_asked_for(manager, printed, tmp_path):
+    ended, silent = manager.submit_units([{"command": "echo ended"}, {"command": "echo silent"}])
+    running = manager.submit_units(
+        {"command": f"echo one; until [ -e {tmp_path}/gate ]; do sleep 0.02; done; echo two"}
+    )
+    manager.wait_units([ended, silent])
+    eventually(lambda: running.stdout)
+    printed()
+    for unit in (ended, running, running):
+        unit.echo()
+    eventually(lambda: printed()[0] == "ended\none\n")
+    (tmp_path / "gate").touch()
+    running.wait()
+    assert printed() == ("ended\none\ntwo\n", "")

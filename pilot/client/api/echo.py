@@ -13,7 +13,7 @@ from itertools import pairwise
 
 from msgspec.structs import replace
 
-from pilot.client.connection.connection import Connection
+from pilot.client.connection.connection import Connected, Connection
 from pilot.client.connection.mirror import record_of
 from pilot.client.views import output
 from pilot.model import history
@@ -185,6 +185,15 @@ class Echo:
     def follow(self, units: Iterable[Unit]) -> None:
         """Follow these units, which are about to be submitted."""
         self._chosen.update(unit.uid for unit in units)
+
+    def follow_submitted(self, unit: Connected[Unit]) -> None:
+        """Follow a unit that may have started or ended already, from the beginning of its latest try."""
+        with self._connection.mirror.changed:
+            if not self._all and (record := record_of(unit)).uid not in self._chosen:
+                self._chosen.add(record.uid)
+                if record.tries and (record.state is State.EXECUTING or record.state in FINAL):
+                    self._changes.append((record, 1))
+        self.flush()
 
     def stop(self) -> None:
         """Follow no further units."""

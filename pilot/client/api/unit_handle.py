@@ -31,6 +31,7 @@ from pilot.staging.wildcards import outlasts_scratch
 from . import calls, futures, staging
 from .base_handle import Handle
 from .details import AttemptEntry, Location, Logentry, Usage, moment
+from .echo import echo_of
 
 T = TypeVar("T", default=Any, covariant=True)
 _NO_OUTCOME = Outcome()
@@ -184,6 +185,11 @@ class ComputeUnit(Handle[Unit], Generic[T]):
     def output_path(self, stream: str = "stdout") -> str | None:
         """Return the file, on its pilot's host, that holds all of "stdout" or "stderr". None while that is unknown."""
         return output.output_path(self._record, self._work(), self.sandbox, _checked(stream))
+
+    def echo(self) -> None:
+        """Print its output in this process, as `echo=True` does for all units: what there is, and then what comes."""
+        self._connection.require_open()
+        echo_of(self._connection).follow_submitted(self)
 
     def file(self, name: str | os.PathLike[str]) -> UnitFile:
         """Name one of its files as a source for another unit's `input_staging`. That unit then depends on this one.

@@ -21,6 +21,7 @@ from pilot.client.views.notebook import manager_html
 from pilot.client.views.tables import add_bad_nodes, flat_record
 from pilot.model import messages
 from pilot.model.errors import BadParameter, DoesNotExist, IncorrectState, suggest
+from pilot.model.fit import node_sizes
 from pilot.model.reasons import label
 from pilot.model.records import Blob, Manager, ScalingRule
 from pilot.model.states import FINAL, UNIT_STATES, Metric, State
@@ -123,6 +124,16 @@ class BaseUnitManager(BaseManager):
         self._open().request(messages.RemovePilots(self.uid, uids, drain is None or bool(drain)))
 
     remove_pilot = remove_pilots
+
+    def node_sizes(self) -> list[dict[str, int | None]]:
+        """Return the `cores`, `memory`, `gpus` and `slots_per_gpu` of each size of node that its units may get.
+
+        These are the nodes of its live pilots, and of those that `autoscale` may start. A value is None until a pilot
+        has reported it, unless the pilot's description gives it. This waits for local pilots that are starting.
+        """
+        self._open().refresh()
+        unit_waits.wait_for_sizes(self._connection, [each for each in self._own() if record_of(each).spec.local])
+        return node_sizes([*map(record_of, self._own())], self._record.rules)
 
     def autoscale(
         self,

@@ -3,12 +3,12 @@
 import contextlib
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from pilot.client.connection import stalls, waits
 from pilot.client.connection.connection import Connection
-from pilot.client.connection.mirror import record_of
-from pilot.model.records import PilotSpec, Profile, Unit, profile_of
+from pilot.client.connection.mirror import Tracked, record_of
+from pilot.model.records import Pilot, PilotSpec, Profile, Unit, profile_of
 from pilot.model.states import FINAL, UNFINISHED, State
 
 from .handles import ComputeUnit
@@ -105,11 +105,16 @@ def wait_for_pilot_sizes(connection: Connection, manager: str, units: list[Unit]
         for pilot in list(connection.mirror.pilots.values())
         if manager in record_of(pilot).serves and any(_size_decides(record_of(pilot).spec, each) for each in needs)
     ]
+    wait_for_sizes(connection, unsure)
+
+
+def wait_for_sizes(connection: Connection, pilots: Sequence[Tracked[Pilot]]) -> None:
+    """Wait a while for these pilots to report their size."""
 
     def known() -> bool:
-        return all(pilot.state is State.ACTIVE or not pilot.live for pilot in map(record_of, unsure))
+        return all(pilot.state is State.ACTIVE or not pilot.live for pilot in map(record_of, pilots))
 
-    if unsure:
+    if not known():
         waits.wait_until(connection, known, _SIZE_TIMEOUT)
 
 
