@@ -11,6 +11,7 @@ from tests.servers import apptainer, require, sshd
 from tests.servers.mongo import Mongod
 from tests.support import end_processes_of, manager_with
 
+os.environ["NO_ET"] = "1"  # nipype would ask its makers' server for the latest version.
 SERVER_FIXTURES = {"mongod", "serve_ssh", "_slurm", "site", "chromium", "images"}
 
 

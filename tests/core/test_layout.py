@@ -17,6 +17,8 @@ from tests.support import run_script
 ROOT = Path(__file__).parents[2]
 FOLDERS = ("pilot", "agent", "schedulers")
 PLUGGED_IN = ("agent", "schedulers", "pilot.agent", "pilot.schedulers")
+# A NamedTuple's are public. The others are nipype's and slurminade's, whose own runners use them.
+NOT_OURS = {"_asdict", "_fields", "_replace", "_get_inputs", "_sections", "_get_conf"}
 # Each is a contract, a folder, and the source of a new module there that breaks the contract.
 OFFENCES = [
     ("pilot", "pilot/store", "def late():\n    import pilot.client.api.session"),
@@ -82,7 +84,7 @@ def foreign_privates(path):
                 defined.update([name] if isinstance(context, ast.Store) else [])
             case ast.Attribute(owner, name) if ast.unparse(owner) not in ("os", "os.environ"):
                 used.add(name)
-    return sorted(filter(is_private, used - defined - {"_asdict", "_fields", "_replace"}))  # a NamedTuple's are public
+    return sorted(filter(is_private, used - defined - NOT_OURS))
 
 
 def test_pilot_never_imports_the_agent_or_the_schedulers():

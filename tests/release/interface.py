@@ -1,7 +1,9 @@
 """`python -m tests.release.interface` adds the present public names to `interface.txt`, and never removes one."""
 
 import inspect
+import os
 from enum import Enum
+from importlib import import_module
 from pathlib import Path
 
 import typer.main
@@ -33,6 +35,10 @@ def facts():
         yield from _describe(f"hosts.{name}", getattr(hosts, name))
     for name in ("start", "stop", "status", "url"):
         yield from _describe(f"managed_db.control.{name}", getattr(control, name))
+    for tool in ("nipype", "slurminade"):
+        module = import_module(f"pilot.integrations.{tool}")
+        for name in module.__all__:
+            yield from _describe(f"integrations.{tool}.{name}", getattr(module, name))
     yield from _describe("dashboard.serve", serve)
     yield from _commands("pilot", typer.main.get_command(app))
     for route in create_app(None, None, None, "token").routes:
@@ -62,7 +68,8 @@ def _class(name, kind):
 
 
 def _is_made_by_users(kind):
-    return not getattr(kind, "_is_protocol", False) and kind not in (pilot.ComputeUnit, pilot.ComputePilot, pilot.Task)
+    returned = ("ComputeUnit", "ComputePilot", "Task", "PilotJob")
+    return not getattr(kind, "_is_protocol", False) and kind.__name__ not in returned
 
 
 def _function(name, function):
@@ -71,9 +78,8 @@ def _function(name, function):
     for position, each in enumerate(parameters):
         if not each.name.startswith("_"):
             place = position if each.kind <= each.POSITIONAL_OR_KEYWORD else each.kind.description
-            default = (
-                "" if each.default is each.empty else "=..." if type(each.default) is object else f"={each.default!r}"
-            )
+            has_address = type(each.default) is object or inspect.isfunction(each.default)  # in its repr
+            default = "" if each.default is each.empty else "=..." if has_address else f"={each.default!r}"
             yield f"{name}({place}: {each.name}{default})"
 
 
@@ -86,5 +92,6 @@ def _commands(name, command):
 
 
 if __name__ == "__main__":
+    os.environ["NO_ET"] = "1"  # This switches nipype's telemetry off.
     earlier = PINNED.read_text().splitlines() if PINNED.exists() else []
     PINNED.write_text("\n".join(sorted({*earlier, *facts()})) + "\n")
