@@ -84,7 +84,7 @@ def dependencies(options: Options) -> list[tuple[str, str]]:
 
 def array_indices(options: Options) -> Sequence[int | None]:
     """The indices of a job array. A plain job has the one index None."""
-    return _read(options, "array", _indices, None) or [None]
+    return _read(options, "array", _indices, []) if "array" in options else [None]
 
 
 def files(options: Options, job: int, name: str, index: int | None) -> dict[str, Any]:
