@@ -54,6 +54,7 @@ def run(ticket_path: str, supervisor_gone: int) -> int:
         return 1
     os.chdir("/")
     code = Runner(ticket, ticket_path, allocation, machine, store).run(supervisor_gone)
+    store.files.trim_cache(0)
     if select.select([supervisor_gone], [], [], 0)[0]:
         temporary.remove_all()
     return code
@@ -73,7 +74,7 @@ def _reach_store(ticket: AgentTicket) -> SessionStore:
     deadline = time.monotonic() + (LEASE if ticket.address.managed_folder is None else _MOVING_STORE_TIMEOUT)
     while True:
         try:
-            return SessionStore(connect(ticket.address, create=False), ticket.session)
+            return SessionStore(connect(ticket.address, create=False), ticket.session, ticket.root)
         except StoreLost:
             raise
         except DatabaseError:

@@ -10,7 +10,7 @@ import tempfile
 import time
 import venv
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -28,6 +28,7 @@ _FULL = "commands=5000 functions=20000 chain=500"
 TURNS = {
     "Pilot, SQLite": ("pilot", f"{_FULL} submits=20000"),
     "Pilot, MongoDB": ("pilot", f"{_FULL} submits=20000"),
+    "Ray": ("ray", "commands=2500 functions=10000 chain=500"),
     "Dask": ("dask", "commands=2500 functions=4000 chain=500"),
     "Parsl": ("parsl", "commands=2500 functions=5000 chain=500"),
     "HyperQueue": ("hyperqueue", "commands=5000 chain=250"),
@@ -40,12 +41,23 @@ COLUMNS = {
     "chain": "ms per hop",
     "start": "start, s",
 }
+VALUE_TURNS = {
+    "Pilot, SQLite": "pilot",
+    "Pilot, managed": "pilot",
+    "Pilot, MongoDB": "pilot",
+    "Ray": "ray",
+    "Dask": "dask",
+    "bare insert, MongoDB": "insert",
+}
+VALUE_COLUMNS = {"chain": "chain, s", "readers": "100 readers, s", "cholesky": "Cholesky, s", "actor": "actor, s"}
+_LOOPBACK_ONLY = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+Results = dict[str, dict[str, list[float]]]
 
 
 def peers_python() -> Path:
     if not (PEERS / "complete").exists():
         venv.create(PEERS, with_pip=True)
-        packages = ["dask[distributed]", "parsl", "hyperqueue", "matplotlib"]
+        packages = ["ray", "dask[distributed]", "parsl", "hyperqueue", "scipy", "matplotlib"]
         subprocess.run([PEERS / "bin" / "pip", "install", "--quiet", *packages], check=True)
         (PEERS / "complete").touch()
     return PEERS / "bin" / "python"
@@ -69,9 +81,9 @@ def scratch(with_mongo: bool) -> Iterator[dict[str, str]]:
 
 def figures_of(python: Path, arguments: list[str], environment: dict[str, str]) -> dict[str, float]:
     environment["PATH"] = f"{python.parent}{os.pathsep}{environment['PATH']}"  # Parsl starts its helpers by name
-    done = subprocess.run(
-        [python, "-m", *arguments], env=environment, cwd=environment["PILOT_HOME"], capture_output=True, text=True
-    )
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)
+    command = [*(_LOOPBACK_ONLY if "ray" in arguments else ()), python, "-m", *arguments]
+    done = subprocess.run(command, env=environment, cwd=environment["PILOT_HOME"], capture_output=True, text=True)
     if done.returncode:
         sys.exit(f"{' '.join(arguments)} failed:\n{done.stderr[-4000:]}")
     return dict(json.loads(done.stdout.splitlines()[-1]))
@@ -81,26 +93,43 @@ def shown(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def compare(rounds: int, names: list[str]) -> None:
-    results: dict[str, dict[str, list[float]]] = {name: defaultdict(list) for name in names}
+def interleave(rounds: int, names: list[str], command: Callable[[str], list[str]], **variables: str) -> Results:
+    """The systems take turns, so that a noisy spell falls on all alike. `command` gives a module and its arguments."""
+    results: Results = {name: defaultdict(list) for name in names}
     peers = peers_python()
-    for _ in range(rounds):  # interleaved, so that a noisy spell falls on all alike
-        for name in names:
-            system, workloads = TURNS[name]
-            python = Path(sys.executable) if system in ("pilot", "bare") else peers
-            with scratch("MongoDB" in name) as environment:
-                arguments = ["benchmarks.trial", system, str(time.time()), *workloads.split()]
-                for workload, value in figures_of(python, arguments, environment).items():
-                    results[name][workload].append(value)
-    print("| | " + " | ".join(COLUMNS.values()) + " |\n|" + "---|" * (len(COLUMNS) + 1))
+    for name in names * rounds:
+        python = Path(sys.executable) if name.startswith(("Pilot", "bare")) else peers
+        with scratch("MongoDB" in name) as environment:
+            environment |= variables | ({"PILOT_DB_URL": "managed"} if "managed" in name else {})
+            os.sync()  # No turn pays for the writes of the one before.
+            for workload, value in figures_of(python, command(name), environment).items():
+                results[name][workload].append(value)
+    return results
+
+
+def print_table(results: Results, columns: dict[str, str]) -> None:
+    print("| | " + " | ".join(columns.values()) + " |\n|" + "---|" * (len(columns) + 1))
     for name, figures in results.items():
         cells = [
             f"{shown(statistics.median(runs))} ({shown(min(runs))}-{shown(max(runs))})" if runs else ""
-            for runs in map(figures.get, COLUMNS)
+            for runs in map(figures.get, columns)
         ]
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
+
+
+def compare(rounds: int, names: list[str]) -> None:
+    results = interleave(
+        rounds, names, lambda name: ["benchmarks.trial", TURNS[name][0], str(time.time()), *TURNS[name][1].split()]
+    )
+    print_table(results, COLUMNS)
     (OUTPUT / "peers.json").write_text(json.dumps(results))
-    subprocess.run([peers, "-m", "benchmarks.chart", OUTPUT / "peers.json", OUTPUT / "peers.png"], cwd=ROOT, check=True)
+    chart = ["benchmarks.chart", OUTPUT / "peers.json", OUTPUT / "peers.png"]
+    subprocess.run([peers_python(), "-m", *chart], cwd=ROOT, check=True)
+
+
+def compare_values(rounds: int, names: list[str]) -> None:
+    results = interleave(rounds, names, lambda name: ["benchmarks.values", VALUE_TURNS[name]], OMP_NUM_THREADS="1")
+    print_table(results, VALUE_COLUMNS)
 
 
 def measure(name: str, size: int | None, stores: list[str]) -> None:
@@ -116,16 +145,22 @@ def measure(name: str, size: int | None, stores: list[str]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"peers, {', '.join(MEASUREMENTS)} (default: all)")
+    parser.add_argument(
+        "parts", nargs="*", metavar="PART", help=f"peers, values, {', '.join(MEASUREMENTS)} (default: all)"
+    )
     parser.add_argument("--rounds", type=int, default=3, help="of the comparison with the peers")
     parser.add_argument("--only", nargs="+", default=[""], help="the systems and stores whose names have one of these")
     parser.add_argument("--size", type=int, help="units (or seconds, for idle) in place of the default")
     options = parser.parse_args()
     OUTPUT.mkdir(parents=True, exist_ok=True)
-    names, stores = ([name for name in each if any(word in name for word in options.only)] for each in (TURNS, STORES))
-    for part in options.parts or ["peers", *MEASUREMENTS]:
+    names, value_names, stores = (
+        [name for name in each if any(word in name for word in options.only)] for each in (TURNS, VALUE_TURNS, STORES)
+    )
+    for part in options.parts or ["peers", "values", *MEASUREMENTS]:
         if part == "peers":
             compare(options.rounds, names)
+        elif part == "values":
+            compare_values(options.rounds, value_names)
         else:
             measure(part, options.size, stores)
 

@@ -124,7 +124,24 @@ def agents(size: int = 50_000) -> Figures:
     return figures | {"ratio": figures["per_s_with_256"] / figures["per_s_with_4"]}
 
 
-MEASUREMENTS = {each.__name__: each for each in (packing, million, waiting, idle, agents)}
+def memory(size: int = 1_000_000_000) -> Figures:
+    """Peak memory of the service and the agent, while a result of `size` bytes goes to a child and to 16 readers."""
+    import numpy as np
+
+    with Session() as session:
+        with_pilots(session, {"cores": 2})
+        made = pilot.task(lambda array: array + 1).distribute(pilot.task(np.ones).distribute(size // 8))
+        assert {unit.result() for unit in pilot.task(np.sum).map([made] * 16)} == {size // 8 * 2}
+        service, (agent,) = daemons(session)
+        return {"service_mb": peak_memory(service), "agent_mb": peak_memory(agent)}
+
+
+def peak_memory(process: psutil.Process) -> float:
+    with open(f"/proc/{process.pid}/status") as status:
+        return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) * 1024 / 1e6
+
+
+MEASUREMENTS = {each.__name__: each for each in (packing, memory, million, waiting, idle, agents)}
 
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", "cores=")

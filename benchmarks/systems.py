@@ -114,6 +114,33 @@ class Dask:
         self._cluster.close()
 
 
+def start_ray() -> Any:
+    """Ray looks for outside hosts, so `python -m benchmarks` also gives it a network namespace with only loopback."""
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    import ray
+
+    ray.init(num_cpus=SLOTS, include_dashboard=False, _node_ip_address="127.0.0.1", log_to_driver=False)
+    return ray
+
+
+class Ray:
+    def __init__(self) -> None:
+        self._ray = start_ray()
+        self._true, self._echo, self._increment = map(self._ray.remote, (run_true, echo, increment))
+
+    def commands(self, count: int) -> list[int]:
+        return list(self._ray.get([self._true.remote(value) for value in range(count)]))
+
+    def functions(self, count: int) -> list[int]:
+        return list(self._ray.get([self._echo.remote(value) for value in range(count)]))
+
+    def chain(self, length: int) -> int:
+        return int(self._ray.get(chained(self._increment.remote, length)))
+
+    def close(self) -> None:
+        self._ray.shutdown()
+
+
 class Parsl:
     def __init__(self) -> None:
         import parsl
@@ -174,4 +201,4 @@ with LocalCluster(os.path.abspath("hq"), WorkerConfig(cores={SLOTS})):
         self._server.communicate()
 
 
-SYSTEMS = {"bare": Bare, "pilot": Pilot, "dask": Dask, "parsl": Parsl, "hyperqueue": HyperQueue}
+SYSTEMS = {"bare": Bare, "pilot": Pilot, "ray": Ray, "dask": Dask, "parsl": Parsl, "hyperqueue": HyperQueue}

@@ -22,6 +22,7 @@ _LIGHT = {
     **dict.fromkeys(("batch", "default_manager", "finish"), ".functions.context"),
     "actor": ".functions.actors",
     "Executor": ".functions.executor",
+    "put": ".functions.putting",
     "spawn": ".functions.spawning",
     **dict.fromkeys(("Input", "Output"), ".values.paths"),
 }

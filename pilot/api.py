@@ -10,6 +10,7 @@ from .client.describe.descriptions import ComputePilotDescription, ComputeUnitDe
 from .client.describe.hints import PilotFields, UnitFields, UnitOptions
 from .client.describe.quantities import timeout_seconds
 from .client.describe.resources import Context
+from .client.submit.stored_value import StoredValue
 from .client.views.failures import Failure, group_failures
 from .client.views.overview import Overview
 from .constants import (
@@ -40,6 +41,7 @@ from .constants import (
 from .functions.actors import actor
 from .functions.context import batch, default_manager, finish, set_nesting_limit
 from .functions.executor import Executor
+from .functions.putting import put
 from .functions.reservations import reserve
 from .functions.spaces import TaskSpace
 from .functions.spawning import spawn
@@ -123,6 +125,7 @@ __all__ = [
     "StagingError",
     "Stalled",
     "State",
+    "StoredValue",
     "Task",
     "TaskSpace",
     "UnitFailed",
@@ -139,6 +142,7 @@ __all__ = [
     "finish",
     "group_failures",
     "list_sessions",
+    "put",
     "reserve",
     "retry_session",
     "set_nesting_limit",

@@ -5,6 +5,7 @@ from .model.phrases import Phrase, Topic, Wording, reword
 from .model.states import UNIT_STATES
 from .store.catalog import other_sessions
 from .system.exposure import find_exposure
+from .system.mounts import network_file_system
 from .system.state_folder import home as state_folder
 from .system.text import decode_text
 
@@ -15,6 +16,7 @@ __all__ = [
     "Wording",
     "decode_text",
     "find_exposure",
+    "network_file_system",
     "other_sessions",
     "reword",
     "state_folder",

@@ -70,6 +70,7 @@ class CallHandler(Handler):
         inputs = self._with_command_outputs(payload.inputs) if order.printed else payload.inputs
         folder, key = os.fsencode(self._folder), payload.work.function.key
         self._call = Call(order.uid, order.number, folder, key, payload.function, False, payload.work.call, inputs)
+        self._call.files = self.context.link.files
         self.in_use = settings.cwd
         if settings.cwd is not None and (fault := folder_fault(settings.cwd)):
             raise ValueError(fault)
@@ -308,7 +309,7 @@ class CallHandler(Handler):
         """Turn the reply to `order` into its result."""
         stopped, peak = self.execution.stopped_for is not None, max(reply.peak_memory, self.execution.peak_memory)
         if self.sandbox is None and not stopped and code == 0 and len(reply.value or b"") <= INLINE_BYTES:
-            return Result(Outcome(code, reply.cpu_time, peak, reply.value), reply.failure)
+            return Result(Outcome(code, reply.cpu_time, peak, reply.value, result_file=reply.file), reply.failure)
         (stdout, stdout_size), (stderr, stderr_size), has_sandbox = self._output
         blobs: dict[Blob, bytes] = {}
         value, failed, link = None, reply.failure is not None, self.context.link
@@ -327,6 +328,7 @@ class CallHandler(Handler):
             stdout_size,
             stderr_size,
             value if failed else None,
+            result_file=reply.file,
         )
         return Result(outcome, reply.failure, has_sandbox, blobs)
 

@@ -10,6 +10,9 @@ from collections.abc import Iterator
 from msgspec import Struct
 from msgspec.msgpack import Decoder, encode
 
+from pilot.model.records import Blob
+from pilot.store.value_files import Location
+
 HEADER = struct.Struct("<Q")
 SOCKET_DESCRIPTOR = 3  # The worker's end of its socket to the agent.
 # The pipe on which a worker leaves the replies within a batch. The agent does not poll it, so a write wakes nobody.
@@ -37,6 +40,7 @@ class Call(_Message):
     snapshot: bytes | None = None  # The source of the user's modules. It comes only with a worker's first call.
     initializer: bytes | None = None  # So does this.
     method: str | None = None  # For an actor: the method to call in place of the function, or CONSTRUCTOR.
+    files: Location | None = None  # An agent of the first release knows nothing of value files.
 
 
 class Resume(_Message):
@@ -64,6 +68,7 @@ class Reply(_Message):
     peak_memory: int = 0
     last: bool = False  # The worker is not fit for another call, and exits.
     ended: float = 0.0
+    file: Blob | None = None  # The value file that `value` names, as a draft.
 
 
 Answer = Reply | Lend | Reclaim | Skipped

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from pilot.model.errors import PilotException
+from pilot.store.value_files import Location
 from pilot.values import pickling, worker_state
 from pilot.values.packed import check_python, read_packed
 from pilot.values.scope import scope
@@ -21,6 +22,7 @@ from pilot.values.script_settings import SettingsFollower, changeable_by_imports
 from pilot.values.snapshot import SnapshotFinder, read_snapshot
 
 from .import_hooks import when_imported
+from .results import WorkerFiles
 
 if TYPE_CHECKING:
     from pilot.values.module_variables import VariableFollower
@@ -52,6 +54,7 @@ class Script:
         self._settings, self._environment = SettingsFollower(), _EnvironmentFollower(own_environment)
         self._variables: VariableFollower | None = None
         self._following = False
+        self.files: WorkerFiles | None = None
         self._initialized: Initialized | None = None
         when_imported("multiprocessing.spawn", self._prepare_children)
 
@@ -175,7 +178,9 @@ class Script:
         data = {key: value for key, value in standard(name).items() if not key.startswith("init_main")}
         if self._current is not None:
             snapshot = worker_state.snapshot and worker_state.snapshot[1]
-            data["pilot"] = _ChildSetup(snapshot, self._current.data, list(self._own_environment))
+            data["pilot"] = _ChildSetup(
+                snapshot, self._current.data, list(self._own_environment), self.files and self.files.location
+            )
         return data
 
 
@@ -187,8 +192,10 @@ class _ChildSetup:
         return _set_up_child, self._arguments
 
 
-def _set_up_child(snapshot: bytes | None, function: bytes, own_environment: list[str]) -> None:
+def _set_up_child(snapshot: bytes | None, function: bytes, own_environment: list[str], files: Location | None) -> None:
     try:
+        if files is not None:
+            WorkerFiles(files)
         script, stored = Script(own_environment), StoredFunction(function)
         if snapshot is not None:
             script.use_snapshot(stored, snapshot)

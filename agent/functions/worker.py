@@ -15,8 +15,9 @@ from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
 from pilot.model.errors import InitializerFailed
+from pilot.model.records import LARGE_BYTES
 from pilot.system import linux
-from pilot.values import pickling, worker_state
+from pilot.values import large, pickling, worker_state
 
 from .instance import Instance
 from .leftovers import Leftovers
@@ -33,6 +34,7 @@ from .protocol import (
     decode_order,
     frame,
 )
+from .results import WorkerFiles
 from .script import Script, StoredFunction
 
 _MOST_CALLS = 200_000  # Each call sets an environment variable, whose text the C library never frees.
@@ -77,7 +79,7 @@ class Channel:
         """Write a reply to the progress pipe. Return False if the agent must act on it before another call starts."""
         if reply.last or reply.failure is not None or self._has_lent or not all(map(linux.is_drained, self._outputs)):
             return False
-        if len(reply.value or b"") > select.PIPE_BUF - 100:  # Only a write up to this size is atomic.
+        if reply.file or len(reply.value or b"") > select.PIPE_BUF - 100:  # Only a write up to this size is atomic.
             return False
         try:
             os.write(self._progress, frame(reply))
@@ -127,6 +129,7 @@ class Worker:
         self._variables: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]  # noqa: SLF001
         self._fixed = {name: self._variables[name] for name in map(os.fsencode, fixed) if name in self._variables}
         self._script, self._leftovers = Script(fixed), Leftovers()
+        self._files: WorkerFiles | None = None
         self._functions: dict[str, StoredFunction] = {}
         self._streams = sys.stdout, sys.stderr
         self._flush_c_streams = ctypes.CDLL(None).fflush
@@ -213,16 +216,26 @@ class Worker:
             context = "its result cannot be sent back: "
             if isinstance(value, (GeneratorType, AsyncGeneratorType)):
                 raise TypeError("a generator cannot leave its process. Return a list")
-            reply = Reply(pickling.dumps(value, released=worker_state.settings is None))
-            if len(reply.value or b"") >= 1 << 32:
-                raise ValueError("it takes more than 4 GiB. Write it to a file")
+            reply = self._returned(value, call.uid)
         except BaseException as error:
             reply = self._failure(error, context)
         if worker_state.await_submissions is not None and not self._channel.forked:
             worker_state.await_submissions()  # The unit's submissions must be stored before it ends.
         return reply
 
+    def _returned(self, value: object, uid: str) -> Reply:
+        if type(value) in pickling.SCALARS and sys.getsizeof(value) < LARGE_BYTES:
+            return Reply(pickle.dumps(value, 5))
+        if worker_state.settings is not None and self._files is not None and not self._channel.forked:
+            stored, file = self._files.pickled_result(value, uid)
+            return Reply(stored, file=file)
+        if len(stored := pickling.dumps(value, released=worker_state.settings is None)) >= 1 << 32:
+            raise ValueError("it takes more than 4 GiB, which the Session's earlier version of Pilot cannot store")
+        return Reply(stored)
+
     def _function(self, call: Call) -> Callable[..., Any]:
+        if self._files is None and call.files is not None:
+            self._files = self._script.files = WorkerFiles(call.files)
         if call.forget:
             self._functions.clear()
         if call.function is not None:
@@ -314,13 +327,13 @@ def _arguments(call: Call) -> tuple[tuple[Any, ...], dict[str, Any]]:
     if not call.arguments:
         return (), {}
     if not call.inputs:
-        return pickle.loads(call.arguments)  # type: ignore[no-any-return]
+        return large.load(call.arguments)  # type: ignore[no-any-return]
     loaded = {}
 
     def result_of(uid: str, position: int) -> Any:
         if uid not in loaded:
             if (data := call.inputs[position]) is not None:
-                loaded[uid] = pickle.loads(data)
+                loaded[uid] = large.load(data)
             else:  # The input is a long output, which is in a file, or a dropped result, for which this raises.
                 from pilot.client.api.session import unit_named
 

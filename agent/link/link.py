@@ -16,6 +16,7 @@ from pilot.model.errors import DatabaseError, DoesNotExist, StoreLost
 from pilot.model.messages import Heartbeat, Order, Role, Run, Stop
 from pilot.model.states import FINAL
 from pilot.store.session_store import SessionStore
+from pilot.store.value_files import Location
 from pilot.system.heartbeat import HEARTBEAT_INTERVAL
 from pilot.system.uids import new_uid
 from pilot.system.wakeups import Backoff, Wakeup, is_listening, service_wakeup
@@ -42,7 +43,8 @@ class Link:
         """`post` is called on the link's threads, and passes an event to the loop. `spool` is the pilot's."""
         self.uid = new_uid()
         self.blob_cache = BlobCache(min(512 << 20, memory // 32))
-        self.reports = ReportSender(store, self.uid, spool, self._on_store_lost)
+        self.reports = ReportSender(store, self.uid, pilot, spool, self._on_store_lost)
+        self.files: Location | None = None  # It is set before the first order.
         self.dismissed = False  # Once the Session has given this agent up, its reports no longer matter.
         self.service_seen = time.monotonic()
         self.heartbeat_due = threading.Event()  # The loop sets it, so a loop that is stuck sends no heartbeat.
@@ -131,6 +133,7 @@ class Link:
         if (session := self._store.records.session()) is None:
             raise DoesNotExist(self._store.uid)
         self._service, mark = service_wakeup(session.uid, session.created), self._store.journal.folded_through()
+        self.files = self._store.files.location
         # Orders answer the first report, so sending it only now ensures that none precedes the mark.
         self.reports.start(lambda: self._wakeup.wake(self._service))
         return mark

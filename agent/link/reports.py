@@ -25,9 +25,12 @@ def report_key(report: Report) -> Hashable:
 
 
 class ReportSender:
-    def __init__(self, store: SessionStore, agent: str, spool: str, on_store_lost: Callable[[StoreLost], None]) -> None:
+    def __init__(
+        self, store: SessionStore, agent: str, pilot: str, spool: str, on_store_lost: Callable[[StoreLost], None]
+    ) -> None:
         self.store_reachable = True  # This is False while the latest write has failed.
         self._store, self._agent, self._spool, self._on_store_lost = store, agent, spool, on_store_lost
+        self._pilot = pilot
         self._lock, self._due, self._spool_due = threading.Lock(), threading.Event(), threading.Event()
         self._reports: dict[Hashable, Report] = {}
         self._blobs: dict[Blob, bytes] = {}
@@ -78,7 +81,8 @@ class ReportSender:
             if self._reports:
                 self._numbered += 1
                 reports, blobs = list(self._reports.values()), list(self._blobs.items())
-                self._batches.append(ReportBatch(self._agent, self._numbered, reports, blobs))
+                drafts = self._store.files.location
+                self._batches.append(ReportBatch(self._agent, self._numbered, reports, blobs, self._pilot, drafts))
                 self._reports, self._blobs = {}, {}
 
     def _send(self, wake_service: Callable[[], object]) -> None:
@@ -114,6 +118,7 @@ class ReportSender:
             self._due.set()
             try:
                 while batch := self._first_unspooled():
+                    batch.sync_drafts(self._store)
                     spool_folder.write(self._path(batch.number), batch.encoded())
                     self._spooled = batch.number
             except (OSError, UnicodeError, OverflowError, TypeError) as error:

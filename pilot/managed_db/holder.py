@@ -19,9 +19,11 @@ import msgspec
 from msgspec.structs import replace
 
 from pilot.model.holding import Holder, Lease, Phase, Wish, hold
+from pilot.store.address import VALUES
 from pilot.store.host_link import HostLink
 from pilot.store.lease import LOOPBACK, LeaseFiles
 from pilot.system import libc, linux
+from pilot.system.state_folder import private_folder
 from pilot.system.supervisor import run_child
 from pilot.system.uids import new_uid
 
@@ -29,6 +31,7 @@ from .site import FolderLock
 
 _STOP_SECONDS = 30
 _LOCK_SECONDS = 1.0  # A holder that has let go keeps the lock for a moment longer.
+_VALUE_SERVER_RESTART_SECONDS = 5.0
 _LARGEST_LOG = 20_000_000
 
 
@@ -52,6 +55,8 @@ class ThisHost:
         self._lock: int | None = None
         self._watcher: threading.Thread | None = None  # It lives as long as the server.
         self._process: subprocess.Popen[bytes] | None = None
+        self._value_server: subprocess.Popen[bytes] | None = None
+        self._value_server_due = 0.0
         self._exposed = self._listens = self._signalled = False
         self._stopping_since: float | None = None
         for number in linux.STOP_SIGNALS:
@@ -82,6 +87,7 @@ class ThisHost:
 
     def enter(self) -> bool:
         (self._folder / "failures").unlink(missing_ok=True)
+        private_folder(self._folder / VALUES)  # A holder of the first release has no value server, and so makes none.
         return self._link.write(self._plan.exposed)
 
     def leave(self) -> None:
@@ -103,6 +109,8 @@ class ThisHost:
                 self._me = replace(self._me, exposed=True)
                 self._files.describe(self._me)
                 self._link.write(exposed=True)
+        if self._listens and self._stopping_since is None:
+            self._keep_value_server()
         return (Phase.EXPOSED if self._exposed else Phase.LOCAL) if self._listens else Phase.STARTING
 
     def start_server(self, exposed: bool) -> None:
@@ -120,19 +128,23 @@ class ThisHost:
         elif self.now() - self._stopping_since > _STOP_SECONDS:
             process.kill()  # MongoDB's journal makes this safe.
 
+    def _keep_value_server(self) -> None:
+        """It is a process of its own, since copying a large value must not delay the renewal of the lease."""
+        if self.now() < self._value_server_due or (self._value_server and self._value_server.poll() is None):
+            return
+        self._value_server_due = self.now() + _VALUE_SERVER_RESTART_SECONDS
+        command = [sys.executable, "-P", "-m", "pilot.managed_db.value_server", str(self._folder), str(self._me.port)]
+        with contextlib.suppress(OSError):
+            self._value_server = subprocess.Popen(command, preexec_fn=partial(_tie_to, os.getpid()))
+
     def _run_server(self) -> None:
         """The server dies when this thread does. The thread only waits, so a stalled disk cannot delay its death."""
         assert self._lock is not None
         time.sleep(0.2 * self.failures)
-        log, parent = self._folder / "mongod.log", os.getpid()
+        log, tie = self._folder / "mongod.log", partial(_tie_to, os.getpid())
         with contextlib.suppress(OSError):
             if log.stat().st_size > _LARGEST_LOG:
                 log.replace(f"{log}.old")
-
-        def tie() -> None:
-            linux.die_with_parent()
-            if os.getppid() != parent:
-                os._exit(1)
 
         command = [*self._plan.command, b"--bind_ip=0.0.0.0" if self._exposed else f"--bind_ip={LOOPBACK}".encode()]
         code = 127
@@ -157,6 +169,12 @@ class ThisHost:
             if probe.connect_ex((LOOPBACK, self._me.port)):
                 return False
         return self._files.route_to(self._me, handshake_timeout=0.5) is not None
+
+
+def _tie_to(parent: int) -> None:
+    linux.die_with_parent()
+    if os.getppid() != parent:
+        os._exit(1)
 
 
 def _hold(plan: Plan, _supervisor_gone: int) -> int:

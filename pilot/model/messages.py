@@ -307,6 +307,7 @@ class Entry(Struct, omit_defaults=True):
     writers: list[Writer] = field(default_factory=list)
     garbage: list[Blob] = field(default_factory=list)  # blobs that no record refers to any more
     outputs: list[tuple[str, str]] = field(default_factory=list)  # paths, each with the unit that now writes it last
+    dropped_files: list[str] = field(default_factory=list)  # the keys of value files that are garbage
 
 
 class Role(IntEnum):

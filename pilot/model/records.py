@@ -22,6 +22,7 @@ class Blob(Struct, frozen=True, array_like=True, gc=False):
 
 Value: TypeAlias = bytes | Blob
 INLINE_BYTES = 2048
+LARGE_BYTES = 256 << 10  # From this size on, a function's argument or result goes into a value file.
 
 
 class ActorPart(Struct, frozen=True, array_like=True, omit_defaults=True):
@@ -186,6 +187,7 @@ class Outcome(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False
     error: Value | None = None  # a function's pickled exception
     dropped: bool = False  # The result was deleted because of `keep_result=False`.
     trace: Trace | None = None
+    result_file: Blob | None = None  # the value file that holds the large parts of `result`
 
 
 class Candidate(Struct, frozen=True, array_like=True, gc=False):

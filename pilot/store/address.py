@@ -14,6 +14,8 @@ _SECRETS = (
     re.compile(r"(?:password|token)[=:]([^&,]*)", re.IGNORECASE),
 )
 
+VALUES = "pilot-values"  # the folder of value files in that of the managed MongoDB
+
 
 class Address(Struct, frozen=True):
     """A resolved store. It prints without its password."""
@@ -33,7 +35,12 @@ class Address(Struct, frozen=True):
 
         The URL names the certificate in that folder, so the tickets of earlier versions give it too.
         """
-        found = re.search(r"[?&]tlsCAFile=([^&]+)", self.url) if self.managed else None
+        return self.certificate_folder if self.managed else None
+
+    @property
+    def certificate_folder(self) -> Path | None:
+        """The folder of the certificate that the URL names."""
+        found = re.search(r"[?&]tlsCAFile=([^&]+)", self.url)
         return Path(unquote(found[1], errors="surrogateescape")).parent if found else None
 
     def is_same_store(self, other: "Address") -> bool:

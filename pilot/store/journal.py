@@ -13,6 +13,7 @@ from .backends.base import Backend
 from .blobs import CHUNK, Blobs
 from .records import Records
 from .spills import spill, unspill
+from .value_files import ValueFiles
 
 _entry = Decoder(Entry).decode
 _orders = Decoder(list[Order]).decode
@@ -32,8 +33,8 @@ class Superseded(Exception):
 class Journal:
     """Entries are numbered from 1 without gaps. They are folded into the records, and later trimmed (deleted)."""
 
-    def __init__(self, backend: Backend, session: str) -> None:
-        self._backend, self._session = backend, session
+    def __init__(self, backend: Backend, session: str, files: ValueFiles) -> None:
+        self._backend, self._session, self._files = backend, session, files
         self._blobs = Blobs(backend, session)
         self._spills = Blobs(backend, session, "spills")
         self._records = Records(backend, session)
@@ -121,6 +122,7 @@ class Journal:
             if entries:
                 self._records.put(entries)
                 self._blobs.delete(blob for entry in entries for blob in entry.garbage)
+                self._files.delete(key for entry in entries for key in entry.dropped_files)
                 folded = entries[-1].number
                 self._backend.put("marks", self._session, [("mark", folded, b"")])
             if entries.is_last:

@@ -9,8 +9,11 @@ from .backends.base import Backend
 
 
 def session_size(backend: Backend, session: Session) -> int:
-    """The bytes that deleting the Session would free, as far as this host can see: its records and its folder."""
-    return backend.size(session.uid) + folder_size(session.folder)
+    """The bytes that deleting the Session would free, as far as this host can see: its records and its files."""
+    folders = [session.folder]
+    if (values := backend.value_folder()) is not None:
+        folders.append(f"{values}/{os.path.basename(session.folder)}")
+    return backend.size(session.uid) + sum(map(folder_size, folders))
 
 
 def folder_size(path: str) -> int:

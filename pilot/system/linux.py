@@ -30,6 +30,11 @@ def steady_time() -> float:
     return time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
+def boot_id() -> str:
+    """A text that differs for every host, and changes when that restarts."""
+    return _read("/proc/sys/kernel/random/boot_id").decode().strip()
+
+
 def adopt_orphans() -> None:
     """Become the parent of every descendant whose parent dies, so that all can be found and killed."""
     import ctypes

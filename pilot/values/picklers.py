@@ -10,14 +10,16 @@ import marshal
 import os
 import pickle
 import sys
+from collections.abc import Callable
 from importlib import import_module
 from types import CodeType, FunctionType, MethodType, ModuleType, TracebackType
-from typing import IO, Any, NewType, cast
+from typing import Any, NewType, cast
 
 import cloudpickle
 
 from pilot import released
 
+from .arrays import reduce_array
 from .classes import reduce_class
 from .code_names import imports_of, names_in
 from .exceptions import reduce_exception
@@ -32,6 +34,7 @@ References = set[tuple[str, str]]
 ANY_LOADED_MODULE = "", "sys.modules"
 
 _SHARED_GENERATORS = {"Random": "random", "RandomState": "numpy.random"}
+_ARRAYS = ("ndarray", "Tensor")
 _OUTER_FRAMES, _INNER_FRAMES = 10, 50
 _LruCache = type(functools.cache(abs))
 _SINGLE_DISPATCH = cast(FunctionType, functools.singledispatch(abs)).__code__
@@ -87,6 +90,8 @@ class ResultPickler(ReleasedPickler):
             if is_singledispatch(value) and not is_importable(value):  # Its cache holds weak references.
                 return functools.singledispatch, (value.__wrapped__,), dict(value.registry), None, None, _register_all
             return self._function(value)
+        if kind.__name__ in _ARRAYS:
+            return reduce_array(value)
         if kind is object and (place := place_of(value)) is not None:
             return self._sentinel(*place)
         if kind is MethodType and getattr(value, "__name__", None) == "get_ipython":
@@ -121,8 +126,8 @@ class CallPickler(ResultPickler):
 
     in_call = True
 
-    def __init__(self, file: IO[bytes], protocol: int) -> None:
-        super().__init__(file, protocol)
+    def __init__(self, file: Any, protocol: int, buffer_callback: Callable[[Any], bool] | None = None) -> None:
+        super().__init__(file, protocol, buffer_callback)
         self.references: References = set()
         self._script = vars(sys.modules[SCRIPT])
 
@@ -131,6 +136,8 @@ class CallPickler(ResultPickler):
             return getattr, (os, "environ")
         if isinstance(value, ModuleType):
             self._refer(value.__name__, "")
+        elif type(value).__name__ == "StoredValue" and hasattr(type(value), "__pilot_references__"):
+            self.references |= value.__pilot_references__()
         elif callable(value) and (name := definition_name(value)) is not None:
             if name[0] != SCRIPT:
                 self._refer(*name)

@@ -10,7 +10,10 @@ from typing import Any
 
 import msgspec
 
-from . import packed
+from pilot.model.errors import DatabaseError
+from pilot.model.records import LARGE_BYTES
+
+from . import large, packed
 from .packed import Packed
 from .scope import Inputs, scope
 from .script_settings import own_path
@@ -20,14 +23,14 @@ SCALARS = frozenset({int, float, complex, bool, str, bytes, type(None)})
 
 
 @contextlib.contextmanager
-def pickling_units(inputs: Inputs | None) -> Iterator[None]:
+def pickling_units(inputs: Inputs | None, files: object = None) -> Iterator[None]:
     """Let units be pickled. With `inputs` they are added to it, and will be loaded as their results."""
-    outer = scope.active, scope.inputs
-    scope.active, scope.inputs = True, inputs
+    outer = scope.active, scope.inputs, scope.files
+    scope.active, scope.inputs, scope.files = True, inputs, files
     try:
         yield
     finally:
-        scope.active, scope.inputs = outer
+        scope.active, scope.inputs, scope.files = outer
 
 
 def dumps(value: object, inputs: Inputs | None = None, released: bool = False) -> bytes:
@@ -41,11 +44,46 @@ def dumps(value: object, inputs: Inputs | None = None, released: bool = False) -
     return file.getvalue()
 
 
+def are_small_scalars(values: tuple[object, ...]) -> bool:
+    """Whether plain `pickle` will do for these values."""
+    return SCALARS.issuperset(map(type, values)) and sum(map(sys.getsizeof, values)) < LARGE_BYTES
+
+
+def dumps_large(value: object, writer: large.Writer) -> bytes:
+    """As `dumps`, but large parts go to the writer's files, and the result is then a manifest."""
+    from . import picklers  # It is slow to import.
+
+    with pickling_units(None):
+        picklers.ResultPickler(writer, 5, writer.keeps_in_band).dump(value)
+    return writer.finish()
+
+
+@contextlib.contextmanager
+def reading(fetch: large.Fetch) -> Iterator[None]:
+    """Have `fetch` read the value files of what is loaded inside the block."""
+    outer, scope.fetch = scope.fetch, fetch
+    try:
+        yield
+    finally:
+        scope.fetch = outer
+
+
+@contextlib.contextmanager
+def refusing(refusal: Callable[[Exception], Exception]) -> Iterator[None]:
+    """Turn a failure to pickle into `refusal`. An error of the store is no fault of the value's, and passes."""
+    try:
+        yield
+    except DatabaseError:
+        raise
+    except Exception as error:
+        raise refusal(error) from error
+
+
 def loads(data: bytes, result_of: Callable[[str, int], Any]) -> Any:
     """Load a call's arguments. `result_of` gives the value for each unit among them."""
     outer, scope.result_of = scope.result_of, result_of
     try:
-        return pickle.loads(data)
+        return large.load(data)
     finally:
         scope.result_of = outer
 
@@ -64,7 +102,7 @@ def result(uid: str, position: int) -> Any:
 
 def load_function(stored: Packed) -> tuple[Any, dict[str, Any]]:
     """The function, and the script's variables that came with it. These are also put into `scope.script`."""
-    load = pickle.Unpickler(io.BytesIO(stored.pickle)).load
+    load = large.unpickler(stored.pickle).load
     function, variables = load(), dict[str, Any]()
     while stored.settings is not None and scope.script is not None and (more := load()) is not None:
         scope.script.update(more)
@@ -73,10 +111,10 @@ def load_function(stored: Packed) -> tuple[Any, dict[str, Any]]:
 
 
 @contextlib.contextmanager
-def apart_from_script() -> Iterator[None]:
-    """Load a call with globals of its own, so that nothing in this process changes."""
+def in_script(script: dict[str, Any]) -> Iterator[None]:
+    """Load a call with these as the script's globals. No class of this process changes."""
     outer = scope.script, scope.class_fills
-    scope.script, scope.class_fills = {"__name__": "__main__"}, None
+    scope.script, scope.class_fills = script, None
     try:
         yield
     finally:

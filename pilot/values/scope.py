@@ -4,6 +4,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from pilot.model.records import Blob
+
 Inputs = dict[str, tuple[int, Any]]  # Each uid maps to a position, and to a unit or the name of one.
 
 
@@ -15,6 +17,8 @@ class _Scope(threading.local):
     class_fills: list[Callable[[], object]] | None = None  # These set the classes of the call being loaded again.
     paths: list[Any] | None = None  # This collects the Input and Output paths among the arguments being pickled.
     cached = False  # A cached result is being loaded, and the script may have defined its classes again since.
+    files: Any = None  # These are the ValueFiles of the Session for which arguments are being pickled.
+    fetch: Callable[[Blob], memoryview] | None = None  # This reads value files, except in a worker's own Session.
 
 
 scope = _Scope()

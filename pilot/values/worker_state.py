@@ -27,6 +27,7 @@ lineage = Lineage(os.urandom(8).hex(), optimize=sys.flags.optimize)
 settings: ScriptSettings | None = None  # Those of the running call's script.
 snapshot: tuple[Blob, bytes] | None = None  # The one from which this worker imports the user's modules.
 ticket_path: str | None = None  # In a worker, this is the path of its agent's ticket.
+fetch: Callable[[Blob], memoryview] | None = None  # This maps a value file of the worker's Session.
 lender: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
 # Waits until the units that this worker has submitted are stored. It is set once the worker opens its Session.
 await_submissions: Callable[[], None] | None = None

@@ -26,6 +26,9 @@ class MemoryBackend:
     def format_version(self):
         return FORMAT_VERSION
 
+    def value_folder(self):
+        return None
+
     def verify(self):
         pass
 

@@ -21,11 +21,10 @@ from pilot.cli.output.formats import counted, duration, size
 from pilot.cli.output.terminal import plain, print_json, styled
 from pilot.cli.output.wording import for_command_line
 from pilot.cli.store import Store
-from pilot.frontend import find_exposure, state_folder
+from pilot.frontend import find_exposure, network_file_system, state_folder
 
 _TIMEOUT = 30.0
 _MIN_FREE_BYTES = 200 << 20
-_NETWORK_FILE_SYSTEMS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "panfs", "fuse.sshfs", "wekafs")
 
 
 def doctor(
@@ -107,19 +106,10 @@ def _trial(store: Store) -> Iterator[Finding]:
 
 
 def _store(url: str) -> Finding:
-    if url.startswith("sqlite:///") and (kind := _file_system(url.removeprefix("sqlite:///"))).startswith(
-        _NETWORK_FILE_SYSTEMS
-    ):
+    if url.startswith("sqlite:///") and (kind := network_file_system(url.removeprefix("sqlite:///"))):
         detail = f"{url} is on {kind}, where SQLite is safe only if one host alone uses it"
         return Finding("store", "problem", detail, "export PILOT_DB_URL=managed, or set PILOT_HOME to a local disk.")
     return Finding("store", "ok", url)
-
-
-def _file_system(path: str) -> str:
-    import psutil
-
-    mounts = [each for each in psutil.disk_partitions(all=True) if path.startswith(each.mountpoint.rstrip("/") + "/")]
-    return max(reversed(mounts), key=lambda each: len(each.mountpoint)).fstype if mounts else ""
 
 
 def _cores(detail: dict[str, Any]) -> Finding:

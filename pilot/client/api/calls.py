@@ -5,16 +5,18 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from pilot.client.connection.connection import Connection
-from pilot.model.errors import IncorrectState, UnitFailed
+from pilot.model.errors import IncorrectState, PilotException, UnitFailed
 from pilot.model.reasons import label
 from pilot.model.records import Unit, Value
 from pilot.model.work import Work
-from pilot.values import pickling
+from pilot.values import large, pickling
 from pilot.values.packed import python_version, read_packed
 from pilot.values.scope import scope
 
 
-def call_fields(connection: Connection, work: Work, read: Callable[[Value], bytes]) -> dict[str, Any]:
+def call_fields(
+    connection: Connection, work: Work, read: Callable[[Value], bytes], fetch: large.Fetch
+) -> dict[str, Any]:
     """Return a description's `function`, `args` and `kwargs`, or a stand-in that says why they cannot be loaded."""
     if work.function is None:
         return {}
@@ -22,7 +24,7 @@ def call_fields(connection: Connection, work: Work, read: Callable[[Value], byte
         packed = read_packed(read(work.function))
         if packed.python != python_version():
             return {"function": _Unavailable(f"it is code for Python {packed.python}")}
-        with pickling.apart_from_script():
+        with pickling.in_script({"__name__": "__main__"}), pickling.reading(fetch):
             function = pickling.load_function(packed)[0]
             args, kwargs = pickling.loads(work.call, _handle_finder(connection)) if work.call else ((), {})
     except Exception as error:
@@ -45,15 +47,17 @@ class _Unavailable:
         raise IncorrectState(repr(self))
 
 
-def load_result(unit: Unit, data: bytes) -> Any:
-    scope.cached = unit.cached
+def load_result(unit: Unit, data: bytes, fetch: large.Fetch) -> Any:
+    outer, scope.fetch, scope.cached = scope.fetch, fetch, unit.cached
     try:
-        return pickle.loads(data)
+        return large.load(data)
+    except PilotException:
+        raise
     except Exception as error:
         error.add_note(f"The result of {label(unit)} is stored, but cannot be loaded in this process.")
         raise
     finally:
-        scope.cached = False
+        scope.fetch, scope.cached = outer, False
 
 
 def raise_error(unit: Unit, data: bytes, stderr: Callable[[], str]) -> NoReturn:

@@ -15,6 +15,7 @@ from pilot.client.views.status import has_other_owners
 from pilot.model import messages
 from pilot.model.errors import DoesNotExist, PilotException, StoreLost
 from pilot.model.reasons import label
+from pilot.model.records import Blob
 from pilot.model.states import FINAL, State
 
 from .handles import SessionConnection
@@ -115,8 +116,9 @@ def keep_handles_readable(connection: SessionConnection) -> None:
     """Copy into the live handles the blobs that they name, since the Session is about to be deleted."""
     with connection.mirror.changed:
         units = list(connection.mirror.units.values())
+    kept: dict[Blob, bytes | memoryview] = {}
     for unit in units:
-        keep_readable(unit)
+        keep_readable(unit, kept)
 
 
 def _erase(connection: SessionConnection) -> None:

@@ -27,6 +27,8 @@ from pilot.model.states import FINAL, State
 from pilot.model.work import TAIL_BYTES, Settings, Work, decode_work, settings_of
 from pilot.staging.local import STREAMS
 from pilot.staging.wildcards import outlasts_scratch
+from pilot.values import large
+from pilot.values.packed import read_packed
 
 from . import calls, futures, staging
 from .base_handle import Handle
@@ -69,7 +71,7 @@ class ComputeUnit(Handle[Unit], Generic[T]):
     def description(self) -> "lazy.ComputeUnitDescription":
         """A new copy of its description. For a function unit, this unpickles the function and its arguments."""
         work = self._work()
-        call = calls.call_fields(self._connection, work, self._read)
+        call = calls.call_fields(self._connection, work, self._read, self._read_file)
         return lazy.ComputeUnitDescription.restored(chosen_fields(self._record, work) | call)
 
     @property
@@ -232,7 +234,7 @@ class ComputeUnit(Handle[Unit], Generic[T]):
         if outcome.dropped:
             raise IncorrectState(f"The result of {label(record)} was dropped, as keep_result=False asks.")
         if outcome.result is not None:
-            return calls.load_result(record, self._read(outcome.result))  # type: ignore[no-any-return]
+            return calls.load_result(record, self._read(outcome.result), self._read_file)  # type: ignore[no-any-return]
         return cast(T, self.output().decode(errors="replace"))
 
     def as_dict(self) -> dict[str, Any]:
@@ -255,8 +257,13 @@ class ComputeUnit(Handle[Unit], Generic[T]):
         if isinstance(value, bytes):
             return value
         if self._hooks is not None and value in self._hooks.blobs:
-            return self._hooks.blobs[value]
+            return bytes(self._hooks.blobs[value])
         return self._connection.read(self._record, value)
+
+    def _read_file(self, file: Blob) -> memoryview:
+        if self._hooks is not None and file in self._hooks.blobs:
+            return memoryview(bytearray(self._hooks.blobs[file]))
+        return self._connection.read_file(file)
 
     def _pilot(self, uid: str) -> Pilot:
         return record_of(self._connection.mirror.pilots[uid])
@@ -280,12 +287,28 @@ class ComputeUnit(Handle[Unit], Generic[T]):
         return lambda units: stalls.stalled_units(self._connection, units)
 
 
-def keep_readable(unit: ComputeUnit) -> None:
-    """Copy the blobs that a unit names into its handle, before its Session is deleted."""
-    outcome, work, read = unit._outcome, unit._work(), unit._read
-    for value in (record_of(unit).work, work.function, outcome.result, outcome.error, outcome.stdout, outcome.stderr):
-        if isinstance(value, Blob):
-            connection_of(unit).mirror.hooks(unit).blobs[value] = read(value)
+def keep_readable(unit: ComputeUnit, kept: dict[Blob, bytes | memoryview]) -> None:
+    """Give a handle the values that its unit names, before the Session is deleted. Handles share those in `kept`.
+
+    A value file is only mapped, so it takes no memory, and its disk is freed with the last handle.
+    """
+    outcome, work = unit._outcome, unit._work()
+    values = record_of(unit).work, work.function, outcome.result, outcome.error, outcome.stdout, outcome.stderr
+    files = [outcome.result_file, *large.files_of(work.call)]
+    if work.function is not None:
+        files += large.files_of(read_packed(_kept(work.function, unit._read, kept)).pickle)
+    for named, read in ((values, unit._read), (files, connection_of(unit).read_file)):
+        for value in named:
+            if isinstance(value, Blob):
+                connection_of(unit).mirror.hooks(unit).blobs[value] = _kept(value, read, kept)
+
+
+def _kept(value: Value, read: Callable[[Blob], Any], kept: dict[Blob, bytes | memoryview]) -> bytes | memoryview:
+    if isinstance(value, bytes):
+        return value
+    if value not in kept:
+        kept[value] = read(value)
+    return kept[value]
 
 
 def _checked(stream: str) -> str:

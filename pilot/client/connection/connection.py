@@ -25,6 +25,7 @@ from pilot.store.address import Address
 from pilot.store.session_store import SessionStore
 from pilot.system import forks, linux
 from pilot.system.heartbeat import HEARTBEAT_INTERVAL
+from pilot.system.mounts import network_file_system
 from pilot.system.state_folder import home, private_folder
 from pilot.system.uids import new_uid
 from pilot.system.wakeups import Backoff, Wakeup, is_listening, service_wakeup
@@ -274,6 +275,11 @@ class Connection(Generic[U, P]):
         if not unit.entry:  # The unit's blobs may still be in the outbox.
             self.settle()
         return self.store.blobs.read(value)
+
+    def read_file(self, file: Blob) -> memoryview:
+        """Return a value file's bytes, in writable memory of their own."""
+        # If another host deleted a mapped file, the script would be killed when it next used the value.
+        return self.store.files.read(file, may_map=network_file_system(self.store.files.location.folder) is None)
 
     def has_work(self) -> bool:
         """Whether a service would find something to do."""

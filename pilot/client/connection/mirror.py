@@ -48,7 +48,7 @@ class Hooks:
         self.callbacks: tuple[tuple[Callback, int], ...] = ()  # Each has been told of the journal up to this entry.
         self.watchers: tuple[Callable[[Any], None], ...] = ()  # They run under the mirror's lock, and must be quick.
         self.called: tuple[tuple[State, float], ...] = ()  # The states that callbacks were called with, and when.
-        self.blobs: dict[Blob, bytes] = {}  # These were copied from the store before the Session was deleted.
+        self.blobs: dict[Blob, bytes | memoryview] = {}  # These were read before the Session was deleted.
 
 
 class Tracked(Generic[R]):

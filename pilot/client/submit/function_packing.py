@@ -3,15 +3,16 @@
 import contextlib
 import functools
 import inspect
-import io
 import pickle
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from pilot.client.connection.connection import Connected, Connection, connection_of
-from pilot.model.errors import BadParameter
-from pilot.values import pickling
+from pilot.model.errors import BadParameter, DatabaseError
+from pilot.model.records import Blob
+from pilot.store.session_store import SessionStore
+from pilot.values import large, pickling
 from pilot.values.paths import DeclaredPath, collecting_paths
 from pilot.values.picklers import CallPickler, References
 from pilot.values.scope import Inputs
@@ -79,24 +80,29 @@ def default_paths(function: Any) -> list[tuple[int, str, DeclaredPath]]:
 
 
 def pickled_arguments(
-    function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any], session: str, released: bool = False
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+    store: SessionStore,
+    released: bool = False,
 ) -> tuple[bytes, list[str], References | None, Sequence[DeclaredPath]]:
-    """The pickled arguments of a call in `session`, and what they hold: units' uids, other references, and paths."""
-    if not kwargs and pickling.SCALARS.issuperset(map(type, args)):
+    """The pickled arguments of a call, and what they hold: units' uids, other references, and paths."""
+    if not kwargs and pickling.are_small_scalars(args):
         return pickle.dumps((args, {}), 5) if args else b"", [], None, ()
     inputs: Inputs = {}
+    references: References | None
     try:
         with collecting_paths() as paths:
             if released:
                 data, references = pickling.dumps((args, kwargs), inputs, released), None
-            elif not kwargs and all(type(each) in pickling.SCALARS or isinstance(each, Connected) for each in args):
+            elif not kwargs and pickling.are_small_scalars(tuple(it for it in args if not isinstance(it, Connected))):
                 with pickling.pickling_units(inputs):
                     data, references = pickle.dumps((args, {}), 5), set()
             else:
-                pickler = CallPickler(file := io.BytesIO(), 5)
-                with pickling.pickling_units(inputs):
-                    pickler.dump((args, kwargs))
-                data, references = file.getvalue(), pickler.references
+                with pickling.pickling_units(inputs, store.files):
+                    data, references = _pickled_with_files(args, kwargs, store.files.save, paths)
+    except DatabaseError:
+        raise
     except Exception as error:
         raise BadCall(
             f"The arguments of {name_of(function)} cannot be sent to a worker: {error}. "
@@ -106,6 +112,33 @@ def pickled_arguments(
         # A parent's result may hold objects of the user's classes, whose methods need their variables.
         references |= packer.classes_sent()
     for uid, (_, unit) in inputs.items():
-        if isinstance(unit, Connected) and (other := connection_of(unit).store.uid) != session:
+        if isinstance(unit, Connected) and (other := connection_of(unit).store.uid) != store.uid:
             raise BadParameter(f"The argument {uid} is a unit of another Session, {other!r}. Pass its result().")
     return data, list(inputs), references, paths
+
+
+def _pickled_with_files(
+    args: tuple[Any, ...], kwargs: Mapping[str, Any], save: large.Save, paths: list[DeclaredPath]
+) -> tuple[bytes, References]:
+    """An argument of many small objects is pickled ahead of the others, so that its bytes are the same in each call."""
+    writer = large.Writer(save, short=len(args) + len(kwargs) > 1)
+    try:
+        (pickler := CallPickler(writer, 5, writer.keeps_in_band)).dump((args, kwargs))
+    except large.LongStream:
+        ahead, writer = list(filter(_has_long_stream, (*args, *kwargs.values()))), large.Writer(save)
+        pickler = CallPickler(writer, 5, writer.keeps_in_band)
+        paths.clear()
+        for argument in ahead:
+            pickler.dump(argument)
+            writer.cut(ahead=True)
+        pickler.dump((args, kwargs))
+    return writer.finish(), pickler.references
+
+
+def _has_long_stream(argument: object) -> bool:
+    writer = large.Writer(lambda data: Blob("", len(data)), short=True)
+    try:
+        CallPickler(writer, 5, writer.keeps_in_band).dump(argument)
+    except large.LongStream:
+        return True
+    return False

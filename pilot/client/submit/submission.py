@@ -134,15 +134,15 @@ class Drafter:
     def _call(
         self, function: Callable[..., Any], drafts: Drafts, args: tuple[Any, ...], kwargs: Mapping[str, Any]
     ) -> tuple[Work, list[str], Sequence[DeclaredPath]]:
-        session, packed = self._connection.store.uid, self._packed
-        call, inputs, references, paths = pickled_arguments(function, args, kwargs, session)
+        store, packed = self._connection.store, self._packed
+        call, inputs, references, paths = pickled_arguments(function, args, kwargs, store)
         if packed is None or (references and not references <= packed.covers and not packed.released):
             self._needed = self._needed.union(references) if references else self._needed
             packed = self._packed = packed_function(function, self._connection, self._manager, self._needed)
             if self._workers is not None:
                 packed = self._packed = self._workers.mark(packed)
         if packed.released:
-            call, inputs, _, _ = pickled_arguments(function, args, kwargs, session, released=True)
+            call, inputs, _, _ = pickled_arguments(function, args, kwargs, store, released=True)
         drafts.blobs.update(packed.blobs)
         return Work(self._template.settings, packed.blob, call), inputs, paths
 

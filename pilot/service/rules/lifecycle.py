@@ -273,5 +273,7 @@ class Lifecycle:
     def _drop_result(self, unit: Unit) -> None:
         if unit.outcome is not None and unit.outcome.result is not None:
             self._working_set.discard(unit.outcome.result)
-            unit.outcome = replace(unit.outcome, result=None, dropped=True)
+            if unit.outcome.result_file is not None:
+                self._working_set.step.entry.dropped_files.append(unit.outcome.result_file.key)
+            unit.outcome = replace(unit.outcome, result=None, result_file=None, dropped=True)
             self._working_set.touch_unit(unit)

@@ -14,6 +14,7 @@ from pilot.store.session_store import SessionStore
 from pilot.system.heartbeat import HEARTBEAT_INTERVAL
 
 from .engine import Engine
+from .sweeping import Sweeper
 
 MANY_UNFOLDED = 50_000  # With more ended units than this in memory, the journal is folded without delay.
 _TIDY_EVERY = 0.25
@@ -23,6 +24,7 @@ _FOLD_EVERY = 4.0
 class Housekeeping:
     def __init__(self, store: SessionStore, engine: Engine, uid: str) -> None:
         self._store, self._engine, self._uid = store, engine, uid
+        self.sweeper = Sweeper(store)
         self._stopping = threading.Event()
         self._threads = [threading.Thread(target=each, daemon=True) for each in (self._send_heartbeats, self._tidy)]
 
@@ -53,4 +55,5 @@ class Housekeeping:
             due = written == seen or backlog or time.monotonic() - folded_at > _FOLD_EVERY
             with contextlib.suppress(DatabaseError, DoesNotExist):
                 self._engine.tidy(fold=due)
+                self.sweeper.sweep(self._engine.mark)
             seen, folded_at = written, time.monotonic() if due else folded_at

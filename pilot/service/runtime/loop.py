@@ -66,6 +66,8 @@ class Service:
             self._retry(lambda: self._engine.tidy(thorough=True))
             if self._engine.rules is not None and self._engine.rules.working_set.session.erase:
                 self._erase()
+            else:
+                self._retry(lambda: self._housekeeping.sweeper.sweep(self._engine.mark))
         except StoreLost as error:
             log.error("Cancelling the pilots and leaving: %s", error)
             self._housekeeping.stop()
@@ -132,6 +134,8 @@ class Service:
             if (rules := engine.rules) is None:
                 continue
             self._effects.apply(step, rules.dispatch.pilot_loads, rules.pilots.abandoned)
+            if step is not None and step.entry.pilots:
+                self._housekeeping.sweeper.note(step.entry.pilots)
             if rules.is_idle and (rules.working_set.session.erase or (tick and step is None and not engine.clients)):
                 return
             if tick and step is None and hosting.must_leave(rules.dispatch.pilot_loads):

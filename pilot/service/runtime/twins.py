@@ -7,7 +7,7 @@ from functools import cache
 from pilot.model.errors import DoesNotExist
 from pilot.model.messages import Heartbeat, Role
 from pilot.model.reasons import why_stalled
-from pilot.model.records import Blob, Unit
+from pilot.model.records import Unit
 from pilot.model.states import FINAL, State
 from pilot.model.work import sandbox_path
 from pilot.service.rules.events import TwinEnded
@@ -22,7 +22,7 @@ class Twins:
         self._liveness: dict[str, Liveness] = {}  # by Session
 
     def look(self, joined: Iterable[Unit], now: float) -> list[TwinEnded]:
-        """An event for each unit whose twin has ended, or cannot be expected to. A Done twin's blobs are copied."""
+        """An event for each unit whose twin has ended, or cannot be expected to. A Done twin's values are copied."""
         by_session: defaultdict[str, dict[str, Unit]] = defaultdict(dict)
         for unit in joined:
             assert unit.joins is not None
@@ -53,8 +53,7 @@ class Twins:
             if twin is None or twin.cache_key != unit.cache_key or twin.manager not in managers:
                 yield TwinEnded(unit.uid)
             elif twin.state is State.DONE and (outcome := twin.outcome) is not None and not outcome.dropped:
-                named = [each for each in (outcome.result, outcome.stdout, outcome.stderr) if isinstance(each, Blob)]
-                self._store.blobs.write({blob: other.blobs.read(blob) for blob in named})
+                self._store.copy_values(other, outcome)
                 root = pilots[twin.pilot].root if twin.pilot in pilots else None
                 yield TwinEnded(unit.uid, outcome, twin.sandbox or (root and sandbox_path(root, uid, twin.order)))
             elif twin.state in FINAL or twin.joins or not served or why_stalled([twin], managers, pilots, lookup, now):

@@ -1,7 +1,10 @@
 """The few operations that the protocol needs of a database. Every write is on disk when it returns."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeAlias
+
+from pilot.model.records import Blob
 
 # Keyed tables, with the fields that stand beside each encoded record so that it can be queried.
 TABLES: dict[str, tuple[str, ...]] = {
@@ -115,6 +118,12 @@ class Backend(Protocol):
 
     def compact(self) -> None:
         """Give the space of deleted rows back to the file system, while other processes go on."""
+
+    def value_folder(self) -> Path | None:
+        """The folder of value files that is part of the store, if it has one and this host sees it."""
+
+    def request_value(self, session: str, file: Blob) -> None:
+        """Return once the host of that folder has copied a file into the blobs, or cannot."""
 
     def close(self) -> None:
         """Close the connections. A later call opens them again."""

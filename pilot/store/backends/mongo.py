@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import wraps
+from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import pymongo
@@ -20,14 +21,15 @@ from pymongo.errors import (
 )
 
 from pilot.model.errors import DatabaseError, StoreLost
-from pilot.model.records import FORMAT_VERSION
-from pilot.store.address import Address
+from pilot.model.records import FORMAT_VERSION, Blob
+from pilot.store.address import VALUES, Address
 
 from .base import LOGS, PAGE, TABLES, Above, Bins, Contains, Prefix, Row, Where, pages
 from .mongo_connection import ClientMaker, Document, MongoConnection
 
 P = ParamSpec("P")
 T = TypeVar("T")
+REQUESTS = "pilot-value-requests"  # the database in which hosts that do not see VALUES ask for its files
 _DUPLICATE_KEY = 11000
 _MANY_ROWS = 8
 _MAINTENANCE_TIMEOUT = 3600.0
@@ -266,6 +268,39 @@ class MongoBackend:
             for table in self._list_collections():
                 self._db.command("compact", table, freeSpaceTargetMB=1)
 
+    def value_folder(self) -> Path | None:
+        folder = self.address.certificate_folder
+        return folder / VALUES / str(self.address.database) if folder and (folder / VALUES).is_dir() else None
+
+    @_translated
+    def request_value(self, session: str, file: Blob) -> None:
+        requests, name = self._db.client[REQUESTS], _request_name(str(self.address.database), session, file)
+        try:
+            if requests.server.find_one() is None:
+                return
+        except OperationFailure:  # Only the managed MongoDB is sure to let its user read another database.
+            return
+        requests.requests.replace_one(name, name, upsert=True)
+        deadline = time.monotonic() + 120 + file.size / 1e6
+        while requests.requests.find_one(name) is not None:
+            if time.monotonic() > deadline:
+                raise ConnectionFailure(f"its host has not sent a value of {file.size:,} bytes")
+            time.sleep(0.05)
+
+    @_translated
+    def announce_value_server(self) -> None:
+        self._db.server.replace_one({"_id": 0}, {}, upsert=True)
+
+    @_translated
+    def value_requests(self) -> list[tuple[str, str, Blob]]:
+        """For the value server, whose database is REQUESTS: the database, Session and file of each request."""
+        names = [each["_id"] for each in self._db.requests.find()]
+        return [(each["database"], each["session"], Blob(each["key"], each["size"])) for each in names]
+
+    @_translated
+    def answer_value_request(self, database: str, session: str, file: Blob) -> None:
+        self._db.requests.delete_one(_request_name(database, session, file))
+
     def close(self) -> None:
         self._connection.close()
 
@@ -311,3 +346,7 @@ def _filter(where: Where) -> Document:
         else:
             wanted[name] = {"$in": value} if isinstance(value, list) else {"$eq": value}
     return wanted
+
+
+def _request_name(database: str, session: str, file: Blob) -> Document:
+    return {"_id": {"database": database, "session": session, "key": file.key, "size": file.size}}

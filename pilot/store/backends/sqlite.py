@@ -13,7 +13,7 @@ import apsw
 from msgspec.json import Decoder
 
 from pilot.model.errors import DatabaseError, StoreLost
-from pilot.model.records import FORMAT_VERSION
+from pilot.model.records import FORMAT_VERSION, Blob
 from pilot.system.state_folder import private_folder
 
 from .base import LOGS, TABLES, Above, Bins, Contains, Prefix, Row, Where, pages
@@ -186,6 +186,12 @@ class SqliteBackend:
         deadline = time.monotonic() + _LOCK_WAIT
         while self._query("PRAGMA wal_checkpoint(TRUNCATE)", ())[0][0] and time.monotonic() < deadline:
             time.sleep(0.02)
+
+    def value_folder(self) -> Path | None:
+        return Path(f"{self._path}-values")
+
+    def request_value(self, session: str, file: Blob) -> None:
+        pass  # Whoever can open the store sees its folder.
 
     def close(self) -> None:
         self._pool.close(then=self._host_lock.release)

@@ -14,7 +14,6 @@ from pilot.model.states import Action
 from pilot.model.work import Directive, Settings, Work, decode_work, sandbox_path, settings_of
 from pilot.staging import traces
 from pilot.staging.local import SHARED_AREA, Item, files_in, output_item
-from pilot.store.blobs import Blobs
 from pilot.store.records import cached_units
 from pilot.store.session_store import SessionStore
 
@@ -69,11 +68,11 @@ def attach_outcomes(store: SessionStore, drafts: Drafts) -> None:
         return {pilot.uid: pilot for pilot in SessionStore(store.backend, session).records.pilots()}
 
     @cache
-    def has_values(session: str, *values: object) -> bool:
+    def has_values(session: str, outcome: Outcome) -> bool:
         """Copy a twin's large values into this Session."""
         try:
-            if session != store.uid and (named := [each for each in values if isinstance(each, Blob)]):
-                store.blobs.write({blob: Blobs(store.backend, session).read(blob) for blob in named})
+            if session != store.uid:
+                store.copy_values(SessionStore(store.backend, session), outcome)
         except DoesNotExist:  # That Session is being deleted.
             return False
         return True
@@ -92,7 +91,7 @@ def attach_outcomes(store: SessionStore, drafts: Drafts) -> None:
         if own_twins := twins.get(unit.cache_key):
             work = decode_work(drafts.blobs[unit.work] if isinstance(unit.work, Blob) else unit.work)
             for twin, checked in _choose(own_twins, unit, work, roots, store.uid):
-                if has_values(twin.session, twin.outcome.result, twin.outcome.stdout, twin.outcome.stderr):
+                if has_values(twin.session, replace(twin.outcome, trace=None)):
                     candidates.append(Candidate(twin.outcome, twin.sandbox, checked))
         if candidates and candidates[0].checked and not (unit.files and unit.files.traced):
             best = candidates.pop(0)

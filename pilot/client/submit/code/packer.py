@@ -97,10 +97,9 @@ class _Packer:
             watch, settings = self._current_settings(connection, manager)
             own = {name for name in [definition_name(function)] if name and is_own(name[0])}
             found: list[_Reached] = []
-            try:
-                pickled = pickle_function(sent, {*needed, *own}, lambda each: self._reach(each, found).state)
-            except Exception as error:
-                raise pickle.PicklingError(str(error)) from error
+            with pickling.refusing(lambda error: pickle.PicklingError(str(error))):
+                save = connection.store.files.save
+                pickled = pickle_function(sent, {*needed, *own}, lambda each: self._reach(each, found).state, save)
             reached, snapshot = found[-1], self._current_snapshot(found[-1])
             if worker_state.ticket_path is None:  # A worker serves one snapshot.
                 lineage = replace(lineage, script=f"{lineage.script}.{snapshot[0].key if snapshot else ''}")

@@ -1,7 +1,6 @@
 """Pickles a function with the script's variables that it needs, and tells when that pickle is still right."""
 
 import contextlib
-import io
 import sys
 from collections.abc import Callable
 from types import BuiltinFunctionType, FunctionType, ModuleType
@@ -9,7 +8,7 @@ from typing import Any
 
 import cloudpickle
 
-from pilot.values import pickling
+from pilot.values import large, pickling
 from pilot.values.code_names import names_in
 from pilot.values.own_modules import members
 from pilot.values.picklers import SCRIPT, FunctionPickler, References, definition_name, is_importable
@@ -19,9 +18,12 @@ from .module_state import BoundedFile, ModuleState
 _UNSET = object()
 
 
-def pickle_function(function: object, references: References, state_of: Callable[[References], ModuleState]) -> bytes:
+def pickle_function(
+    function: object, references: References, state_of: Callable[[References], ModuleState], save: large.Save
+) -> bytes:
     """One pickler writes the function and the variables, so that an object which several of them hold stays one."""
-    pickler, script = FunctionPickler(file := io.BytesIO(), 5), members(SCRIPT)
+    writer = large.Writer(save)
+    pickler, script = FunctionPickler(writer, 5, writer.keeps_in_band), members(SCRIPT)
     pickler.references |= references
     written: set[str] = set()
     with pickling.pickling_units(None):
@@ -30,7 +32,7 @@ def pickle_function(function: object, references: References, state_of: Callable
             state = state_of(pickler.references)
             if not (names := script_names(state.references, script) - written):
                 pickler.dump(None)
-                return file.getvalue()
+                return writer.finish()
             written |= names
             pickler.dump({name: value for name, value in list(script.items()) if name in names})
 
