@@ -44,6 +44,9 @@ MOVED = {
     "pilot.pickling:result": "pilot.values.pickling",
 }
 
+# Users wrote launchers from the released `pilot/launchers/local.py`, which imports these. All their members have moved.
+MOVED_MODULES = {"pilot.home": "pilot.system.state_folder", "pilot.linux": "pilot.system.linux"}
+
 # These are run with `python -m`.
 MOVED_PROGRAMS = {"pilot.store.mongod": "pilot.managed_db.fetch"}
 
@@ -87,7 +90,7 @@ _MEMBERS = {
 }
 MODULES = frozenset(f"{package}.{name}" for package, names in _MEMBERS.items() for name in names.split())
 
-_ORIGINS = {name.partition(":")[0] for name in MOVED}
+_ORIGINS = {name.partition(":")[0] for name in MOVED} | MOVED_MODULES.keys()
 _DESTINATIONS = {place.partition(":")[0] for place in MOVED.values()}
 
 
@@ -106,6 +109,8 @@ def _forward_from(module: ModuleType) -> None:
     """Let a module of the release give the members that have left it. They are imported on first use."""
 
     def find(name: str) -> Any:
+        if module.__name__ in MOVED_MODULES and not name.startswith("_"):
+            return getattr(import_module(MOVED_MODULES[module.__name__]), name)
         if (released := f"{module.__name__}:{name}") not in MOVED:
             raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
         place, name = _present(released)

@@ -16,7 +16,9 @@ def _entry_points() -> Any:
 
 @cache
 def installed(kind: str) -> dict[str, Any]:
-    return {point.name: point for point in _entry_points().select(group=f"pilot.{kind}s")}
+    """Another package's wins over Pilot's own of that name, which may be newer than that package."""
+    points = _entry_points().select(group=f"pilot.{kind}s")
+    return {point.name: point for point in sorted(points, key=lambda point: not point.module.startswith("pilot."))}
 
 
 def load(kind: str, name: str) -> Any:
