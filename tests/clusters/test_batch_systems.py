@@ -5,8 +5,10 @@ import subprocess
 
 import pytest
 
+from pilot import DONE, BadParameter, PilotManager, Session, UnitManager
 from tests.clusters.looking import missing_mpi
 from tests.servers import grid_engine, lsf, network, pbs, require, slurm
+from tests.servers.sshd import SshdOfUser
 from tests.support import eventually
 
 _SYSTEMS = {"slurm": slurm.Slurm, "sge": grid_engine.GridEngine, "pbs": pbs.Pbs, "lsf": lsf.Lsf}
@@ -181,6 +183,57 @@ def test_a_script_in_a_job_uses_its_nodes_and_autoscales_others(cluster, script,
     cluster.run("login", *_BY_HAND[cluster.resource].split(), "job.sh", user=True, cwd=user_folder)
     eventually(lambda: not cluster.jobs(), 150)
     assert "all is well" in (said := (user_folder / "job.log").read_text()), said
+
+
+def test_a_workstation_autoscales_jobs_over_ssh(cluster, monkeypatch):
+    with SshdOfUser(cluster) as sshd, Session("managed") as session:
+        monkeypatch.setenv("PATH", str(sshd.bin), prepend=":")
+        wanted = {"resource": f"{cluster.resource}+ssh://{network.USER}@{sshd.host}", "nodes": 2, "cores": 4}
+        with pytest.raises(BadParameter, match=r"(?i)queue|partition"):
+            PilotManager(session).submit_pilots(wanted | {"queue": "nowhere"})
+        assert not cluster.jobs()
+        manager = UnitManager(session)
+        manager.autoscale(wanted | {"idle_timeout": 1}, max_pilots=1)
+        ranks = manager.submit_units({"command": "echo $(id -un)@$(hostname)", "mpi": True, "cores": 4}).result()
+        assert len(ranks.split()) == ranks.count(f"{network.USER}@n") == 4 and len(set(ranks.split())) == 2
+        assert manager.get_pilots()[0].wait() == DONE
+        eventually(lambda: not cluster.jobs())
+
+
+@pytest.mark.parametrize("site", ["sge"], indirect=True)
+def test_grid_engine_is_asked_for_the_totals_though_it_counts_by_the_slot(cluster, as_user):
+    source = """
+        from pilot.launchers import Launch, launcher_for
+        from pilot.model.records import PilotSpec
+        from pilot.store.address import Address
+
+        def asked(*options, **fields):
+            spec, folder = PilotSpec("sge", local=False, batch_options=("-h", *options), **fields), Path.cwd() / "p"
+            job = launcher_for(Launch("s", "p", spec, Address("mongodb://login", "db"), folder)).launch()
+            return sh(f"qstat -j {job} | sed -nE 's/^(hard resource_list|parallel environment): *//p'").split("\\n")
+    """
+    as_user(
+        source
+        + """
+        assert asked(cores=4, gpus=1) == ["gpu=0.25", "smp range: 4"]
+        assert asked(nodes=2, cores=4, gpus=2) == ["gpu=0.5", "pairs range: 4"]
+        assert asked(nodes=1, memory=1 << 30) == ["mem_free=256M", "whole range: 4"]
+        assert asked("-pe mpi 8", memory=1 << 30) == ["mem_free=128M", "mpi range: 8"]
+        assert asked("-l virtual_free=1M") == ["virtual_free=1M"]
+        for too_much in ({"seconds": 7200}, {"memory": 1 << 32}, {"gpus": 3}, {"nodes": 4, "cores": 8}):
+            with pytest.raises(PilotException, match="No queue of Grid Engine can ever run"):
+                asked(**too_much)
+        assert len(sh("qstat").splitlines()[2:]) == 5
+
+        with Session("managed") as session:
+            manager = manager_with(session, {"resource": "sge", "cores": 3, "gpus": 1})
+            (pilot,) = manager.get_pilots()
+            assert pilot.wait(ACTIVE) == ACTIVE
+            assert "gave the job 1 GPUs on n" in pilot.stderr  # The fixture has no devices.
+        """
+    )
+    with cluster.memory_only_measured():
+        as_user(source + '\n        assert asked(cores=2, memory=1 << 20) == ["mem_free=1M", "mpi range: 2"]')
 
 
 @pytest.mark.parametrize("site", ["sge"], indirect=True)

@@ -62,6 +62,15 @@ class GridEngine(network.Network):
             self._set_global(max_u_jobs=0)
             self.delete(held)
 
+    @contextlib.contextmanager
+    def memory_only_measured(self):
+        """Within the block the queue has no amount of memory to give, as in a new installation."""
+        self._admin("qconf", "-dattr", "queue", "complex_values", "mem_free=2000M", "debug")
+        try:
+            yield
+        finally:
+            self._admin("qconf", "-aattr", "queue", "complex_values", "mem_free=2000M", "debug")
+
     def reset(self):
         self.kill_processes(*network.LOGINS)
         if jobs := self.jobs():

@@ -130,6 +130,22 @@ class Sshd(Server):
             (self.bin / name).chmod(0o755)
 
 
+class SshdOfUser(Sshd):
+    """On a cluster's `login`, it lets in only the cluster's user, who is not root."""
+
+    def __init__(self, cluster):
+        super().__init__(cluster.user_folder(), cluster)
+        self._prefix = cluster.on("login", user=True)
+        self._cluster = cluster
+
+    def _configure_client(self):
+        super()._configure_client()
+        for home in (self.home, self._cluster.home):  # A job's login shell has the account's own.
+            (home / ".bash_profile").write_text(f"PATH=$PATH:{self._cluster.folder}/bin\n")
+        for path in (self.folder / "host_key", self.home):
+            os.chown(path, network.UID, network.UID)
+
+
 def _write_options(path, **options):
     path.write_text("".join(f"{name} {value}\n" for name, value in options.items()))
 

@@ -9,6 +9,8 @@ import time
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from pilot.launchers.base import JobState, JobStatus, Launch
 from pilot.model.errors import PilotException
 from pilot.model.records import PilotSpec
@@ -51,35 +53,45 @@ class GridEngine(BatchSystem):
             else
               qstat -F -u "$(id -un)" || exit
               for name in {" ".join(_USUAL_RULES)}; do ! usable "$name" || echo "pe_name $name"; done
-            fi"""
+            fi
+            for name in {" ".join(_MEMORY) if spec.memory else ""}; do
+              ! qselect -l $name=1 >/dev/null 2>&1 || echo "has a capacity: $name"
+            done"""
 
     def submit(self, launch: Launch, folder: str, script: str, site: str) -> str:
         spec, own = launch.spec, " ".join(own_options(launch.spec))
         words = [word for each in own_options(spec) for word in (each.split() if f"-pe {each}" in own else [each])]
-        slots, parallel = (spec.cores or 1, []) if "-pe" in words else _parallel_environment(spec, site)
-        resources, counted = [], _consumables(site)
-        if spec.seconds:
-            resources.append(f"h_rt={math.ceil(spec.seconds)}")
+        counted = _consumables(site)
+        gpus = 0 if any(f"{name}=" in own for name in _GPUS) else gpu_count(spec)
+        if gpus and not spec.nodes and spec.cores and (gpus % spec.cores or counted[_gpu_name(counted)] != "YES"):
+            spec = replace(spec, nodes=1)  # Otherwise the hosts that Grid Engine chooses would not have that total.
+        if "-pe" in words:
+            stated = re.search(r"-pe \S+ (\d+)", own)
+            slots, parallel = int(stated[1]) if stated else spec.cores or 1, []
+        else:
+            slots, parallel = _parallel_environment(spec, site)
+        limits = [f"h_rt={math.ceil(spec.seconds)}"] if spec.seconds else []
+        limits += [_gpu_request(gpus, counted, slots, spec.nodes or 1)] if gpus else []
+        limits += [f"hostname=!({'|'.join(launch.avoid)})"] if launch.avoid else []
+        measured = []
         if spec.memory:
             name = next((name for name in _MEMORY if name in counted), "mem_free")
-            resources.append(f"{name}={math.ceil(spec.memory / MEBIBYTE / _times(counted.get(name), slots, spec))}M")
-        if (gpus := gpu_count(spec)) and not any(f"{name}=" in own for name in _GPUS):
-            if (kind := next((name for name in _GPUS if name in counted), None)) is None:
-                raise PilotException(
-                    f"This Grid Engine counts none of {', '.join(_GPUS)}. Leave `gpus` out, and ask for them by the "
-                    "site's name in `batch_options`."
-                )
-            resources.append(f"{kind}={math.ceil(gpus / _times(counted[kind], slots, spec))}")
-        if launch.avoid:
-            resources.append(f"hostname=!({'|'.join(launch.avoid)})")
-        # With -w e, a job that no queue could ever run is refused.
-        usual = flags(
-            {"-w": "e", "-l": ",".join(resources), "-q": spec.queue, "-P": spec.project, "-hold_jid": spec.after_job}
-        )
-        fixed = flags(
-            {"-N": launch.pilot, "-r": "n", "-b": "n", "-S": "/bin/bash", "-j": "y", "-o": scripts.SYSTEM_LOG}
-        )
-        return shlex.join(["qsub", *usual, *parallel, *words, *fixed, "-terse", "-cwd", "-C", "", script])
+            each = math.ceil(spec.memory / MEBIBYTE / _times(counted.get(name), slots, spec.nodes or 1))
+            (limits if f"has a capacity: {name}" in site else measured).append(f"{name}={each}M")
+
+        def asking(resources: list[str]) -> list[str]:
+            return [*flags({"-l": ",".join(resources), "-q": spec.queue, "-P": spec.project}), *parallel, *words]
+
+        fixed = flags({"-hold_jid": spec.after_job, "-N": launch.pilot, "-r": "n", "-b": "n", "-S": "/bin/bash"})
+        fixed += ["-j", "y", "-o", scripts.SYSTEM_LOG, "-terse", "-cwd", "-C", "", script]
+        line = shlex.join(["qsub", *asking(limits + measured), *fixed])
+        if {"-l", "-w"} & set(words):
+            return line
+        # A job that no queue can ever run would wait for ever. The check knows no measured values, such as free memory,
+        # and would refuse every job that asks for one. The user's resources may be such.
+        advice = f"No queue of Grid Engine can ever run a job with: {shlex.join(asking(limits))}"
+        return f"""if {shlex.join(["qsub", "-w", "v", *asking(limits), *fixed])} 2>&1 | grep -q 'no suitable queues'
+            then echo {shlex.quote(advice)}; false; else {line}; fi"""
 
     def find(self, name: str) -> str:
         asked = f"said=$(qstat -j {shlex.quote(name)} 2>&1)"
@@ -115,6 +127,8 @@ class GridEngine(BatchSystem):
         def amount(names: tuple[str, ...], index: int, count: int) -> int | None:
             name = next((name for name in names if name in requests), "")
             times = {"JOB": int(index == 0), "HOST": 1}.get(counted.get(name, ""), count)
+            if names is _GPUS:
+                return round(float(requests[name]) * times) if re.fullmatch(r"[\d.]+", requests.get(name, "")) else None
             return None if (each := bytes_in(requests.get(name, ""))) is None else each * times
 
         nodes = [
@@ -146,7 +160,9 @@ def _parallel_environment(spec: PilotSpec, site: str) -> tuple[int, list[str]]:
         choices += [(str(size), cores, "") for size in reversed(fixed) if cores % size == 0]
     else:
         sizes = [math.ceil(cores / nodes)] if cores and nodes else fixed[-1:]
-        choices = [(_ONE_HOST, cores or 1, "" if cores else "-")] if nodes == 1 else []  # `1-` takes all that is free.
+        choices = [(_ONE_HOST, cores, "")] if cores and nodes == 1 else []
+        if nodes == 1 and not (cores or spec.memory or gpu_count(spec)):  # Those two are asked for by the slot.
+            choices.append((_ONE_HOST, 1, "-"))  # `1-` takes all that is free.
         choices += [(str(size), size * (nodes or 1), "") for size in sizes]
     for wanted, slots, open_end in choices:
         if name := next((name for name, rule in rules.items() if rule == wanted), None):
@@ -155,7 +171,7 @@ def _parallel_environment(spec: PilotSpec, site: str) -> tuple[int, list[str]]:
     raise PilotException(
         f"No parallel environment of Grid Engine{f' in the queue {spec.queue!r}' if spec.queue else ''} gives "
         f"nodes={nodes} and cores={cores}. The usable ones, with their allocation rules, are: {known}. "
-        "Check `queue`, leave `nodes` out, or put `-pe NAME SLOTS` in `batch_options`."
+        "Check `queue`, give `cores`, leave `nodes` out, or put `-pe NAME SLOTS` in `batch_options`."
     )
 
 
@@ -165,9 +181,25 @@ def _consumables(complexes: str) -> dict[str, str]:
     return counted | dict(re.findall(r"^(\w+)(?: +\S+){4} +(YES|JOB|HOST) ", complexes, re.MULTILINE))
 
 
-def _times(counted: str | None, slots: int, spec: PilotSpec) -> int:
+def _times(counted: str | None, slots: int, nodes: int) -> int:
     """How many times over a job gets what it asks for."""
-    return {"JOB": 1, "HOST": spec.nodes or 1}.get(counted or "", slots)
+    return {"JOB": 1, "HOST": nodes}.get(counted or "", slots)
+
+
+def _gpu_name(counted: Mapping[str, str]) -> str:
+    if (name := next((name for name in _GPUS if name in counted), None)) is None:
+        raise PilotException(
+            f"This Grid Engine counts none of {', '.join(_GPUS)}. Leave `gpus` out, and ask for them by the site's "
+            "name in `batch_options`."
+        )
+    return name
+
+
+def _gpu_request(gpus: int, counted: Mapping[str, str], slots: int, nodes: int) -> str:
+    """Where GPUs are counted for each slot, four slots share one by asking for 0.25 each."""
+    name = _gpu_name(counted)
+    each = math.ceil(gpus / nodes) * nodes / _times(counted[name], slots, nodes)
+    return f"{name}={math.floor(each * 10_000) / 10_000:g}"
 
 
 def _end(environment: Mapping[str, str], host: str, requests: Mapping[str, str]) -> float | None:
