@@ -13,7 +13,11 @@ T = TypeVar("T")
 _START, _RANK = (os.path.join(os.path.dirname(__file__), name) for name in ("mpi_start.sh", "mpi_rank.sh"))
 _PLACEHOLDER = re.compile(r"\{(ranks|hosts|nodes|cores_per_rank)\}")
 # mpi_rank.sh sets variables that make a library fail where it would run as rank 0 of 1. Its message then has these.
-_WRONG_LIBRARY = {b"not_launched_for_open_mpi": "Open MPI", b"MPIR_CVAR_NOLOCAL": "MPICH or one of its kin"}
+# MPICH 5 does not name the variable, but gives an error without a text at the start of its initialization.
+_WRONG_LIBRARY = {
+    rb"not_launched_for_open_mpi": "Open MPI",
+    rb"MPIR_CVAR_NOLOCAL|MPII_Init_thread\(\d+\)\.*: *\n\(unknown\)\(\)": "MPICH or a library built on it",
+}
 
 # The pilot has counted and chosen the cores. As variables, these settings do no harm to another kind of MPI.
 DEFAULTS = {
@@ -81,7 +85,7 @@ def launcher(
 
 def wrong_library(stderr: bytes) -> str | None:
     """The reason, if the ranks were stopped since each would have run alone."""
-    library = next((name for mark, name in _WRONG_LIBRARY.items() if mark in stderr), None)
+    library = next((name for mark, name in _WRONG_LIBRARY.items() if re.search(mark, stderr)), None)
     return library and (
         f"its program uses {library}, but was launched for another MPI library, so each rank would have run alone. "
         "Put the mpiexec of its library first on PATH, for example in `pre_exec`, or mend `mpi_launch`"

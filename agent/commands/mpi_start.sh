@@ -63,7 +63,7 @@ if [ -n "$pilot_system_line" ]; then
   pilot_default_kind=${SLURM_MPI_TYPE:-$pilot_default_kind}
   if [[ -z $pilot_kind || $pilot_default_kind = "$pilot_kind"* || $pilot_default_kind = cray* ]]; then
     if [[ -z $pilot_kind && $pilot_ranks != 1 ]] && mkdir "${pilot_remote%/*}/said" 2>/dev/null; then
-      echo "Pilot cannot tell which MPI library $pilot_program uses, so srun starts it with the PMI type" \
+      echo "Pilot cannot tell which MPI library a unit uses, so srun starts it with the PMI type" \
         "$pilot_default_kind. \`pilot doctor --on\` tries that out, and SLURM_MPI_TYPE sets another." |
         tee -a "${pilot_remote%/*}/../agent.log" >&2
     fi

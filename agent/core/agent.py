@@ -18,7 +18,7 @@ from . import actions as a
 from . import events as e
 from .batching import Batches
 from .execution import NO_RESULT, STOP_GRACE, Delivery, Execution, Fetched, Key, Payload, Phase, Result
-from .limits import Limits, over_memory_limit, over_timeout, ran_out_of_memory
+from .limits import Limits, over_memory_limit, over_timeout, ran_out_of_memory, was_killed
 from .neighbours import Neighbours
 from .order_queue import OrderQueue
 from .replicas import CANCEL_WAIT, Replica, Replicas, lost_call
@@ -514,6 +514,8 @@ class AgentCore:
         if cause is m.Cause.FAILED or (cause is m.Cause.INTERRUPTED and execution.profile.actor is not None):
             ended.crashed = result.crashed
             ended.out_of_memory = ran_out_of_memory(execution, reason, result.outcome.exit_code)
+            if reason and was_killed(execution, result.outcome.exit_code):
+                ended.reason = f"{reason} (probably out of memory)"
         ended.reused = result.reused
         self._actions.append(a.SendReport(ended, True, result.blobs))
 

@@ -52,7 +52,11 @@ def over_memory_limit(execution: Execution, used: int) -> str | None:
     return None
 
 
+def was_killed(execution: Execution, exit_code: int | None) -> bool:
+    """The OOM killer, the machine's or a cgroup's, shows only as a SIGKILL that the agent did not send."""
+    return execution.stopped_for is None and exit_code in _SIGKILL_EXIT_CODES
+
+
 def ran_out_of_memory(execution: Execution, reason: str | None, exit_code: int | None) -> bool:
-    """Whether a try failed for lack of memory. The OOM killer shows only as a SIGKILL that the agent did not send."""
-    killed = execution.stopped_for is None and exit_code in _SIGKILL_EXIT_CODES
-    return killed or _NO_MEMORY.search(reason or "") is not None
+    """Whether a try failed for lack of memory."""
+    return was_killed(execution, exit_code) or _NO_MEMORY.search(reason or "") is not None

@@ -1,7 +1,9 @@
 """What the Slurm launcher asks for, and what it makes of a controller that answers badly."""
 
+import itertools
 import shlex
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
@@ -69,7 +71,7 @@ def front(cluster, tmp_path, monkeypatch):
 
 @pytest.fixture
 def new_launcher(front, tmp_path, name):
-    def make():
+    def make(name=name):
         spec = PilotSpec("slurm", batch_options=("--hold",), local=False)
         launcher = launcher_for(Launch("s", name, spec, Address("mongodb://login", "db"), tmp_path / "pilots" / name))
         launcher.command_timeout, launcher.unlisted_timeout = 3, 2
@@ -101,3 +103,31 @@ def test_a_job_whose_sbatch_gave_no_answer_is_found_and_not_doubled(cluster, fro
     front("sbatch", f"real >/dev/null; {then}")
     job = new_launcher().launch()
     assert list(cluster.jobs()) == [job] == [new_launcher().find()]
+
+
+def test_a_submit_filter_that_refuses_on_stdout_is_heard(front, new_launcher):
+    front("sbatch", "echo 'Jobs need --account here.'; exit 1")
+    with pytest.raises(PilotException, match="Jobs need --account here"):
+        new_launcher().launch()
+
+
+def test_one_squeue_serves_eight_queued_pilots(cluster, front, new_launcher, tmp_path, monkeypatch):
+    """Each launcher is asked as the service does, every `poll_interval`, on a clock that skips the waits."""
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    for module in ("batch.launcher", "ssh.shell_launcher"):
+        monkeypatch.setattr(f"pilot.launchers.{module}.time", clock)
+    launchers = [new_launcher(f"pilot{index}") for index in range(8)]
+    jobs = {launcher: launcher.launch() for launcher in launchers}
+    due, asked_at = {launcher: 50 + 1.3 * index for index, launcher in enumerate(launchers)}, []
+    front("squeue", f'echo "$*" >{tmp_path}/asked; real')
+    while clock.now < 180:
+        clock.now = due[launcher := min(due, key=due.get)]
+        assert launcher.status(jobs[launcher]) == JobStatus(JobState.PENDING, "JobHeldUser")
+        due[launcher] += launcher.poll_interval
+        if (asked := tmp_path / "asked").exists() and clock.now > 70:
+            assert f"--jobs={','.join(sorted(jobs.values()))} " in asked.read_text()
+            asked_at.append(clock.now)
+        asked.unlink(missing_ok=True)
+    assert len(asked_at) > 3 and min(later - earlier for earlier, later in itertools.pairwise(asked_at)) >= 10
+    for launcher in launchers:
+        launcher.close()

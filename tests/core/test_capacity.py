@@ -4,6 +4,7 @@ import os
 import sys
 from types import SimpleNamespace
 
+import pynvml
 import pytest
 
 from pilot import DONE, EXECUTING, FAILED, FINAL, BadParameter, PilotManager, UnitManager
@@ -71,6 +72,20 @@ def test_devices_that_nvml_reports(monkeypatch):
     assert find(CUDA_VISIBLE_DEVICES="1,-1,0").ids == ("1",)
     assert find(("x", "y"), CUDA_VISIBLE_DEVICES="").ids == ("x", "y")
     assert find(ROCR_VISIBLE_DEVICES="4")[:3] == (("4",), (0,), "ROCR_VISIBLE_DEVICES")
+
+
+def test_a_device_that_nvml_may_not_open_leaves_the_others(monkeypatch):
+    def handle(index):
+        if index == 1:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NO_PERMISSION)
+        return index
+
+    monkeypatch.setattr(pynvml, "nvmlInit", lambda: None)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetCount", lambda: 3)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByIndex", handle)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryInfo", lambda index: pynvml.c_nvmlMemory_t(total=8 + index))
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetUUID", lambda index: f"GPU-{index}")
+    assert gpus._query_nvml() == [("GPU-0", 8), ("GPU-2", 10)]
 
 
 def test_a_pilot_stays_inside_its_affinity_mask(session):

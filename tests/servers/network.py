@@ -79,6 +79,7 @@ class Network(Server):
             dropped = ["PILOT_HOME", *(name for name in os.environ if name.startswith("XDG_"))]
             path = f"{Path(sys.executable).parent}:{self.folder}/bin:/usr/local/bin:/usr/bin:/bin"
             own = [f"HOME={self.home}", f"USER={USER}", f"LOGNAME={USER}", f"PATH={path}"]
+            own.append(f"PILOT_BOOKINGS={self.home}/bookings")
             variables = [*(f"--unset={name}" for name in dropped), *own, *variables]
         return [
             *("nsenter", f"--net=/run/netns/{self._namespace(host)}", "unshare", "--uts", "--mount"),
