@@ -125,6 +125,8 @@ class Slurm(network.Network):
         for index in range(2):  # Slurm sets CUDA_VISIBLE_DEVICES only for character devices
             os.mknod(folder / f"gpu{index}", stat.S_IFCHR | 0o666, os.stat(os.devnull).st_rdev)
         (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-1]\n")
+        if int(subprocess.check_output([program("slurmd"), "-V"]).split()[1][:2]) >= 24:
+            (folder / "cgroup.conf").write_text("CgroupPlugin=disabled\n")  # or it would use the machine's
         settings = {
             "ClusterName": "test",
             "SlurmctldHost": "head",

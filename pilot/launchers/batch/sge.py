@@ -65,15 +65,13 @@ class GridEngine(BatchSystem):
         gpus = 0 if any(f"{name}=" in own for name in _GPUS) else gpu_count(spec)
         if gpus and not spec.nodes and spec.cores and (gpus % spec.cores or counted[_gpu_name(counted)] != "YES"):
             spec = replace(spec, nodes=1)  # Otherwise the hosts that Grid Engine chooses would not have that total.
-        if "-pe" in words:
-            stated = re.search(r"-pe \S+ (\d+)", own)
-            slots, parallel = int(stated[1]) if stated else spec.cores or 1, []
-        else:
-            slots, parallel = _parallel_environment(spec, site)
+        slots, parallel = (spec.cores or 1, []) if "-pe" in words else _parallel_environment(spec, site)
+        if stated := re.search(r"-pe \S+ (\d+)", own):
+            slots = int(stated[1])
         limits = [f"h_rt={math.ceil(spec.seconds)}"] if spec.seconds else []
         limits += [_gpu_request(gpus, counted, slots, spec.nodes or 1)] if gpus else []
         limits += [f"hostname=!({'|'.join(launch.avoid)})"] if launch.avoid else []
-        measured = []
+        measured: list[str] = []
         if spec.memory:
             name = next((name for name in _MEMORY if name in counted), "mem_free")
             each = math.ceil(spec.memory / MEBIBYTE / _times(counted.get(name), slots, spec.nodes or 1))
