@@ -4,7 +4,16 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from heapq import heappop, heappush
 
-from pilot.model.scheduler import LOOK_AHEAD, Hold, PilotView, Scheduler, UnitView, WaitingUnits, should_stop_looking
+from pilot.model.scheduler import (
+    LOOK_AHEAD,
+    Hold,
+    NarrowingUnits,
+    PilotView,
+    Scheduler,
+    UnitView,
+    WaitingUnits,
+    should_stop_looking,
+)
 from pilot.model.states import State
 
 # The key is a pilot's free share of cores, negated so that the idlest comes first. A key can only rise during a call,
@@ -49,6 +58,8 @@ class Backfilling(Scheduler):
                 if should_stop_looking(len(blocked), lambda: any(pilot.free_cores for pilot in active)):
                     return
             units.skip_like(unit, after=LOOK_AHEAD if with_room[kind] else 0)
+            if isinstance(units, NarrowingUnits):
+                units.skip_too_large(unit, for_now=holding)
 
 
 def _nearest(unit: UnitView, pilots: dict[str, PilotView]) -> PilotView | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from pilot.model.scheduler import PilotView, Scheduler, UnitView, WaitingUnits
+from pilot.model.scheduler import NarrowingUnits, PilotView, Scheduler, UnitView, WaitingUnits
 
 
 class RoundRobin(Scheduler):
@@ -20,3 +20,5 @@ class RoundRobin(Scheduler):
                     break
             else:
                 units.skip_like(unit)
+                if isinstance(units, NarrowingUnits):
+                    units.skip_too_large(unit, for_now=False)

@@ -13,7 +13,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from pilot.model.errors import DatabaseError, DoesNotExist, StoreLost
-from pilot.model.messages import Heartbeat, Order, Role, Run, Stop
+from pilot.model.messages import Grant, Heartbeat, Order, Role, Run, Stop
 from pilot.model.states import FINAL
 from pilot.store.session_store import SessionStore
 from pilot.store.value_files import Location
@@ -52,6 +52,7 @@ class Link:
         self._wakeup, self._service = Wakeup(self.uid), ""
         self._fetch = Fetcher(store, self.blob_cache).fetch
         self._large_orders: queue.SimpleQueue[Run] = queue.SimpleQueue()
+        self._knows_hosts = False
         self._position: int | None = None  # The journal has been read up to here.
         self._service_heartbeats: set[tuple[str, int]] = set()
 
@@ -109,6 +110,8 @@ class Link:
         """This delivers all the orders, or none if the store goes away."""
         deliveries: list[Delivery] = []
         large = []
+        if spans := not self._knows_hosts and any(isinstance(order, Run) and order.places for order in orders):
+            deliveries.append((Grant(self._read_hosts()), None))
         for order in orders:
             try:
                 deliveries.append((order, self._fetch(order, _SMALL_FETCH) if isinstance(order, Run) else None))
@@ -118,8 +121,16 @@ class Link:
         for order in large:
             self._post(e.FetchBegan(order))  # This goes first, since a Cancel for the order may be among the others.
         self._post(e.OrdersArrived(deliveries))
+        self._knows_hosts |= spans
         for order in large:
             self._large_orders.put(order)
+
+    def _read_hosts(self) -> tuple[str, ...]:
+        pilots = self._store.records.pilots(uid=self._pilot)
+        if not pilots or pilots[0].active_at is None:  # Its record lags the journal.
+            self._store.journal.fold()
+            pilots = self._store.records.pilots(uid=self._pilot)
+        return tuple(node.host for pilot in pilots for node in pilot.nodes)
 
     def _fetch_large(self) -> None:
         while True:

@@ -38,6 +38,9 @@ class Feature(StrEnum):
     ACTORS = "actors"
     """A unit may be an actor's replica, or a call that runs in one."""
 
+    READS_HOSTS = "reads_hosts"
+    """An agent reads its pilot's hosts from the record when a unit spans nodes, so its Grant need not list them."""
+
     CONTAINERS = "containers"
     """A unit runs in an Apptainer image."""
 

@@ -19,15 +19,18 @@ def spans_nodes(profile: Profile, spec: PilotSpec) -> bool:
 
 def spread(profile: Profile, slots_per_gpu: int, free: Sequence[FreeResources]) -> list[tuple[int, int]] | None:
     """(node, ranks) pairs that hold all of an MPI unit's ranks, on the freest nodes first."""
-    left, shares = ranks_of(profile), []
+    left, shares, demanded = ranks_of(profile), [], demand_of(profile, slots_per_gpu).cores
     for node in sorted(range(len(free)), key=lambda node: -free[node].cores):
         low, high = 0, left
+        if demanded:
+            high = min(high, ((max(0, free[node].cores) + 1) * ranks_of(profile) - 1) // demanded)
+        middle = high  # Cores are the usual limit.
         while low < high:
-            middle = (low + high + 1) // 2
             if free[node].find(demand_of(profile, slots_per_gpu, middle)) is None:
                 high = middle - 1
             else:
                 low = middle
+            middle = (low + high + 1) // 2
         if low:
             shares.append((node, low))
             left -= low
@@ -94,11 +97,10 @@ def misfit(profile: Profile, uid: str | None, spec: PilotSpec, nodes: Sequence[N
     demand = demand_of(profile, spec.slots_per_gpu)
     if profile.gpu_optional:
         demand = demand.without_gpu()
-    empty = [FreeResources.empty(node) for node in nodes]
-    if any(resources.find(demand) is not None for resources in empty):
+    if any(FreeResources.empty(node).find(demand) is not None for node in nodes):
         return None
     spanning = len(nodes) > 1 and spans_nodes(profile, spec)
-    if spanning and spread(profile, spec.slots_per_gpu, empty):
+    if spanning and spread(profile, spec.slots_per_gpu, [*map(FreeResources.empty, nodes)]):
         return None
     total, where = (sum, "") if spanning or len(nodes) == 1 else (max, " on one node")
     for field, needed, present in (

@@ -237,7 +237,7 @@ class Batch(Struct, frozen=True):
 class Grant(Message):
     """Confirms that the agent serves its node. Other orders follow."""
 
-    hosts: tuple[str, ...]  # of all the pilot's nodes
+    hosts: tuple[str, ...]  # of all the pilot's nodes; empty for an agent that reads them from the pilot's record
 
 
 class Printed(Struct, frozen=True, array_like=True, gc=False):

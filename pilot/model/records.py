@@ -91,6 +91,12 @@ def profile_of(encoded: bytes) -> Profile:
     return msgspec.msgpack.decode(encoded, type=Profile)
 
 
+@lru_cache(maxsize=1 << 16)
+def family_of(encoded: bytes) -> bytes:
+    """A key that is equal for profiles that differ only in memory. Where one of them fits, the smaller ones do."""
+    return msgspec.msgpack.encode(msgspec.structs.replace(profile_of(encoded), memory=0, memory_limit=None))
+
+
 class Need(IntEnum):
     """What a unit needs of a parent."""
 

@@ -157,6 +157,17 @@ class WaitingUnits(Protocol):
         """
 
 
+class NarrowingUnits(ABC):
+    """Waiting units as the service gives them to the built-in schedulers. A plug-in's are not of this class."""
+
+    @abstractmethod
+    def skip_too_large(self, unit: UnitView, for_now: bool) -> None:
+        """Allow the iteration to leave out units that differ from this one only in memory, and have too much.
+
+        That is more than any pilot has, or with `for_now` more than any could start or queue at this moment.
+        """
+
+
 class Hold(NamedTuple):
     """A proposal to keep a place for a unit that goes on waiting. It lasts until the next call of `schedule`."""
 

@@ -17,6 +17,7 @@ from pilot.store.report_batch import ReportBatch
 from pilot.store.session_store import SessionStore
 from pilot.system import spool_folder
 
+from .indexes import check_indexes
 from .machine import Machine, nodes_for
 from .oracle import require
 
@@ -231,6 +232,8 @@ class Service(Actor):
             world.oracle.acted(step.entry)
             self._transfers += [(now + self.random.random(), transfer.unit) for transfer in step.transfers]
         require(engine.rules is not None, "the rules raised")
+        if step is not None and step.entry.number % 3 == 0:
+            check_indexes(engine.rules, world.oracle.seen)
         self._pilots = {uid: (each.pilot, each.pilot.kill) for uid, each in engine.rules.dispatch.pilot_loads.items()}
         if self.random.random() < 0.2:
             engine.tidy(thorough=True)

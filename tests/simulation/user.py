@@ -152,7 +152,12 @@ class User:
     def _burst(self, manager):
         """Enough brief units for agents to be given a queue."""
         call = self._random.random() < 0.5
-        return m.SubmitUnits([new_unit(self._world.new_uid("unit"), manager, 0.001, call=call) for _ in range(16)])
+        step = self._random.choice([0, 0, GIB // 2])  # Some differ in memory, and the largest fit few pilots.
+        uids = [self._world.new_uid("unit") for _ in range(16)]
+        sizes = self._random.sample(range(16), 16)
+        return m.SubmitUnits(
+            [new_unit(uid, manager, 0.001, call=call, memory=step * at) for uid, at in zip(uids, sizes, strict=True)]
+        )
 
     def _cancel(self, manager):
         unfinished = [uid for uid, unit in self._oracle.units.items() if unit.state not in FINAL]

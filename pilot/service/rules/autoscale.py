@@ -19,6 +19,8 @@ from .working_set import WorkingSet
 
 MAX_FAILURES = 3
 SURPLUS_GRACE = 10.0  # A queued job keeps its place this long after the last unit that needed it, or its idle_timeout.
+# Counting the pilots that are needed takes time for each kind of unit, so with many kinds it is done less often.
+_MANY_KINDS, _SECONDS_PER_KIND = 64, 0.0005
 
 _Kinds = Iterable[tuple[int, Iterable[Unit]]]  # how many units there are of each kind, with samples
 
@@ -30,6 +32,8 @@ class Autoscaler:
         self._working_set, self._dispatch, self._pilots = working_set, dispatch, pilots
         self._scheduling, self._graph = scheduling, graph
         self._surplus_since: dict[str, float] = {}  # by rule
+        self._scaled = {uid: manager for uid, manager in working_set.managers.items() if manager.rules}
+        self._due_at: dict[str, float] = {}  # by manager
 
     def configure(self, request: Autoscale) -> None:
         """Set the rule for one kind of pilot, replacing an earlier one for that kind. No rule drops them all."""
@@ -42,6 +46,7 @@ class Autoscaler:
             else:
                 rules.append(rule)
         manager.rules = (*rules, new) if new is not None else ()
+        self._scaled[manager.uid], self._due_at[manager.uid] = manager, 0.0
         self._working_set.touch(manager)
 
     def stop(self, reason: str, only_local: bool = False) -> None:
@@ -62,8 +67,9 @@ class Autoscaler:
 
     def run(self) -> None:
         ended, self._pilots.ended = self._pilots.ended, []
-        for manager in self._working_set.managers.values():
-            if manager.rules:
+        now = self._working_set.now
+        for uid, manager in self._scaled.items():
+            if manager.rules and (ended or now >= self._due_at.get(uid, 0.0)):
                 self._run(manager, ended)
 
     def _run(self, manager: Manager, ended: list[Pilot]) -> None:
@@ -77,6 +83,9 @@ class Autoscaler:
             for rule in manager.rules:
                 self._surplus_since.pop(rule.uid, None)
             return
+        queues = (self._dispatch.ready[manager.uid], *(each.queue for each in self._dispatch.pilot_loads.values()))
+        if (kinds := sum(queue.kind_count for queue in queues)) > _MANY_KINDS:
+            self._due_at[manager.uid] = self._working_set.now + kinds * _SECONDS_PER_KIND
         needed = _pilots_needed(manager, loads, self._waiting(manager))
         for rule in manager.rules:
             for pilot in ended:

@@ -25,7 +25,7 @@ class Crowding:
         while self._closed:
             self._closed.pop().closed_to.clear()
         working_set = self._working_set
-        crowds = self._crowds() if any(manager.lending for manager in working_set.managers.values()) else []
+        crowds = self._crowds() if working_set.lending else []
         if not crowds or self._has_progress():
             self._last_progress = working_set.now
         if crowds and working_set.now - self._last_progress < _STANDSTILL:

@@ -32,7 +32,7 @@ class Dispatch:
             for uid, pilot in working_set.pilots.items()
             if pilot.state not in FINAL
         }
-        # These are each manager's unbound units whose dependencies are met.
+        # These are each manager's unbound units whose dependencies are met. Scheduling drops empty queues.
         self.ready: defaultdict[str, UnitQueue] = defaultdict(UnitQueue)
         self.paused: defaultdict[str, dict[str, Unit]] = defaultdict(dict)  # likewise, while the manager is paused
         self.actors = ActorTable()  # An actor's unbound calls wait here, and not in `ready`.
@@ -171,10 +171,11 @@ class Dispatch:
         """Drop the last step's holds, then order the units in each pilot's own queue, with backfilling."""
         now = self._working_set.now
         for pilot_load in self.pilot_loads.values():
-            for node_load in pilot_load.node_loads:
-                node_load.held = None
+            pilot_load.drop_holds()
+            if not (pilot_load.queue and pilot_load.node_loads):
+                continue
             holding, blocked = False, set()
-            for unit in pilot_load.queue.walk() if pilot_load.node_loads and pilot_load.queue else ():
+            for unit in pilot_load.queue.walk():
                 if not pilot_load.fits(unit, now):
                     self.unbind(unit)
                 elif self._try_order(unit, pilot_load):
@@ -185,12 +186,13 @@ class Dispatch:
                     if should_stop_looking(len(blocked), pilot_load.has_free_cores):
                         break
                     pilot_load.queue.skip_like(unit, LOOK_AHEAD if unit.estimate and pilot_load.has_free_cores() else 0)
+                    if holding and pilot_load.queue.has_other_sizes(unit):
+                        pilot_load.queue.skip_above(unit, pilot_load.memory_for(unit, now))
 
     def hold(self, unit: Unit, pilot_load: PilotLoad) -> bool:
         """Hold a place for a unit where it can start soonest on the pilot, and say whether that was possible."""
         if possible := pilot_load.can_hold(unit, self._working_set.now):
-            for node_load, demand in pilot_load.soonest(unit):
-                node_load.hold(demand)
+            pilot_load.hold(unit)
         return possible
 
     def _try_order(self, unit: Unit, pilot_load: PilotLoad) -> bool:
@@ -208,8 +210,9 @@ class Dispatch:
             self._working_set.send(pilot_load.pilot.nodes[places[0].node].agent, self.run_order(unit, pilot_load))
         else:  # Every node books its slots first, and the command is ordered once all have confirmed.
             unit.assignment.unbooked = tuple(place.node for place in places)
+            order = self.run_order(unit, pilot_load)
             for place in places:
-                booking = replace(self.run_order(unit, pilot_load), work=None, ranks=place.ranks)
+                booking = replace(order, work=None, ranks=place.ranks)
                 self._working_set.send(pilot_load.pilot.nodes[place.node].agent, booking)
         return True
 

@@ -9,7 +9,7 @@ from pilot.model.errors import BadParameter, DoesNotExist, IncorrectState
 from pilot.model.messages import Batch, RetryUnits, SubmitUnits
 from pilot.model.phrases import ASK_FOR_LESS
 from pilot.model.reasons import label, listed, misfits
-from pilot.model.records import ORPHANED, ActorPart, Files, Manager, Need, Unit
+from pilot.model.records import ORPHANED, ActorPart, Files, Manager, Need, Unit, family_of
 from pilot.model.states import FINAL, State
 
 from . import reuse
@@ -229,21 +229,21 @@ class Intake:
 
     def unfit(self, units: list[Unit]) -> dict[str, str]:
         """The reason, by uid, for each unit that fits no pilot and whose manager has `raise_insufficient`."""
-        reasons_by_kind: dict[object, list[str] | None] = {}
         pilots = [pilot for pilot in self._working_set.pilots.values() if pilot.live]
-        timed = any(pilot.spec.seconds for pilot in pilots) or any(
-            each.rules for each in self._working_set.managers.values()
-        )
-        unfit = {}
-        for unit in units:
-            kind = unit.manager, unit.profile, timed and unit.estimate
-            if kind not in reasons_by_kind:
-                manager = self._working_set.manager(unit.manager)
-                checked = manager.raise_insufficient and not unit.needs.is_actor_call
-                reasons_by_kind[kind] = misfits(unit, manager, pilots, None) if checked else None
-            if reasons := reasons_by_kind[kind]:
-                unfit[unit.uid] = listed(reasons)
-        return unfit
+        managers = {uid: self._working_set.manager(uid) for uid in {unit.manager: None for unit in units}}
+        timed = any(pilot.spec.seconds for pilot in pilots) or any(each.rules for each in managers.values())
+        kinds = {(unit.manager, unit.profile, timed and unit.estimate): unit for unit in units}
+        reasons, fitting = {}, set()
+        # The largest come first: once a unit fits, the rest of its family do.
+        for kind, unit in sorted(kinds.items(), key=lambda item: -item[1].needs.memory):
+            manager, family = managers[unit.manager], (unit.manager, family_of(unit.profile), kind[2])
+            if manager.raise_insufficient and not unit.needs.is_actor_call and family not in fitting:
+                if found := misfits(unit, manager, pilots, None):
+                    reasons[kind] = listed(found)
+                else:
+                    fitting.add(family)
+        unfit = ((unit, reasons.get((unit.manager, unit.profile, timed and unit.estimate))) for unit in units)
+        return {unit.uid: reason for unit, reason in unfit if reason} if reasons else {}
 
     def _check_name(self, part: ActorPart, manager: Manager) -> None:
         if any(name == part.name and not uid.startswith(f"{part.uid}.") for uid, name in manager.replicas.items()):

@@ -23,7 +23,7 @@ class NodeLoad:
     def __init__(self, node: Node) -> None:
         self.node = node
         self.queue_places = (Place(node.index),)  # those of an order that is sent ahead of a free slot
-        self.free = FreeResources.empty(node)
+        self.whole, self.free = FreeResources.empty(node), FreeResources.empty(node)
         self.free.take_for_others(node.taken)
         self.bookings: dict[str, Booking] = {}  # oldest first
         self.queued = 0  # Orders that were sent ahead of a free slot are counted here, and booked when they start.
@@ -34,9 +34,10 @@ class NodeLoad:
         self.suspended = False
         self._least_limit = unit_limit(node, 0)
         self._held_until = -math.inf
-        self._brief_counts: dict[
-            bytes, tuple[float, float]
-        ] = {}  # by kind: a decaying count of brief units, and its time
+        # These two belong to the NodeIndex. The node enters itself when its bookings or its agent's queue change.
+        self.watchers: list[dict[NodeLoad, None]] = []
+        self.may_queue_more: dict[NodeLoad, None] = {}
+        self.brief_families: dict[bytes, tuple[float, float]] = {}  # a decaying count of brief units, and its time
         self._forecasts: dict[Demand, tuple[float, FreeResources]] = {}
 
     def admits(self, unit: Unit) -> bool:
@@ -62,19 +63,28 @@ class NodeLoad:
         self.free.take(booking.demand, booking.devices)
         if self.held is not None and booking.ends > self._held_until:
             self.held.take(booking.demand, booking.devices)
-        self._forecasts.clear()
+        self._changed()
 
     def release(self, uid: str) -> None:
         if (booking := self.bookings.pop(uid, None)) is not None:
             self.free.give(booking.demand, booking.devices)
-            self._forecasts.clear()
+            self._changed()
+
+    def _changed(self) -> None:
+        self._forecasts.clear()
+        for changed in self.watchers:
+            changed[self] = None
+
+    def unqueue(self) -> None:
+        self.queued -= 1
+        self.may_queue_more[self] = None
 
     def set_taken(self, taken: tuple[TakenGpu, ...]) -> None:
         """Record what other pilots hold of the node's GPUs. No forecast counts on their end."""
         self.free.take_for_others(self.node.taken, -1)
         self.free.take_for_others(taken)
         self.node.taken = taken
-        self._forecasts.clear()
+        self._changed()
 
     def forecast(self, demand: Demand) -> tuple[float, FreeResources]:
         """When `demand` will fit, and what will be free then.
@@ -99,20 +109,21 @@ class NodeLoad:
             self.held, self._held_until = free.copy(), when if when < math.inf else -math.inf
             self.held.take(demand, free.find(demand) or ())
 
-    def observe(self, kind: bytes, seconds: float, now: float) -> None:
-        """Record how long a unit of this kind ran or waited. That sets how many such units the agent may queue."""
+    def observe(self, family: bytes, seconds: float, now: float) -> None:
+        """Record how long a unit of this family ran or waited. That sets how many such units the agent may queue."""
         if seconds < BRIEF:
-            if kind not in self._brief_counts and len(self._brief_counts) > 64:
-                self._brief_counts.clear()
-            self._brief_counts[kind] = self._recent(kind, now) + 1, now
-        elif kind in self._brief_counts:
-            self._brief_counts[kind] = self._recent(kind, now) / 2, now
+            if family not in self.brief_families and len(self.brief_families) > 64:
+                self.brief_families.clear()
+            self.brief_families[family] = self._recent(family, now) + 1, now
+            self.may_queue_more[self] = None
+        elif family in self.brief_families:
+            self.brief_families[family] = self._recent(family, now) / 2, now
 
-    def can_queue(self, kind: bytes, now: float) -> bool:
-        return self.held is None and self.queued + 1 < self._recent(kind, now) * _QUEUE_SECONDS / BRIEF
+    def has_place_in_line(self, family: bytes, now: float) -> bool:
+        return self.queued + 1 < self._recent(family, now) * _QUEUE_SECONDS / BRIEF
 
-    def _recent(self, kind: bytes, now: float) -> float:
-        count, then = self._brief_counts.get(kind, (0.0, now))
+    def _recent(self, family: bytes, now: float) -> float:
+        count, then = self.brief_families.get(family, (0.0, now))
         return count if then == now else count * math.exp((then - now) / BRIEF)
 
 

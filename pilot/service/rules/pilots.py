@@ -1,9 +1,12 @@
 """Follows a pilot from its launch until its launcher says that it is gone."""
 
+from bisect import bisect_left
 from collections.abc import Collection, Iterator
+from operator import attrgetter
 from typing import assert_never
 
 from pilot.model.errors import BadParameter, IncorrectState
+from pilot.model.features import Feature
 from pilot.model.history import first_time, last_time
 from pilot.model.messages import AddPilots, Grant, Hello, Leaving, RemovePilots, Stop
 from pilot.model.reasons import gpu_holders
@@ -127,7 +130,8 @@ class Pilots:
         if agent in self.agents:
             self._note_taken_gpus(self.agents[agent], node)
             return
-        if pilot is None or not pilot.live or any(each.index == node.index for each in pilot.nodes):
+        at = bisect_left(pilot.nodes, node.index, key=attrgetter("index")) if pilot is not None else 0
+        if pilot is None or not pilot.live or any(each.index == node.index for each in pilot.nodes[at : at + 1]):
             self._working_set.send(agent, Stop("this node is not, or no longer, wanted"))
             return
         # The agent's own wall clock gives exact times, so it is used unless it is clearly wrong.
@@ -137,7 +141,7 @@ class Pilots:
         node.agent = agent
         if pilot.rule is not None:  # Whoever starts a pilot by hand may have mended the host.
             node.set_aside = self._bad_nodes.remembered(pilot.spec.resource).get(node.host)
-        pilot.nodes = tuple(sorted((*pilot.nodes, node), key=lambda each: each.index))
+        pilot.nodes = (*pilot.nodes[:at], node, *pilot.nodes[at:])
         pilot.node_count = report.nodes
         if report.ends is not None:
             pilot.ends_at = min(node.epoch + report.ends, pilot.ends_at or float("inf"))
@@ -333,9 +337,10 @@ class Pilots:
         pilot.reason, pilot_load.last_busy_at = None, self._working_set.now
         self._working_set.move_pilot(pilot, State.ACTIVE)
         pilot_load.refresh()
+        hosts = tuple(node.host for node in pilot.nodes)
         for node in pilot.nodes:
             if not node.gone:
-                self._working_set.send(node.agent, Grant(tuple(each.host for each in pilot.nodes)))
+                self._working_set.send(node.agent, Grant(() if Feature.READS_HOSTS in node.features else hosts))
         self._dispatch.drop_nodes(pilot_load)
         self.activated.append(pilot)
 

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from pilot.model.fit import working_time
 from pilot.model.messages import Cause, Ended, Lending, Recall, Returned, Started
 from pilot.model.reasons import rule_misfit
-from pilot.model.records import Assignment, Attempt, Ending, Node, Place, Unit
+from pilot.model.records import Assignment, Attempt, Ending, Node, Place, Unit, family_of
 from pilot.model.states import FINAL, State
 
 from .bad_nodes import BadNodes
@@ -67,16 +67,18 @@ class Reports:
     def _started(self, unit: Unit, assignment: Assignment, pilot_load: PilotLoad, report: Started) -> None:
         if assignment.started is not None:
             return
-        pilot_load.unbook(unit, assignment)
-        node = report.place.node
-        assignment.places = tuple(report.place if place.node == node else place for place in assignment.places)
-        assignment.unbooked = tuple(each for each in assignment.unbooked if each != node)
+        node, now, spans = report.place.node, self._working_set.now, len(assignment.places) > 1
         self._working_set.touch_unit(unit)
+        if spans:
+            pilot_load.confirm(unit, assignment, report.place, now)
         if not assignment.unbooked:
-            if len(assignment.places) > 1:
+            pilot_load.unbook(unit, assignment)
+            if spans:
                 self._dispatch.send_order(unit, self._dispatch.run_order(unit, pilot_load, assignment.places))
+            elif assignment.places[0].node == node:
+                assignment.places = (report.place,)
             assignment.started = self._start_try(unit, pilot_load, pilot_load.pilot.nodes[node].epoch + report.time)
-        pilot_load.book(unit, assignment, self._working_set.now)
+            pilot_load.book(unit, assignment, now)
         if assignment.evicted:
             self._lifecycle.cancel(unit, _EVICTED)
 
@@ -115,7 +117,7 @@ class Reports:
         if assignment.started is None:
             self._start_try(unit, pilot_load, started)
         if assignment.replica is None:
-            node_load.observe(unit.profile, stopped - started, self._working_set.now)
+            node_load.observe(family_of(unit.profile), stopped - started, self._working_set.now)
             if assignment.recalled and unit.needs.is_replica:
                 report = _recalled_replica(unit, report, self._dispatch.actors.of(unit).has_calls)
         else:
@@ -228,7 +230,8 @@ class Reports:
         return any(working_seconds is None or working_seconds >= least for working_seconds in times_left)
 
     def _returned(self, unit: Unit, assignment: Assignment, pilot_load: PilotLoad) -> None:
-        pilot_load.node_loads[assignment.places[0].node].observe(unit.profile, float("inf"), self._working_set.now)
+        node_load = pilot_load.node_loads[assignment.places[0].node]
+        node_load.observe(family_of(unit.profile), float("inf"), self._working_set.now)
         scheduler = self._scheduling.scheduler_of(self._working_set.managers[unit.manager])
         if assignment.cancel is not None:
             self._lifecycle.finish(unit, State.CANCELED, assignment.cancel)

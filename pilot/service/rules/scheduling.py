@@ -10,6 +10,7 @@ from pilot.model.scheduler import Hold, Scheduler
 from pilot.model.states import State
 
 from .dispatch import Dispatch
+from .queue import UnitQueue
 from .views import PilotView, UnitView, WaitingUnits, load_behind, unit_behind
 from .working_set import WorkingSet
 
@@ -46,6 +47,14 @@ class _PluginState:
         self.failed_at: float | None = None
         self.undecided = False  # Its latest call bound nothing and goes on, so an earlier problem still stands.
         self.excused_at = now  # when the scheduler last had a reason to place nothing
+        self.synced_at = 0  # the entry in which `views` was last compared with the pilots
+        self.resting = False
+
+    @property
+    def follows_pilots(self) -> bool:
+        """Whether the scheduler wants to hear of pilots that come and go."""
+        hooks = ("pilot_added", "pilot_removed")
+        return any(getattr(type(self.scheduler), name, None) is not getattr(Scheduler, name) for name in hooks)
 
     def backing_off(self, now: float) -> bool:
         return self.failed_at is not None and now - self.failed_at < _RETRY_AFTER
@@ -55,30 +64,56 @@ class Scheduling:
     def __init__(self, working_set: WorkingSet, dispatch: Dispatch, make: SchedulerMaker) -> None:
         self._working_set, self._dispatch, self._make = working_set, dispatch, make
         self._plugins: dict[str, _PluginState] = {}
+        self._followers: dict[str, Manager] = {}  # resting managers whose schedulers follow the pilots
+        self._ran_at = 0
+        for manager in working_set.managers.values():
+            self.reset(manager)
 
     def reset(self, manager: Manager) -> None:
         self._plugins.pop(manager.uid, None)
+        self._wake(manager)
+
+    def _wake(self, manager: Manager) -> None:
+        self._dispatch.ready.setdefault(manager.uid, UnitQueue())
 
     def scheduler_of(self, manager: Manager) -> Scheduler | None:
         """The manager's scheduler, or None while it cannot be made. `manager.problem` then says why."""
         plugin = self._plugin(manager)
         if plugin.scheduler is None and not plugin.backing_off(self._working_set.now):
+            self._wake(manager)
             self._carry_out(manager, plugin, self._sync_pilots(manager, plugin))
         return plugin.scheduler
 
     def run(self) -> None:
-        ready = self._dispatch.ready
-        managers = [manager for manager in self._working_set.managers.values() if manager.scheduler is not None]
+        """Ask the managers that have a queue in `ready`. One that has nothing to do loses its queue, and rests."""
+        working_set, ready = self._working_set, self._dispatch.ready
+        if working_set.pilots_changed_at >= self._ran_at:
+            while self._followers:
+                self._wake(self._followers.popitem()[1])
+        self._ran_at = working_set.number
+        managers = [working_set.managers[uid] for uid in ready]
         if len(managers) > 1:  # On shared pilots, the manager with the oldest unit chooses first.
-            managers.sort(key=lambda manager: ready[manager.uid].first_key())
+            managers.sort(key=lambda manager: (ready[manager.uid].first_key(), manager.order))
         for manager in managers:
-            plugin = self._plugin(manager)
-            if plugin.backing_off(self._working_set.now):
-                continue
-            holds = self._carry_out(manager, plugin, self._proposals(manager, plugin))
-            if holds is not None:
-                problem = self._idle_problem(manager, plugin)
-                self._publish(manager, holds, manager.problem if plugin.undecided else problem)
+            if manager.scheduler is None or self._run(manager, self._plugin(manager)):
+                del ready[manager.uid]
+
+    def _run(self, manager: Manager, plugin: _PluginState) -> bool:
+        """Return whether the manager may rest."""
+        if plugin.resting:
+            plugin.resting, plugin.excused_at = False, self._working_set.now
+        if plugin.backing_off(self._working_set.now):
+            return False
+        if (holds := self._carry_out(manager, plugin, self._proposals(manager, plugin))) is None:
+            return False
+        problem = self._idle_problem(manager, plugin)
+        self._publish(manager, holds, manager.problem if plugin.undecided else problem)
+        if self._dispatch.ready[manager.uid] or holds or manager.problem or (plugin.stepped and plugin.stepped.busy):
+            return False
+        if manager.uid not in self._followers and plugin.follows_pilots:
+            self._followers[manager.uid] = manager
+        plugin.resting = True
+        return True
 
     def _plugin(self, manager: Manager) -> _PluginState:
         return self._plugins.get(manager.uid) or self._plugins.setdefault(
@@ -87,8 +122,11 @@ class Scheduling:
 
     def _sync_pilots(self, manager: Manager, plugin: _PluginState) -> Iterator[Any]:
         if plugin.scheduler is None:
-            plugin.scheduler, plugin.views = self._make(manager), {}
+            plugin.scheduler, plugin.views, plugin.synced_at = self._make(manager), {}, 0
             plugin.stepped = plugin.scheduler if isinstance(plugin.scheduler, SteppedScheduler) else None
+        if plugin.synced_at > self._working_set.pilots_changed_at:
+            return
+        plugin.synced_at = self._working_set.number
         pilot_loads = {
             uid: pilot_load
             for uid, pilot_load in self._dispatch.pilot_loads.items()
@@ -167,9 +205,7 @@ class Scheduling:
                 for pilot_load in pilot_loads
             )
             or any(pilot_load.lacks_gpus for pilot_load in pilot_loads)
-            or not any(
-                pilot_load.fits(unit, now) for _, units in queue.kinds() for unit in units for pilot_load in pilot_loads
-            )
+            or not any(pilot_load.fits(unit, now) for unit in queue.smallest() for pilot_load in pilot_loads)
         ):
             plugin.excused_at = now
         if now - plugin.excused_at < _DECLINE_TIMEOUT:

@@ -9,8 +9,10 @@ from typing import Any
 
 from pilot.model.booking import DEVICE, PARTS
 from pilot.model.records import Blob, Unit
+from pilot.model.scheduler import NarrowingUnits
 from pilot.model.states import State
 
+from .node_index import free_cores, free_memory, free_shares
 from .pilot_load import PilotLoad
 from .queue import UnitQueue
 from .working_set import WorkingSet
@@ -73,39 +75,30 @@ class PilotView:
 
     @property
     def cores(self) -> int:
-        return (
-            sum(node_load.node.cores for node_load in self._pilot_load.usable) or self._pilot_load.pilot.spec.cores or 0
-        )
+        return self._pilot_load.cores or self._pilot_load.pilot.spec.cores or 0
 
     @property
     def memory(self) -> int:
-        return (
-            sum(node_load.node.memory for node_load in self._pilot_load.usable)
-            or self._pilot_load.pilot.spec.memory
-            or 0
-        )
+        return self._pilot_load.memory or self._pilot_load.pilot.spec.memory or 0
 
     @property
     def gpus(self) -> int:
         if self.state is State.ACTIVE:
-            return sum(len(node_load.node.gpus) for node_load in self._pilot_load.usable)
+            return self._pilot_load.gpus
         asked = self._pilot_load.pilot.spec.gpus
         return len(asked) if isinstance(asked, tuple) else asked or 0
 
     @property
     def free_cores(self) -> float:
-        return sum(max(0, node_load.free.cores) for node_load in self._pilot_load.usable) / PARTS
+        return self._pilot_load.index.total(free_cores) / PARTS
 
     @property
     def free_memory(self) -> int:
-        return sum(max(0, node_load.free.memory) for node_load in self._pilot_load.usable)
+        return self._pilot_load.index.total(free_memory)
 
     @property
     def free_gpus(self) -> float:
-        return round(
-            sum(max(0, share) for node_load in self._pilot_load.usable for share in node_load.free.shares) / DEVICE,
-            4,
-        )
+        return round(self._pilot_load.index.total(free_shares) / DEVICE, 4)
 
     @property
     def load(self) -> int:
@@ -148,7 +141,7 @@ class PilotView:
         return f"<pilot {self.uid}>"
 
 
-class WaitingUnits:
+class WaitingUnits(NarrowingUnits):
     def __init__(self, queue: UnitQueue, working_set: WorkingSet, pilots: list[PilotView]) -> None:
         self._queue, self._working_set, self._pilots = queue, working_set, pilots
 
@@ -176,3 +169,8 @@ class WaitingUnits:
 
     def skip_like(self, unit: Any, after: int = 0) -> None:
         self._queue.skip_like(unit._unit, after)
+
+    def skip_too_large(self, unit: Any, for_now: bool) -> None:
+        if self._queue.has_other_sizes(record := unit._unit):
+            now = self._working_set.now if for_now else None
+            self._queue.skip_above(record, max(pilot._pilot_load.memory_for(record, now) for pilot in self._pilots))

@@ -46,6 +46,8 @@ class WorkingSet:
         self.units: dict[str, Unit] = {}  # unfinished units, their parents, and ended units that are not yet folded
         # Each of these units may be dropped from memory once the entry with that number is folded.
         self.finished: deque[tuple[int, str]] = deque()
+        self.pilots_changed_at = last_entry + 1  # the latest entry that has changed a pilot's record
+        self.lending = 0  # the sum of the managers'
         self._begin(Entry(last_entry + 1, author))
 
     def _begin(self, entry: Entry) -> None:
@@ -74,6 +76,7 @@ class WorkingSet:
             entry.managers.append(record)
         elif isinstance(record, Pilot):
             entry.pilots.append(record)
+            self.pilots_changed_at = self.number
         elif isinstance(record, Writer):
             entry.writers.append(record)
         else:
@@ -146,6 +149,7 @@ class WorkingSet:
         manager = self.managers[unit.manager]
         if unit.uid not in manager.replicas:
             manager.lending += change
+            self.lending += change
         return manager
 
     def _count(self, unit: Unit, change: int) -> Manager:
