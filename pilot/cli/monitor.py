@@ -3,6 +3,8 @@
 import sys
 import time
 from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
 import pilot as library
@@ -19,6 +21,8 @@ if TYPE_CHECKING:
     from pilot import ComputeUnit, Session, UnitManager
 
     from .output.progress import Progress
+
+_WINDOW = 20_000  # Of all of a manager's units, this many are followed at a time.
 
 
 class Selection(NamedTuple):
@@ -39,8 +43,12 @@ class Monitor:
         """Wait for the units. With `output`, print all that each one wrote when it ends."""
         with self._progress() as progress:
             for manager, units in self._selections:
-                chosen = [unit for unit in (manager.get_units() if units is None else units) if unit.uid not in skip]
-                for unit in chosen if in_order else manager.as_completed(chosen):
+                if units is None:
+                    ending = _in_windows(manager, [uid for uid in manager.list_units() if uid not in skip], in_order)
+                else:
+                    chosen = [unit for unit in units if unit.uid not in skip]
+                    ending = iter(chosen) if in_order else manager.as_completed(chosen)
+                for unit in ending:
                     if unit.state not in FINAL:
                         unit.wait()
                     if output:
@@ -103,6 +111,17 @@ class Monitor:
                 say(f"{self._session.uid}: waiting, as {why}")
             return why
         return f"the {live[0].resource} pilot is starting" + (f" ({live[0].reason})" if live[0].reason else "")
+
+
+def _in_windows(manager: "UnitManager", uids: list[str], in_order: bool) -> Iterator["ComputeUnit"]:
+    """Yield the units in order, or as they end, with handles for only the oldest of those that are left."""
+    window: dict[str, ComputeUnit] = {}
+    for start in range(0, len(uids), step := _WINDOW // 2):
+        window |= {unit.uid: unit for unit in manager.get_units(uids[start : start + step])}
+        units = list(window.values())
+        kept = 0 if start + step >= len(uids) else step
+        for unit in islice(units if in_order else manager.as_completed(units), max(0, len(units) - kept)):
+            yield window.pop(unit.uid)
 
 
 def whole_output(unit: "ComputeUnit", stream: str) -> bytes:

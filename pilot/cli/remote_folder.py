@@ -6,9 +6,10 @@ from typing import Any
 from pilot import BadParameter, PilotException
 
 from .output.terminal import say
+from .sweep import Descriptions
 
 
-def fit_to_host(descriptions: list[dict[str, Any]], pilot: dict[str, Any], chose_folder: bool) -> list[dict[str, Any]]:
+def fit_to_host(descriptions: Descriptions, pilot: dict[str, Any], chose_folder: bool) -> Descriptions:
     """The units without their `cwd` if the pilot's host lacks it. Raises BadParameter if they need that folder."""
     resource, first = pilot.get("resource", "localhost"), descriptions[0]
     if resource == "localhost" or (folder := first.get("cwd")) is None:
@@ -29,7 +30,7 @@ def fit_to_host(descriptions: list[dict[str, Any]], pilot: dict[str, Any], chose
             "--cwd, or send them with --set input_staging=FILE."
         )
     say(f"pilot: note: {problem}, so each unit runs in its own sandbox there. --cwd names another folder.")
-    return [{name: value for name, value in each.items() if name != "cwd"} for each in descriptions]
+    return Descriptions({name: value for name, value in each.items() if name != "cwd"} for each in descriptions)
 
 
 def _file_named(fields: dict[str, Any], folder: str) -> str | None:

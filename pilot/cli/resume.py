@@ -3,7 +3,7 @@
 The store's cache cannot do this job, because it takes outcomes from other Sessions and runs equal commands only once.
 """
 
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -33,8 +33,10 @@ def pair(wanted: Iterable[Hashable], earlier: Iterable[tuple[Hashable, T]]) -> t
 
     Equal identities are paired in order.
     """
-    waiting: defaultdict[Hashable, deque[T]] = defaultdict(deque)
+    waiting: defaultdict[Hashable, list[T]] = defaultdict(list)
     for key, unit in earlier:
         waiting[key].append(unit)
-    paired = [waiting[key].popleft() if waiting.get(key) else None for key in wanted]
-    return paired, [unit for units in waiting.values() for unit in units]
+    for units in waiting.values():
+        units.reverse()
+    paired = [waiting[key].pop() if waiting.get(key) else None for key in wanted]
+    return paired, [unit for units in waiting.values() for unit in reversed(units)]

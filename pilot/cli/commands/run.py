@@ -6,13 +6,16 @@ import re
 import secrets
 import sys
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 import pilot as library
 from pilot import FINAL, BadParameter, State
+from pilot.cli.exit_status import Exit
 from pilot.cli.interruptions import stop_on_interrupt
+from pilot.cli.job_size import SIZE_FIELDS
 from pilot.cli.monitor import Monitor, Selection, announce_detached, is_finished
 from pilot.cli.options import Command, Detach, PilotOptions, Quiet, UnitOptions, option
 from pilot.cli.output.formats import command_text, counted
@@ -21,7 +24,7 @@ from pilot.cli.pilots import ensure_pilot
 from pilot.cli.remote_folder import fit_to_host
 from pilot.cli.resume import changes, identity, pair
 from pilot.cli.store import Store
-from pilot.cli.sweep import Sweep, in_this_folder, require_program
+from pilot.cli.sweep import PART, Descriptions, Sweep, in_this_folder, require_program
 
 if TYPE_CHECKING:
     from pilot import ComputeUnit, Session, UnitManager
@@ -52,7 +55,7 @@ def run(
     if resume and name is None:
         raise BadParameter("--resume needs --name, by which it finds the earlier run. `pilot sessions` lists names.")
     pilot = place.fields()
-    descriptions = list(map(in_this_folder, sweep.descriptions(command or [], needs.given())))
+    descriptions = Descriptions(map(in_this_folder, sweep.descriptions(command or [], needs.given())))
     if descriptions and (resume or not dry_run):
         descriptions = fit_to_host(descriptions, pilot, chose_folder="cwd" in needs.given())
     if not descriptions:
@@ -76,17 +79,21 @@ def run(
         with stop_on_interrupt(store, session):
             try:
                 manager = library.UnitManager(session)
-                units, done = _submit(session, manager, descriptions, place)
+                if is_new and len(descriptions) > PART:
+                    units, done = None, frozenset[str]()
+                    _submit_parts(session, manager, descriptions, place)
+                else:
+                    units, done = _submit(session, manager, list(descriptions), place)
             except BadParameter:
                 if is_new:  # Deleting it withdraws queued pilots and frees the name for a corrected command.
                     session.close(cleanup=True)
                 raise
             skipped = f", {len(done):,} of them done earlier" if done else ""
             if detach:
-                announce_detached(store, session, f"{counted(len(units), 'unit')} submitted{skipped}", as_json)
+                announce_detached(store, session, f"{counted(len(descriptions), 'unit')} submitted{skipped}", as_json)
                 return
             if not (quiet or as_json):
-                say(f"{session.uid}: {counted(len(units), 'unit')}{skipped}")
+                say(f"{session.uid}: {counted(len(descriptions), 'unit')}{skipped}")
             monitor = Monitor(store, session, [Selection(manager, units)], quiet or as_json)
             monitor.follow(not as_json, keep_order, done)
             status = monitor.summarise(as_json)
@@ -95,6 +102,33 @@ def run(
     finally:
         session.detach()
     sys.exit(status)
+
+
+def _submit_parts(session: "Session", manager: "UnitManager", descriptions: Descriptions, place: PilotOptions) -> None:
+    """Submit a large sweep to a new Session, and keep no handles.
+
+    The pilot comes last, so that nothing has run if a part is refused. If all units are of one size, it comes before
+    the last unit, which is then refused if that size does not fit.
+    """
+    sizes = {tuple(each.get(name) for name in SIZE_FIELDS) for each in descriptions}
+    needs = [dict(zip(SIZE_FIELDS, size, strict=True)) for size in sizes]
+    first, last = 1, []
+    try:
+        for part in descriptions.parts():
+            end = first + len(part)
+            try:
+                if len(sizes) == 1 and end > len(descriptions):
+                    last = [library.ComputeUnitDescription(part.pop())]
+                manager.submit_units(part)
+            except BadParameter as error:
+                raise BadParameter(f"Among the values {first:,} to {end - 1:,}: {error}") from None
+            first = end
+        ensure_pilot(session, [manager], place, {}, needs)
+        manager.submit_units(last)
+    except KeyboardInterrupt:
+        say(f"{session.uid}: interrupted while submitting, so it is being deleted.")
+        session.close(cleanup=True)
+        sys.exit(Exit.INTERRUPTED)
 
 
 def _submit(
@@ -133,13 +167,13 @@ def _submit(
 
 
 def _pair(
-    manager: "UnitManager", descriptions: list[dict[str, Any]]
+    manager: "UnitManager", descriptions: Iterable[dict[str, Any]]
 ) -> tuple[list["ComputeUnit | None"], list["ComputeUnit"]]:
     earlier = [(identity(unit.description.chosen()), unit) for unit in manager.get_units()]
     return pair(map(identity, descriptions), earlier)
 
 
-def _not_done(store: Store, name: str, descriptions: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _not_done(store: Store, name: str, descriptions: Descriptions) -> Iterable[dict[str, Any]]:
     if name not in store.names():
         return descriptions
     with store.open(name) as session:
@@ -149,7 +183,7 @@ def _not_done(store: Store, name: str, descriptions: list[dict[str, Any]]) -> li
     return descriptions
 
 
-def _print_plan(descriptions: list[dict[str, Any]], as_json: bool) -> None:
+def _print_plan(descriptions: Iterable[dict[str, Any]], as_json: bool) -> None:
     if as_json:
         print("[\n" + ",\n".join(map(json.dumps, descriptions)) + "\n]")
     else:

@@ -3,15 +3,17 @@
 import os
 import shlex
 import shutil
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 from pilot import BadParameter
 from pilot.cli.options import checked_unit_fields, option
 
+from .packed import Descriptions
 from .placeholders import Template, names_in, texts_in
 from .tables import read_table
-from .values import Source, for_programs, read_commands, read_lines, read_null_separated, read_range
+from .values import MAX_VALUES, Row, Source, for_programs, read_commands, read_lines, read_null_separated, read_range
 
 _PANEL = "What to sweep over"
 # These programs give {} a meaning of their own.
@@ -36,39 +38,41 @@ class Sweep:
     env: Annotated[list[str] | None, option("Each unit", "NAME=VALUE", "Set a variable; {} is filled in.")] = None
     header: Annotated[int | None, option(_PANEL, "LINE", "The line of --table that names the columns.", min=1)] = None
 
-    def descriptions(self, words: list[str], given: dict[str, Any] | None = None) -> list[dict[str, Any]]:
+    def descriptions(self, words: list[str], given: dict[str, Any] | None = None) -> Descriptions:
         """The fields of one unit for each value, line or row.
 
         `words` are the command's program and arguments, and `given` is what `UnitOptions.given` returns.
         """
         self._check(words)
-        given = dict(given or {})
+        return Descriptions(self._described(words, dict(given or {})))
+
+    def _described(self, words: list[str], given: dict[str, Any]) -> Iterator[dict[str, Any]]:
         environment = (
             parse_variables(self.env)
             | checked_unit_fields({"environment": given.pop("environment", {})})["environment"]
         )
-        if not (commands := self._commands(words, environment, given)):
-            return []
-        filled = given.keys() & commands[0][0].keys()
-        shared = checked_unit_fields({name: value for name, value in given.items() if name not in filled})
-        return [
-            _completed(
-                labels, own | shared | (checked_unit_fields({name: own[name] for name in filled}) if filled else {})
-            )
-            for own, labels in commands
-        ]
+        shared = None
+        for number, (own, labels) in enumerate(self._commands(words, environment, given), 1):
+            if number > MAX_VALUES:
+                raise BadParameter(f"The input has more than {MAX_VALUES:,} values. Give each unit several.")
+            if shared is None:
+                filled = given.keys() & own.keys()
+                shared = checked_unit_fields({name: value for name, value in given.items() if name not in filled})
+            checked = checked_unit_fields({name: own[name] for name in filled}) if filled else {}
+            yield _completed(labels, own | shared | checked)
 
     def _commands(
         self, words: list[str], environment: dict[str, str], given: dict[str, Any]
-    ) -> list[tuple[dict[str, Any], dict[str, Any]]]:
+    ) -> Iterable[tuple[dict[str, Any], dict[str, Any]]]:
         """For each unit, the fields that its values have filled, and its default name and metadata."""
         columns = None
+        rows: Iterable[Row]
         if self.commands is not None:
             lines = [row.values[""] for row in read_commands(Source.read(self.commands), self.encoding)]
-            return [
+            return (
                 ({"command": for_programs(line), "environment": environment}, {"name": line[:_NAME_LENGTH]})
                 for line in lines
-            ]
+            )
         if self.table is not None:
             wanted = names_in([*words, *environment.values(), *texts_in(given)])
             columns, rows = read_table(Source.read(self.table), wanted, self.encoding, self.header)
@@ -86,7 +90,7 @@ class Sweep:
             raise BadParameter(f"The command uses none of the table's columns. Put in one of {choices}.")
         if not template.used and self.lines is not None:
             template = Template([*words, "{}"], environment, None, given)
-        return [
+        return (
             (
                 template.fill(row, number),
                 {
@@ -95,7 +99,7 @@ class Sweep:
                 },
             )
             for number, row in enumerate(rows, 1)
-        ]
+        )
 
     def _check(self, words: list[str]) -> None:
         sources = [f"--{name}" for name in ("range", "lines", "table", "commands") if getattr(self, name) is not None]
@@ -148,7 +152,7 @@ def in_this_folder(fields: dict[str, Any]) -> dict[str, Any]:
     return fields
 
 
-def require_program(descriptions: list[dict[str, Any]]) -> None:
+def require_program(descriptions: Descriptions) -> None:
     """Raise BadParameter if all units share a folder or a program that cannot be found, as each of them would fail."""
     first, folders = descriptions[0], {each.get("cwd") for each in descriptions}
     if first.keys() & _WAITS:

@@ -4,13 +4,14 @@ import contextlib
 import os
 import re
 import sys
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from pilot import BadParameter
 from pilot.cli.output.terminal import say
 from pilot.frontend import decode_text
 
-_MAX_VALUES = 10_000_000
+MAX_VALUES = 5_000_000  # The command and the service need up to 1.5 GB for each million.
 _MAX_LINE_BYTES = 4 << 20
 _NOT_TEXT = {
     b"PK\x03\x04": "a workbook or zip archive. Save the sheet as CSV",
@@ -97,16 +98,16 @@ def for_programs(text: str) -> str:
     return text
 
 
-def read_lines(source: Source, encoding: str | None = None) -> list[Row]:
+def read_lines(source: Source, encoding: str | None = None) -> Iterator[Row]:
     """The lines that are not blank, without the spaces around them."""
     lines = source.text(encoding).split("\n")  # str.splitlines would also split at form feeds.
-    return [Row(number, {"": text}) for number, line in enumerate(lines, 1) if (text := line.strip())]
+    return (Row(number, {"": text}) for number, line in enumerate(lines, 1) if (text := line.strip()))
 
 
-def read_null_separated(source: Source) -> list[Row]:
+def read_null_separated(source: Source) -> Iterator[Row]:
     """The values between NUL bytes, unchanged."""
     values = source.data.decode(errors="surrogateescape").split("\0")
-    return [Row(number, {"": value}) for number, value in enumerate(values, 1) if value]
+    return (Row(number, {"": value}) for number, value in enumerate(values, 1) if value)
 
 
 def read_commands(source: Source, encoding: str | None = None) -> list[Row]:
@@ -119,7 +120,7 @@ def read_commands(source: Source, encoding: str | None = None) -> list[Row]:
     return rows
 
 
-def read_range(text: str) -> list[Row]:
+def read_range(text: str) -> Iterator[Row]:
     """The numbers of `1-100`, `0-100:5` or `001-100` (padded with zeros), or of several ranges joined by commas."""
     values: list[str] = []
     for part in text.split(","):
@@ -130,8 +131,8 @@ def read_range(text: str) -> list[Row]:
         numbers = range(int(first), int(last) + 1, int(match[3] or 1))
         if not numbers:
             raise BadParameter(f"--range {part.strip()} runs backwards. Write {last}-{first}.")
-        if len(values) + len(numbers) > _MAX_VALUES:
-            raise BadParameter(f"--range {text} has more than {_MAX_VALUES:,} values. Give each unit several.")
+        if len(values) + len(numbers) > MAX_VALUES:
+            raise BadParameter(f"--range {text} has more than {MAX_VALUES:,} values. Give each unit several.")
         width = len(first) if re.match(r"-?0\d", first) else 0
         values += (f"{number:0{width}}" for number in numbers)
-    return [Row(number, {"": value}) for number, value in enumerate(values, 1)]
+    return (Row(number, {"": value}) for number, value in enumerate(values, 1))
