@@ -17,7 +17,7 @@ from pathlib import Path
 from tests.servers.mongo import Mongod
 from tests.support import end_processes_of
 
-from .scale import MEASUREMENTS
+from .scale import MEASUREMENTS, ONLY_ON
 
 ROOT = Path(__file__).parent.parent
 OUTPUT = ROOT / "build" / "bench"
@@ -134,7 +134,7 @@ def compare_values(rounds: int, names: list[str]) -> None:
 
 def measure(name: str, size: int | None, stores: list[str]) -> None:
     for store in stores:
-        if name != "agents" or store == "MongoDB":
+        if ONLY_ON.get(name, store) == store:
             with scratch(store == "MongoDB") as environment:
                 arguments = ["benchmarks.scale", name, *([str(size)] if size else [])]
                 figures = figures_of(Path(sys.executable), arguments, environment)
@@ -150,7 +150,7 @@ def main() -> None:
     )
     parser.add_argument("--rounds", type=int, default=3, help="of the comparison with the peers")
     parser.add_argument("--only", nargs="+", default=[""], help="the systems and stores whose names have one of these")
-    parser.add_argument("--size", type=int, help="units (or seconds, for idle) in place of the default")
+    parser.add_argument("--size", type=int, help="how many units, nodes, agents or seconds, as the part has it")
     options = parser.parse_args()
     OUTPUT.mkdir(parents=True, exist_ok=True)
     names, value_names, stores = (

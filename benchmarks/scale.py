@@ -1,18 +1,26 @@
 """`python -m benchmarks.scale NAME [SIZE]`: one of Pilot's own measurements, as JSON, on `PILOT_DB_URL`'s store."""
 
 import json
+import os
 import random
+import resource
 import subprocess
 import sys
 import time
 import warnings
 from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import psutil
+import pymongo
 
 import pilot
 from pilot import ACTIVE, DONE, PilotManager, Session, UnitManager
+from pilot.model.records import Profile
 
+from . import rules
 from .systems import echo
 
 Figures = dict[str, float]
@@ -100,28 +108,37 @@ def idle(size: int = 20) -> Figures:
         return {"percent_of_a_core": 100 * (sum(sum(each.cpu_times()[:2]) for each in processes) - before) / size}
 
 
-def agents(size: int = 50_000) -> Figures:
-    """The rate with 4 and with 256 simulated agents."""
-    figures = {}
-    for count in (4, 256):
+def nodes(size: int = 2048) -> Figures:
+    """The rules alone, in CPU time: placing units on 4 nodes and on `size`, and booking one MPI unit on all."""
+    clock = time.process_time
+    few, many = (1 / min(rules.filling(clock, count) for _ in range(3)) for count in (4, size))
+    steps = [min(rules.refilling(clock, count, Profile()) for _ in range(3)) for count in (4, size)]
+    figures = {"per_s_with_4": few, f"per_s_with_{size}": many, "ratio": many / few}
+    return figures | {"ratio_when_full": steps[0] / steps[1], "mpi_s": rules.spanning(clock, size)}
+
+
+def _service_seconds(session: Session) -> float:
+    return float(sum(daemons(session)[0].cpu_times()[:2]))
+
+
+def kinds(size: int = 10_000) -> Figures:
+    """The service's CPU time for each of many functions that book equal memory, and that all differ in it."""
+    costs = {}
+    for label, step in (("equal", 0), ("different", 1)):
         with Session() as session:
-            manager, pilots = UnitManager(session), PilotManager(session)
-            # Each pilot's job only sleeps; one other process plays all their agents.
-            manager.add_pilots(pilots.submit_pilots([{"pre_bootstrap": "exec sleep 1d"}] * count))
-            command = [sys.executable, "-m", "benchmarks.simulated_agents", session.uid, *pilots.list_pilots()]
-            with subprocess.Popen(command, stdin=subprocess.PIPE):
-                pilots.wait_pilots(state=ACTIVE)
-                began = time.perf_counter()
-                manager.wait_units(units := pilot.task(echo).map(range(size)))
-                figures[f"per_s_with_{count}"] = size / (time.perf_counter() - began)
-                assert {unit.state for unit in units} == {DONE}
-                figures["agents_that_worked"] = len({unit.pilot_id for unit in units})
-                time.sleep(25 if count > 4 else 0)  # beyond the lease
-                figures["declared_dead"] = sum(
-                    each.state != ACTIVE or bool(each.reason) for each in pilots.get_pilots()
-                )
-                session.close(terminate=False)
-    return figures | {"ratio": figures["per_s_with_256"] / figures["per_s_with_4"]}
+            manager = with_pilots(session, {"cores": 2, "memory": "8G"})
+            manager.submit_units({"function": abs, "args": [1]}).result()
+            manager.autoscale({"cores": 1, "memory": "1G"}, max_pilots=1)  # Its pilots are too small for these.
+            before = _service_seconds(session)
+            units = manager.submit_units(
+                {"function": abs, "args": [-n], "memory": 2**31 + n * step} for n in range(size)
+            )
+            assert [unit.result() for unit in units] == list(range(size))
+            manager.list_units()  # This waits for the records, which are part of the cost.
+            costs[f"{label}_ms"] = 1000 * (_service_seconds(session) - before) / size
+    waits = {sizes: rules.differing(time.process_time, size, sizes) for sizes in rules.SIZES}
+    ratio = costs["different_ms"] / costs["equal_ms"]
+    return costs | {"ratio": ratio, "rules_ratio_when_short_of_memory": max(waits.values()) / waits["equal"]}
 
 
 def memory(size: int = 1_000_000_000) -> Figures:
@@ -141,7 +158,113 @@ def peak_memory(process: psutil.Process) -> float:
         return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) * 1024 / 1e6
 
 
-MEASUREMENTS = {each.__name__: each for each in (packing, memory, million, waiting, idle, agents)}
+def managers(size: int = 1000) -> Figures:
+    """The service's CPU time for a call, one at a time, before and after many managers were made and closed."""
+    with Session() as session:
+        manager, costs = with_pilots(session, {"cores": 2}), []
+        for others in (0, size):
+            for _ in range(others):
+                other = UnitManager(session)
+                other.add_pilots(manager.get_pilots())
+                other.close()
+            manager.submit_units({"function": abs, "args": [1]}).result()
+            before = _service_seconds(session)
+            assert all(manager.submit_units({"function": abs, "args": [-n]}).result() == n for n in range(500))
+            costs.append(1000 * (_service_seconds(session) - before) / 500)
+    return {"alone_ms": costs[0], "beside_ms": costs[1], "ratio": costs[1] / costs[0]}
+
+
+def status(size: int = 100_000) -> Figures:
+    """How long `pilot status` takes as soon as a `map` has been submitted, and as soon as its results are in."""
+
+    def timed() -> tuple[float, str]:
+        began = time.perf_counter()
+        said = subprocess.check_output([sys.executable, "-m", "pilot", "status", session.uid], text=True)
+        return time.perf_counter() - began, said
+
+    with Session() as session:
+        manager = with_pilots(session, {"cores": 2})
+        empty = timed()[0]
+        units = pilot.task(echo).map(range(size))
+        assert sum(manager.counts().values()) == size
+        submitted = timed()[0]
+        assert [unit.result() for unit in units] == list(range(size))
+        ended, said = timed()
+        assert f"{size:,} done" in said
+    return {"empty_s": empty, "after_submitting_s": submitted, "after_results_s": ended}
+
+
+def sweep(size: int = 1_000_000) -> Figures:
+    """The peak memory of `pilot run --detach` and of its service, until every unit has a record."""
+    command = ["run", "--name", "sweep", "--detach", "--range", f"1-{size}", "--", "sh", "-c", "exec sleep 1d", "{}"]
+    began = time.perf_counter()
+    subprocess.run([sys.executable, "-m", "pilot", *command], check=True, stdout=subprocess.DEVNULL)
+    took, peak = time.perf_counter() - began, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e6
+    with Session(uid="sweep") as session, pilot.Overview() as overview:  # The caller ends the processes.
+        assert overview.count_units("sweep") == size
+        served = peak_memory(daemons(session)[0])
+    return {"command_mb": peak, "service_mb": served, "total_mb": peak + served, "submit_s": took}
+
+
+@contextmanager
+def simulated_agents(count: int, pilots: int = 4) -> Iterator[tuple[UnitManager, PilotManager]]:
+    """Pilots whose jobs only sleep. Four other processes play their agents, `count` in all."""
+    with Session() as session, ExitStack() as players:
+        manager, launched = UnitManager(session), PilotManager(session)
+        manager.add_pilots(launched.submit_pilots([{"pre_bootstrap": "exec sleep 1d"}] * pilots))
+        for part in range(4):
+            arguments = [session.uid, str(count // pilots), *launched.list_pilots()[part::4]]
+            command = [sys.executable, "-m", "benchmarks.simulated_agents", *arguments]
+            players.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE))
+        launched.wait_pilots(state=ACTIVE)
+        yield manager, launched
+        session.close(terminate=False)
+
+
+def _declared_dead(pilots: PilotManager) -> int:
+    return sum(each.state != ACTIVE or bool(each.reason) for each in pilots.get_pilots())
+
+
+def agents(size: int = 1000, units: int = 200_000) -> Figures:
+    """The rate with 4 simulated agents on other hosts, and with `size`, which are the nodes of four pilots."""
+    figures: Figures = {}
+    for count in (4, size):
+        with simulated_agents(count) as (manager, pilots):
+            time.sleep(count / 200)  # The last agents are still connecting.
+            began = time.perf_counter()
+            manager.wait_units(handles := pilot.task(echo).map(range(units)))
+            figures[f"per_s_with_{count}"] = units / (time.perf_counter() - began)
+            assert {unit.state for unit in handles} == {DONE}
+            figures["declared_dead"] = _declared_dead(pilots)
+    return figures | {"ratio": figures[f"per_s_with_{size}"] / figures["per_s_with_4"]}
+
+
+def load(size: int = 1000, seconds: int = 128) -> Figures:
+    """All that MongoDB is asked while `size` simulated agents idle for longer than their lease; then a call's time."""
+    with (
+        simulated_agents(size) as (manager, pilots),
+        pymongo.MongoClient[dict[str, Any]](os.environ["PILOT_DB_URL"]) as client,
+    ):
+
+        def requests() -> int:
+            return int(client.admin.command("serverStatus")["network"]["numRequests"])
+
+        time.sleep(5 + size / 200)  # The last agents are still connecting.
+        before = requests()
+        time.sleep(seconds)
+        rate, times = (requests() - before) / seconds, []
+        for _ in range(21):
+            began = time.perf_counter()
+            assert manager.submit_units({"executable": "true"}).wait() == DONE
+            times.append(1000 * (time.perf_counter() - began))
+        return {"requests_per_s": rate, "unit_ms": sorted(times)[10], "declared_dead": _declared_dead(pilots)}
+
+
+MEASUREMENTS: dict[str, Callable[..., Figures]] = {
+    each.__name__: each
+    for each in (packing, memory, million, waiting, idle, nodes, kinds, managers, status, sweep, agents, load)
+}
+ONLY_ON = {"nodes": "SQLite", "agents": "MongoDB", "load": "MongoDB"}
 
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", "cores=")

@@ -1,40 +1,66 @@
-"""`python -m benchmarks.simulated_agents SESSION PILOT...`: agents that end each unit at once, until stdin closes.
+"""`python -m benchmarks.simulated_agents SESSION NODES PILOT...`: agents that end each unit at once.
 
-Each has the real agent's link to the store, with its threads, heartbeats and batches.
+Each has the real agent's link to the store, with a connection, threads, heartbeats and batches of its own. They pose as
+agents on another host, which no wake-up reaches. They end when stdin closes.
 """
 
 import os
+import resource
+import socket
 import sys
+import threading
 import time
 
-from pilot.agent.core.execution import Delivery
-from pilot.agent.link.link import Link
+from pilot.agent.core import events as e
+from pilot.agent.link import link as links
 from pilot.client.connection.addresses import resolve_address
+from pilot.model.features import SUPPORTED
 from pilot.model.messages import Cause, Ended, Hello, Run
 from pilot.model.records import Node, Outcome, Place
 from pilot.store import connect
 from pilot.store.session_store import SessionStore
+from pilot.system.heartbeat import HEARTBEAT_INTERVAL
 from pilot.system.linux import steady_time
+from pilot.system.wakeups import Wakeup
 
 
-def play(store: SessionStore, pilot: str) -> None:
-    def deliver(deliveries: list[Delivery]) -> None:
-        now = steady_time()
-        for order, _ in deliveries:
+def play(session: str, pilot: str, index: int, nodes: int) -> links.Link:
+    def post(event: e.Event) -> None:
+        now, place = steady_time(), Place(index)
+        for order, _ in event.deliveries if isinstance(event, e.OrdersArrived) else ():
             if isinstance(order, Run):
-                link.reports.add(Ended(order.uid, order.attempt, now, now, Place(0), Cause.SUCCEEDED, Outcome(0)))
+                link.reports.add(Ended(order.uid, order.attempt, now, now, place, Cause.SUCCEEDED, Outcome(0)))
         link.reports.flush()
 
-    link = Link(store, pilot, 1 << 30, deliver, spool=os.devnull)
-    node = Node(0, "simulated", os.getpid(), 2, 1 << 30, epoch=time.time() - steady_time())
-    link.reports.add(Hello(pilot, node, 1, steady_time(), None))
+    link = links.Link(SessionStore(connect(resolve_address()), session), pilot, 1 << 30, post, spool=os.devnull)
+    node = Node(index, f"simulated{index}", os.getpid(), 2, 1 << 30, epoch=time.time() - steady_time())
+    node.features = SUPPORTED
+    link.reports.add(Hello(pilot, node, nodes, steady_time(), None))
     link.reports.flush()
     link.start()
+    link.heartbeat_due.set()
+    return link
+
+
+def pace_heartbeats(playing: list[links.Link]) -> None:
+    while True:
+        time.sleep(HEARTBEAT_INTERVAL)
+        for link in playing:
+            link.heartbeat_due.set()
+
+
+def main(session: str, nodes: str, *pilots: str) -> None:
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    socket.gethostname = lambda: "simulated"
+    vars(links).update(is_listening=lambda uid: False, Wakeup=lambda uid: Wakeup(f"{uid}.afar"))
+    playing: list[links.Link] = []
+    threading.Thread(target=pace_heartbeats, args=(playing,), daemon=True).start()
+    for pilot in pilots:
+        for index in range(int(nodes)):
+            playing.append(play(session, pilot, index, int(nodes)))
+    sys.stdin.read()
+    os._exit(0)
 
 
 if __name__ == "__main__":
-    shared = SessionStore(connect(resolve_address()), sys.argv[1])
-    for uid in sys.argv[2:]:
-        play(shared, uid)
-    sys.stdin.read()
-    os._exit(0)
+    main(*sys.argv[1:])

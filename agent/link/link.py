@@ -1,6 +1,7 @@
 """Sends the agent's heartbeat and reads its orders, on threads, so that a slow store never holds up the units."""
 
 import logging
+import math
 import os
 import queue
 import socket
@@ -13,6 +14,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from pilot.model.errors import DatabaseError, DoesNotExist, StoreLost
+from pilot.model.features import Feature
 from pilot.model.messages import Grant, Heartbeat, Order, Role, Run, Stop
 from pilot.model.states import FINAL
 from pilot.store.session_store import SessionStore
@@ -24,12 +26,16 @@ from pilot.system.wakeups import Backoff, Wakeup, is_listening, service_wakeup
 from ..core import events as e
 from ..core.execution import Delivery
 from .fetching import BlobCache, Fetcher, TooLarge
+from .listener import Listener
 from .reports import ReportSender
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 # This is shorter than the lease, so a check is due right after any silence that could have counted as death.
 _CHECK_INTERVAL = 8 * HEARTBEAT_INTERVAL
+# An agent on another host than its service has six leases, and a cluster has thousands of such agents.
+_REMOTE_CHECK_INTERVAL = 32 * HEARTBEAT_INTERVAL
+_REMOTE_HEARTBEAT_INTERVAL = 7.5 * HEARTBEAT_INTERVAL  # It is paced by the shorter one, and so comes to eight of those.
 _SMALL_FETCH = 1 << 20  # An order that needs more bytes from the store is fetched apart from the others.
 _FETCH_THREADS = 3
 
@@ -52,6 +58,12 @@ class Link:
         self._wakeup, self._service = Wakeup(self.uid), ""
         self._fetch = Fetcher(store, self.blob_cache).fetch
         self._large_orders: queue.SimpleQueue[Run] = queue.SimpleQueue()
+        self._listener = Listener(store, self.uid, _REMOTE_CHECK_INTERVAL, self._wakeup.wake)
+        self._has_notices = self._is_remote = False  # These two go by the service's heartbeat.
+        self._unannounced = 0  # Orders in this entry came without a notice, so the agent polls until that arrives.
+        self._in_doubt = False  # The store has failed since the last check, so the agent may have been written off.
+        self._has_gap = False  # The notices leave out orders that only the journal has.
+        self._pilot_version = -1
         self._knows_hosts = False
         self._position: int | None = None  # The journal has been read up to here.
         self._service_heartbeats: set[tuple[str, int]] = set()
@@ -70,7 +82,8 @@ class Link:
                 self._on_store_lost(error)
             except DatabaseError as error:
                 log.warning("%s", error)
-                self.service_seen = time.monotonic()
+                self.service_seen, self._in_doubt = time.monotonic(), True
+                self._listener.is_open = False  # Its read may hang on a server that has gone.
                 time.sleep(0.5)
             except DoesNotExist:
                 self._dismiss()
@@ -78,33 +91,59 @@ class Link:
 
     def _send_heartbeats(self) -> None:
         heartbeat = Heartbeat(self.uid, Role.AGENT, 0, socket.gethostname(), os.getpid())
+        sent = -math.inf
         while self.heartbeat_due.wait() and not self.dismissed:
             self.heartbeat_due.clear()
-            heartbeat = replace(heartbeat, counter=heartbeat.counter + 1, position=self._position or 0)
-            self._persist(partial(self._store.records.heartbeat, heartbeat))
+            is_rested = self._is_remote and not self._in_doubt and not is_listening(self._service)
+            if not is_rested or time.monotonic() - sent >= _REMOTE_HEARTBEAT_INTERVAL:
+                sent = time.monotonic()
+                heartbeat = replace(heartbeat, counter=heartbeat.counter + 1, position=self._position or 0)
+                self._persist(partial(self._store.records.heartbeat, heartbeat))
 
     def _receive(self) -> None:
+        """A service on this host sends wake-ups, and one on another sends notices. Without either, the agent polls."""
         self._position = self._persist(self._join)
         threading.Thread(target=self._send_heartbeats, name="heartbeat", daemon=True).start()
-        backoff, same_host, looked, checked = Backoff(0.1), False, -HEARTBEAT_INTERVAL, time.monotonic()
+        backoff, same_host, looked, checked = Backoff(0.1), False, time.monotonic() - _CHECK_INTERVAL, -math.inf
         while not self.dismissed:
-            mark, now = 0, time.monotonic()
+            mark, now = None, time.monotonic()
             if now - looked >= HEARTBEAT_INTERVAL:
-                looked, same_host = now, is_listening(self._service)
-                if now - checked >= _CHECK_INTERVAL:
-                    mark, checked = self._persist(self._check_records) or 0, now
-            found = self._persist(partial(self._read_orders, mark))
-            # A service on this host sends a wake-up. One on another host has to be polled.
-            self._wakeup.wait(
-                looked + HEARTBEAT_INTERVAL - time.monotonic() if same_host else backoff.after(bool(found))
-            )
+                was_paused, looked, same_host = now - looked >= _CHECK_INTERVAL, now, is_listening(self._service)
+                is_rested = not (same_host or was_paused or self._in_doubt) and self._is_told()
+                if now - checked >= (_REMOTE_CHECK_INTERVAL if is_rested else _CHECK_INTERVAL):
+                    self._in_doubt = False
+                    mark, checked = self._persist(self._check_records), now
+                if self._has_notices and not same_host:
+                    self._listener.start()
+            is_told = not same_host and self._is_told()
+            found = self._persist(partial(self._read_orders, mark, is_told))
+            waits = same_host or (is_told and self._is_told())
+            self._wakeup.wait(looked + HEARTBEAT_INTERVAL - time.monotonic() if waits else backoff.after(bool(found)))
 
-    def _read_orders(self, mark: int) -> bool:
+    def _is_told(self) -> bool:
+        return self._has_notices and self._listener.is_open and not self._unannounced
+
+    def _read_orders(self, mark: int | None, is_told: bool) -> bool:
+        """Deliver the orders in the notices, and read the journal unless those are known to be all."""
+        notices, found = self._listener.notices, False
+        while notices:
+            if (notice := notices[0]) is None or (orders := notice.orders_after(self._position or 0)) is None:
+                self._has_gap = True
+            elif orders:
+                self._deliver(orders)
+                self._position, found = notice.number, True
+            if notice is not None and notice.number >= self._unannounced:
+                self._unannounced = 0
+            notices.popleft()
+        if (is_whole := is_told and not self._has_gap) and mark is None:
+            return found
         last, orders = self._store.journal.orders(self.uid, self._position or 0)
         if orders:
             self._deliver(orders)
-        self._position = max(last, mark)  # The mark was read before the orders, so no order up to it is missed.
-        return bool(orders)
+            self._unannounced = last if is_whole else self._unannounced
+        self._position = max(last, mark or 0)  # The mark was read before the orders, so no order up to it is missed.
+        self._has_gap = False
+        return found or bool(orders)
 
     def _deliver(self, orders: list[Order]) -> None:
         """This delivers all the orders, or none if the store goes away."""
@@ -128,7 +167,8 @@ class Link:
     def _read_hosts(self) -> tuple[str, ...]:
         pilots = self._store.records.pilots(uid=self._pilot)
         if not pilots or pilots[0].active_at is None:  # Its record lags the journal.
-            self._store.journal.fold()
+            if not self._store.journal.outline():
+                self._store.journal.fold()
             pilots = self._store.records.pilots(uid=self._pilot)
         return tuple(node.host for pilot in pilots for node in pilot.nodes)
 
@@ -152,11 +192,18 @@ class Link:
     def _check_records(self) -> int:
         """Notice if the pilot or node was ended while this agent was paused or cut off. Return the fold mark."""
         records = self._store.records
-        pilots = records.pilots(uid=self._pilot)
-        node_gone = any(node.gone and node.agent == self.uid for pilot in pilots for node in pilot.nodes)
-        if node_gone or any(pilot.state in FINAL for pilot in pilots) or (not pilots and records.session() is None):
+        version = records.pilot_version(self._pilot)
+        if version is None and records.session() is None:
             self._dismiss()
-        heartbeats = {(heartbeat.uid, heartbeat.counter) for heartbeat in records.heartbeats(role=Role.SERVICE.name)}
+        elif version is not None and version != self._pilot_version:  # The record of a large pilot is large.
+            for pilot in records.pilots(uid=self._pilot):
+                if pilot.state in FINAL or any(node.gone and node.agent == self.uid for node in pilot.nodes):
+                    self._dismiss()
+            self._pilot_version = version
+        if services := records.heartbeats(role=Role.SERVICE.name):
+            self._has_notices = all(Feature.NOTICES in each.features for each in services)
+            self._is_remote = all(each.host != socket.gethostname() for each in services)
+        heartbeats = {(heartbeat.uid, heartbeat.counter) for heartbeat in services}
         if heartbeats - self._service_heartbeats:
             self.service_seen = time.monotonic()
         self._service_heartbeats = heartbeats
@@ -167,5 +214,5 @@ class Link:
         self._dismiss("its store is gone or damaged")
 
     def _dismiss(self, reason: str = "its Session has written this pilot off") -> None:
-        self.dismissed = True
+        self.dismissed = self._listener.stopped = True
         self._post(e.OrdersArrived([(Stop(reason), None)]))

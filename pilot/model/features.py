@@ -41,6 +41,9 @@ class Feature(StrEnum):
     READS_HOSTS = "reads_hosts"
     """An agent reads its pilot's hosts from the record when a unit spans nodes, so its Grant need not list them."""
 
+    NOTICES = "notices"
+    """A service sends notices of their orders to agents on other hosts, which then need not poll."""
+
     CONTAINERS = "containers"
     """A unit runs in an Apptainer image."""
 

@@ -1,13 +1,13 @@
 """The journal: the service's decisions, in order. Only the service writes it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
-from msgspec import DecodeError
+from msgspec import DecodeError, Struct
 from msgspec.msgpack import Decoder, encode
 
 from pilot.model.errors import DatabaseError, DoesNotExist
 from pilot.model.messages import Entry, Order
-from pilot.model.records import Unit
+from pilot.model.records import Manager, Pilot, Session, Unit
 
 from .backends.base import Backend
 from .blobs import CHUNK, Blobs
@@ -20,10 +20,29 @@ _orders = Decoder(list[Order]).decode
 _ENTRIES_PER_READ = 1000
 _BYTES_PER_READ = 2 << 20
 _RECORDS_PER_FOLD = 80_000  # the more, the fewer units are written both before and after they run
+_QUICK_FOLD = 512 << 10  # bytes of entries
+
+
+class _Outline(Struct):
+    """The fields of an Entry that do not grow with its units. The decoder passes over the others."""
+
+    number: int
+    session: Session | None = None
+    managers: list[Manager] = []
+    pilots: list[Pilot] = []
+
+
+_outline = Decoder(_Outline).decode
+
+
+def _without_units(body: bytes) -> Entry:
+    found = _outline(body)
+    return Entry(found.number, "", found.session, found.managers, found.pilots)
 
 
 class Page(list[Entry]):
     is_last = True  # it reaches to the journal's end
+    size = 0  # in bytes, as stored
 
 
 class Superseded(Exception):
@@ -61,7 +80,7 @@ class Journal:
         if self.trimmed_through() >= number:
             raise Superseded
 
-    def read(self, after: int) -> Page | None:
+    def read(self, after: int, decode: Callable[[bytes], Entry] = _entry) -> Page | None:
         """Some entries that follow `after`: none at the end, or None if they may have been trimmed."""
         limit = self._page_length
         rows = self._backend.journal(self._session, after, limit)
@@ -80,14 +99,14 @@ class Journal:
             return None
         self._page_length = len(bodies) + 1 if size > _BYTES_PER_READ else min(_ENTRIES_PER_READ, 2 * limit)
         try:
-            page = Page(map(_entry, bodies))
+            page = Page(map(decode, bodies))
         except DecodeError as error:
             failure = DatabaseError(
                 f"The journal of {self._session!r} cannot be read ({error}). If a newer Pilot wrote it, upgrade."
             )
             failure.lasting = True
             raise failure from None
-        page.is_last = len(bodies) == len(rows) < limit
+        page.is_last, page.size = len(bodies) == len(rows) < limit, size
         return page
 
     def orders(self, agent: str, after: int) -> tuple[int, list[Order]]:
@@ -99,6 +118,11 @@ class Journal:
     def folded_through(self) -> int:
         """The number of the last entry that the records include."""
         return self._positions().get("mark", 0)
+
+    def outlined_through(self) -> int:
+        """The number of the last entry that the records of the Session, its managers and its pilots include."""
+        positions = self._positions()
+        return max(positions.get("mark", 0), positions.get("outline", 0))
 
     def trimmed_through(self) -> int:
         """The number of the last entry that may have been deleted."""
@@ -128,6 +152,25 @@ class Journal:
             if entries.is_last:
                 break
         return folded
+
+    def outline(self) -> bool:
+        """If a fold would take long, bring all records but the units' up to the journal's end, and return True.
+
+        The managers' records have the counts, so these need not wait for a hundred thousand units to be written.
+        """
+        positions, entries, size = self._positions(), list[Entry](), 0
+        folded, outlined = positions.get("mark", 0), positions.get("outline", 0)
+        while (page := self.read(entries[-1].number if entries else max(folded, outlined), _without_units)) is not None:
+            entries += page
+            size += page.size
+            if page.is_last:
+                break
+        if page is None or (outlined <= folded and size < _QUICK_FOLD):
+            return False
+        if entries:
+            self._records.put(entries)
+            self._backend.put("marks", self._session, [("outline", entries[-1].number, b"")])
+        return True
 
     def _read_merged(self, after: int) -> Page | None:
         """As `read`, over many pages. Only each unit's latest image is kept, in the last entry."""

@@ -45,6 +45,11 @@ class Records:
     def pilots(self, **where: Any) -> list[Pilot]:
         return sorted(self._all("pilots", Pilot, where), key=lambda pilot: pilot.order)
 
+    def pilot_version(self, uid: str) -> int | None:
+        """The entry that last changed a pilot's record, if there is one."""
+        found = self._backend.find("pilots", {"session": self._uid, "uid": uid}, ["version"])
+        return int(found[0][0]) if found else None
+
     def writers(self, **where: Any) -> list[Writer]:
         return self._all("writers", Writer, where)
 

@@ -13,6 +13,7 @@ from pilot.service.runtime.engine import Engine
 from pilot.service.runtime.liveness import Liveness
 from pilot.service.runtime.spooling import SpoolReader
 from pilot.store.journal import Superseded
+from pilot.store.notices import decode_notice
 from pilot.store.report_batch import ReportBatch
 from pilot.store.session_store import SessionStore
 from pilot.system import spool_folder
@@ -122,6 +123,7 @@ class Agent(Writer):
         self.machine = Machine(
             pilot.uid, pilot.spec, node, world.now, lambda process: world.oracle.started(process, self.machine)
         )
+        self._listens = self.random.random() < 0.5
         self._dismissed, self._spool, self._spooled = False, world.spools[pilot.uid], []
 
     def turn(self):
@@ -156,24 +158,42 @@ class Agent(Writer):
         machine.advance(self.world.now)
         if self.position is None:
             self.position = store.journal.folded_through()
-        mark = 0
+        mark = None
         if self.heartbeat() and self._beats % 3 == 0:
             pilots = store.records.pilots(uid=machine.pilot)
             if any(each.state in FINAL or any(n.gone and n.agent == self.uid for n in each.nodes) for each in pilots):
                 self._dismissed = True
                 machine.leave("it was written off", self.world.now)
             mark = store.journal.folded_through()
-        last, orders = store.journal.orders(self.uid, self.position)
-        self.position = max(last, mark)
-        if orders:
-            machine.take(orders, self.world.now)
-            machine.advance(self.world.now)
+        if not self._take_notices() or mark is not None:
+            last, orders = store.journal.orders(self.uid, self.position)
+            self._take(orders, max(last, mark or 0))
         while self._spooled:
             self.unsent = self._spooled[0]
             self.send()
             del self._spooled[0]
         self.unsent = machine.collect() + self._echo()
         self.send()
+
+    def _take_notices(self):
+        """Return whether the journal need not be read. Half of the agents are of an earlier release, and poll."""
+        notices, is_whole = self.world.backend.notices.pop(self.uid, []), self._listens
+        for notice in map(decode_notice, notices if self._listens else ()):
+            if self.world.chance(0.1):
+                self.world.note("lost notice", self.uid)
+            elif (orders := notice.orders_after(self.position)) is None:
+                is_whole = False
+            elif orders:
+                self.world.oracle.seen["orders from a notice"] += 1
+                self._take(orders, notice.number)
+        return is_whole
+
+    def _take(self, orders, position):
+        self.world.oracle.delivered(self.uid, self.position, position, orders)
+        self.position = position
+        if orders:
+            self.machine.take(orders, self.world.now)
+            self.machine.advance(self.world.now)
 
     def _echo(self):
         """Now and then, an old report once more."""
@@ -286,6 +306,13 @@ class Follower(Actor):
     def turn(self):
         if self.random.random() < 0.1:
             self.store.journal.fold()
+        if self.random.random() < 0.1 and self.store.journal.outline():
+            self.world.note("outlined")
+            outlined = self.store.journal.outlined_through()
+            stored = {each.uid: each.entry for each in (*self.store.records.managers(), *self.store.records.pilots())}
+            for entry in self.world.oracle.entries[:outlined]:
+                for each in (*entry.managers, *entry.pilots):
+                    require(stored.get(each.uid, 0) >= entry.number, "a record is older than the outline says", each)
         if self.random.random() < 0.1:
             entries = self.store.journal.read(self.position)
             if entries is None:

@@ -26,6 +26,8 @@ def _check_unit(pilot_load, unit, now, seen):
     pilot, needs, nodes, index = pilot_load.pilot, unit.needs, pilot_load.usable, pilot_load.index
     allowed = [node for node in nodes_of(pilot) if node.host not in needs.avoid]
     suits = misfit(needs, pilot.uid, pilot.spec, allowed) is None
+    if any(each.needs.is_replica for each in pilot_load.bound.values()):  # They take their room for good.
+        suits = suits and pilot_load.suits(unit)
     require(pilot_load.suits(unit) == suits, "a unit is judged unlike its family", unit)
     if not (suits and nodes):
         return

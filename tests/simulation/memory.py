@@ -22,6 +22,7 @@ class MemoryBackend:
     def __init__(self):
         self.tables = {table: {} for table in TABLES}  # by session and uid
         self.logs = {log: defaultdict(dict) for log in LOGS}  # by session
+        self.notices = defaultdict(list)  # by agent
 
     def format_version(self):
         return FORMAT_VERSION
@@ -95,6 +96,10 @@ class MemoryBackend:
 
     def orders(self, session, agent, after):
         return [(number, orders[agent]) for number, (_, orders) in self._entries(session, after) if agent in orders]
+
+    def announce(self, session, notices):
+        for agent, notice in notices.items():
+            self.notices[agent].append(notice)
 
     def trim(self, session, through):
         entries = self.logs["journal"][session]

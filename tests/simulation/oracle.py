@@ -61,6 +61,7 @@ class Oracle:
         self.ordered = {}  # by unit: its latest Run
         self.disturbed = set()  # pilots with an agent that was paused or killed
         self.seen = Counter()  # what has happened, so that tests can tell that the simulation gets there
+        self._orders = defaultdict(dict)  # by agent and entry
         self._folded, self._mark = {}, 0
         self._out_of_turn = set()  # calls that were reopened or that a unit submitted, which may pass others
         self._updated = set()  # the units that an accepted update has named
@@ -74,6 +75,8 @@ class Oracle:
         """Take in the journal's next entry."""
         entry = _entry(body)
         self.entries.append(entry)
+        for agent, part in orders.items():
+            self._orders[agent][entry.number] = _orders(part)
         self.managers.update((manager.uid, manager) for manager in entry.managers)
         for pilot in entry.pilots:
             self._pilot(pilot)
@@ -94,6 +97,13 @@ class Oracle:
     def acted(self, entry):
         known = self.entries[entry.number - 1 : entry.number]
         require(known and known[0].author == entry.author, "a service acted on an entry that is not the journal's")
+
+    def delivered(self, agent, after, through, orders):
+        """An agent that its Session still counts on gets exactly the journal's orders."""
+        nodes = (node for pilot in self.pilots.values() if pilot.state not in FINAL for node in pilot.nodes)
+        if orders and any(node.agent == agent and not node.gone for node in nodes):
+            parts = (part for number, part in self._orders[agent].items() if after < number <= through)
+            require(orders == [order for part in parts for order in part], "an agent missed an order", agent)
 
     def started(self, process, machine):
         order, unit = process.order, self.units[process.order.uid]

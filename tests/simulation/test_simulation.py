@@ -17,6 +17,7 @@ from pilot.service.rules.node_load import NodeLoad
 from pilot.service.rules.reports import Reports
 from pilot.service.runtime.spooling import SpoolReader
 from pilot.store.journal import Journal
+from pilot.store.notices import Notice
 
 from .machine import Machine, new_unit, nodes_for
 from .memory import MemoryBackend
@@ -35,6 +36,7 @@ MUST_HAPPEN = (
     *("updated", "updated after a recall", "recalled by a pause"),
     *("an agent ended with reports in the spool", "a pilot went on without a node", "refused for now"),
     *("actor call", "batched actor call", "call on a restarted replica", "a call kills its actor"),
+    *("orders from a notice", "lost notice", "crash before announce", "outlined"),
     *("set aside", "kept off a host", "a manager rested", "passed over for its memory"),
 )
 
@@ -53,11 +55,13 @@ def test_the_guarantees_hold_under_faults():
 
 
 def test_the_service_may_be_killed_at_each_of_its_store_calls():
-    undisturbed = World(3, whims=3, stormy=False, crash_at=0)
-    undisturbed.run()
+    for seed in range(2, SEEDS):  # Any change to the simulation changes what a seed does.
+        (undisturbed := World(seed, whims=3, stormy=False, crash_at=0)).run()
+        if undisturbed.oracle.seen["Done"]:
+            break
     assert undisturbed.oracle.seen["Done"]
     for point in range(1, undisturbed.points + 1):
-        world = World(3, whims=3, stormy=False, crash_at=point)
+        world = World(seed, whims=3, stormy=False, crash_at=point)
         world.run()
         assert world.oracle.seen["aimed crash"] == 1
 
@@ -68,6 +72,10 @@ def violations():
             World(seed).run()
         except Violation as violation:
             yield violation.args[0]
+
+
+def ignore_gaps(notice, position):
+    return notice.orders if notice.number > position else []
 
 
 def report_without_waiting(core, execution, cause, reason, grace=0):
@@ -81,6 +89,7 @@ def report_without_waiting(core, execution, cause, reason, grace=0):
         pytest.param(Reports, "_is_current", lambda *_: True, "freed while it runs", id="attempt"),
         pytest.param(AgentCore, "_stop", report_without_waiting, "freed while it runs", id="agent's stop"),
         pytest.param(NodeLoad, "_changed", lambda node: node._forecasts.clear(), "out of date", id="index"),
+        pytest.param(Notice, "orders_after", ignore_gaps, "missed an order", id="notice"),
         pytest.param(SpoolReader, "_deliver", lambda *_: None, "finished work was lost", id="spool"),
         pytest.param(MemoryBackend, "is_free", lambda *_: True, "not the journal's", id="journal"),
         pytest.param(Journal, "confirm", lambda *_: None, "not the journal's", id="journal's floor"),

@@ -3,6 +3,7 @@
 import hashlib
 from collections import Counter, defaultdict
 from random import Random
+from unittest import mock
 
 from pilot.model import messages as m
 from pilot.model.errors import DatabaseError
@@ -10,6 +11,7 @@ from pilot.model.reasons import why_stalled
 from pilot.model.records import Session
 from pilot.model.states import FINAL
 from pilot.service.rules.pilots import KILL_GRACE, START_GRACE
+from pilot.store import journal
 from pilot.store.session_store import SessionStore
 
 from .actors import LEASE, SESSION, Agent, Client, Crash, Follower, MemorySpool, Service
@@ -19,7 +21,7 @@ from .user import User
 
 # The chance of each fault at a store call. A call that writes is this much more likely to meet one.
 _RATES = {"crash": 0.0004, "error": 0.004, "pause": 0.0004}
-_WRITES = {"append": 8, "send": 3, "put": 3, "discard": 6, "trim": 6, "delete": 40, "journal": 3}
+_WRITES = {"append": 8, "announce": 6, "send": 3, "put": 3, "discard": 6, "trim": 6, "delete": 40, "journal": 3}
 
 
 class World:
@@ -50,6 +52,7 @@ class World:
         if self._verbose:
             print(f"{self.now:9.3f} {event}", *details)
 
+    @mock.patch.object(journal, "_QUICK_FOLD", 2000)
     def run(self):
         """Raises Violation, or returns a digest of the journal."""
         self._until(lambda: not self.user.whims, "the user is never served")
@@ -88,7 +91,7 @@ class World:
                 raise Crash
         if self.stormy:
             draw, rates = self.random.random() / _WRITES.get(call, 1), self._rates
-            if draw < rates["crash"] / (3 if isinstance(actor, Agent) else 1):
+            if draw < rates["crash"] * (6 if call == "delete" else 1) / (3 if isinstance(actor, Agent) else 1):
                 self.note(f"crash {moment} {call}", actor.uid)
                 raise Crash
             if 0 <= draw - rates["crash"] < rates["error"]:

@@ -29,10 +29,14 @@ def status(
         warnings = pilot_warnings(session)
     with store.overview(reworded=True) as overview:
         whole = overview.session(name)
-        failed, time_left = overview.failures(name), overview.time_left(name)
-        running = overview.units(name, State.EXECUTING, limit=_MAX_RUNNING)
-        waiting = overview.units(name, parse_states(["waiting"]), limit=1)
-    counts, phase = whole["units"], session_phase(whole)
+        counts, time_left = whole["units"], overview.time_left(name)
+        unfinished = any(state not in FINAL for state in counts)
+        deferred = unfinished and overview.is_catching_up(name)
+        listed = unfinished and not deferred
+        failed = overview.failures(name) if State.FAILED in counts else []
+        running = overview.units(name, State.EXECUTING, limit=_MAX_RUNNING) if listed else []
+        waiting = overview.units(name, parse_states(["waiting"]), limit=1) if listed else []
+    phase = session_phase(whole)
     created = local_time(with_datetimes(whole)["created"])
     left = time_left and f"about {duration(time_left)}"
     print_fields({"Session": name, "State": phase, "Units": tally(counts), "Time left": left, "Created": created})
@@ -44,6 +48,8 @@ def status(
     if warnings:
         print_heading("Warnings")
         print("\n".join(f"  {plain(text)}" for text in warnings))
+    if deferred:
+        print(f"\nUnits are changing too fast to be listed here. To wait for a list:  {store.hint('units', name)}")
     if running:
         print_heading("Running", len(running), counts.get(State.EXECUTING, 0))
         cells = [

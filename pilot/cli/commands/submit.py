@@ -7,7 +7,7 @@ import pilot as library
 from pilot import BadParameter
 from pilot.cli.options import Command, PilotOptions, UnitOptions, option
 from pilot.cli.store import QUEUE, Store
-from pilot.cli.sweep import in_this_folder, parse_variables, require_program, require_separate_words
+from pilot.cli.sweep import Descriptions, in_this_folder, parse_variables, require_program, require_separate_words
 
 
 def submit(
@@ -42,7 +42,7 @@ def submit(
     pilot = place.fields() if place.are_given else None
     fields = in_this_folder(fields)
     if (pilot or {}).get("resource", "localhost") == "localhost":
-        require_program([fields])
+        require_program(Descriptions([fields]))
     uid = library.enqueue(
         fields,
         to,

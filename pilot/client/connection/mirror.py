@@ -93,7 +93,7 @@ class Mirror(Generic[U, P]):
         self._make_locks()
         forks.reset_in_child(self, Mirror._make_locks)
         self.callbacks = CallbackThread(health, self.notify, self._note_callback)
-        self.position, self.moved_at = store.journal.folded_through(), time.monotonic()
+        self.position, self.moved_at = store.journal.outlined_through(), time.monotonic()
         if (session := store.records.session()) is None:
             raise DoesNotExist(f"The Session {store.uid!r} has been deleted.")
         self.session = session

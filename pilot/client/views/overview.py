@@ -70,7 +70,14 @@ class Overview:
 
     def session(self, session: str) -> SessionRow:
         """A Session's `uid`, `created`, `closed`, `served` (its service runs), `units` (by state) and `pilots`."""
-        return session_row(*self._open(session))
+        return session_row(*self._open(session, units=False))
+
+    def is_catching_up(self, session: str) -> bool:
+        """Whether so many units have just changed that a question about units would take seconds.
+
+        `session` and `time_left` answer at once even then.
+        """
+        return self._open(session, units=False)[0].journal.outline()
 
     def units(
         self,
@@ -129,7 +136,7 @@ class Overview:
 
     def time_left(self, session: str) -> float | None:
         """An estimate of the seconds until all units have ended, if they are like the latest. None if there is none."""
-        return session_time_left(self._open(session)[0])
+        return session_time_left(self._open(session, units=False)[0])
 
     def usage(self, session: str) -> list[UsageRow]:
         """What the newest 1,000 units that ran to their end have used, with a row for each size of booking."""
@@ -183,8 +190,8 @@ class Overview:
         """When the Session's last unit ended. None while it has unfinished units, or a script that may submit more."""
         return finish_time(*self._open(session))
 
-    def _open(self, session: str) -> tuple[SessionStore, Session]:
-        return self._stores.open(session)[:2]
+    def _open(self, session: str, units: bool = True) -> tuple[SessionStore, Session]:
+        return self._stores.open(session, units)[:2]
 
 
 def _check_count(name: str, value: object, least: int = 0) -> None:

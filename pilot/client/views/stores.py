@@ -44,8 +44,8 @@ class Stores:
             self.warn(error)
         return sorted(created, key=created.__getitem__)[::-1]
 
-    def open(self, uid: str) -> tuple[SessionStore, Session, Address]:
-        """Raise DoesNotExist if no store has the Session."""
+    def open(self, uid: str, units: bool = True) -> tuple[SessionStore, Session, Address]:
+        """Raise DoesNotExist if no store has the Session. Without `units`, their records may lag."""
         failure, tried = None, set()
         for address in self._candidates(uid):
             if address in tried:
@@ -53,7 +53,8 @@ class Stores:
             tried.add(address)
             try:
                 store = SessionStore(self._connect(address), uid)
-                store.journal.fold()  # A service that died may have left the records behind the journal.
+                if units or not store.journal.outline():
+                    store.journal.fold()  # A service that died may have left the records behind the journal.
                 if (record := store.records.session()) is not None:
                     return store, record, address
             except DatabaseError as error:

@@ -15,6 +15,7 @@ from pilot.service.rules.intake import Submission, submissions_in
 from pilot.service.rules.scheduling import SchedulerMaker
 from pilot.service.rules.working_set import Step, WorkingSet
 from pilot.store.journal import Superseded
+from pilot.store.notices import Announcer
 from pilot.store.outputs import last_writers
 from pilot.store.session_store import SessionStore
 
@@ -36,11 +37,16 @@ class Engine:
         make_scheduler: SchedulerMaker,
         liveness: Liveness | None = None,
         is_present: Callable[[Heartbeat, bool], bool] = lambda heartbeat, within_lease: within_lease,
+        is_local: Callable[[str], bool] = lambda agent: False,
     ) -> None:
-        """`is_present` is told whether a client is within its lease, and decides whether it is still attached."""
+        """`is_present` is told whether a client is within its lease, and decides whether it is still attached.
+
+        `is_local` says whether an agent gets wake-ups, and so needs no notices.
+        """
         self._store, self._uid, self._make_scheduler = store, uid, make_scheduler
         self._liveness, self._is_present = liveness or Liveness(), is_present
         self._twins = Twins(store, is_present)
+        self._announcer = Announcer(store.backend, store.uid, is_local)
         self.rules: Rules | None = None
         self.events: list[Event] = []  # The caller appends events for the next step.
         self.clients: set[str] = set()
@@ -51,6 +57,7 @@ class Engine:
         self._stale_heartbeats: list[str] = []
         self._read_by_all = 0  # No agent or client needs entries up to this one.
         self.written = self.mark = self._floor = 0
+        self.units_written = 0
 
     @property
     def unfolded(self) -> int:
@@ -72,6 +79,10 @@ class Engine:
                 on_written(step)
                 self._store.journal.confirm(step.entry.number)
                 self._unwritten, self.written = None, step.entry.number
+                self.units_written += len(step.entry.units)
+                self._announcer.add(step.entry.number, step.orders)
+            if tick or (step is not None and step.orders):
+                self._announcer.send()
         except DatabaseError:
             self._liveness.start_afresh()
             raise
@@ -90,6 +101,7 @@ class Engine:
         units = list(self._unfinished_and_parents())
         self._ensure_alone()  # If another service wrote meanwhile, the records that were read are inconsistent.
         self.rules = Rules(working_set, units, self._make_scheduler)
+        self._announcer.begin(self.mark, self.rules.pilots.agents)
         return self.rules
 
     def _ensure_alone(self) -> None:

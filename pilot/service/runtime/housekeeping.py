@@ -1,4 +1,4 @@
-"""The service's two background threads: one sends its heartbeat, and one folds and trims the journal."""
+"""The service's background threads, which send its heartbeat, outline the journal, and fold and trim it."""
 
 import contextlib
 import itertools
@@ -19,6 +19,7 @@ from .sweeping import Sweeper
 MANY_UNFOLDED = 50_000  # With more ended units than this in memory, the journal is folded without delay.
 _TIDY_EVERY = 0.25
 _FOLD_EVERY = 4.0
+_OUTLINE_AFTER = 5000  # units in new entries
 
 
 class Housekeeping:
@@ -26,7 +27,8 @@ class Housekeeping:
         self._store, self._engine, self._uid = store, engine, uid
         self.sweeper = Sweeper(store)
         self._stopping = threading.Event()
-        self._threads = [threading.Thread(target=each, daemon=True) for each in (self._send_heartbeats, self._tidy)]
+        jobs = (self._send_heartbeats, self._outline, self._tidy)
+        self._threads = [threading.Thread(target=each, daemon=True) for each in jobs]
 
     def start(self) -> None:
         for thread in self._threads:
@@ -46,6 +48,15 @@ class Housekeeping:
                 self._store.records.heartbeat(heartbeat)
             if self._stopping.wait(HEARTBEAT_INTERVAL):
                 return
+
+    def _outline(self) -> None:
+        """Keep the counts near the journal's end while the fold lags."""
+        seen = 0
+        while not self._stopping.wait(2 * _TIDY_EVERY):
+            if (written := self._engine.units_written) - seen >= _OUTLINE_AFTER:
+                seen = written
+                with contextlib.suppress(DatabaseError):
+                    self._store.journal.outline()
 
     def _tidy(self) -> None:
         """Fold when the journal is quiet, or else every few seconds, so that several changes become one write."""

@@ -50,7 +50,7 @@ class Service:
         self._store = store = SessionStore(self._retry(lambda: connect(address, create=False)), session)
         schedulers = SchedulerPlugins(store, wakeup_uid, installation.exit_if_changed)
         liveness = Liveness(own_uid=self._uid, host=self._host)
-        self._engine = Engine(store, self._uid, schedulers.make, liveness, self._is_present)
+        self._engine = Engine(store, self._uid, schedulers.make, liveness, self._is_present, is_listening)
         self._effects = Effects(store, address, folder, self._emit)
         self._housekeeping = Housekeeping(store, self._engine, self._uid)
         self._epoch = time.time() - steady_time()  # The rules get steady time plus this, so their clock never jumps.

@@ -17,7 +17,7 @@ TABLES: dict[str, tuple[str, ...]] = {
         *("try_stopped", "cores", "gpus", "gpu_slots", "earlier_tries"),  # of the latest try
     ),
     "writers": (),
-    "marks": (),  # how far the journal is folded (uid "mark") and trimmed (uid "floor"), and the "contexts"
+    "marks": (),  # the journal's positions ("mark", "outline" and "floor"), and the "contexts"
     "beats": ("role",),  # heartbeats
     "blobs": (),
     "spills": (),  # the bodies of oversized journal entries, with the entry's number as their version
@@ -110,6 +110,16 @@ class Backend(Protocol):
     def journal(self, session: str, after: int, limit: int) -> list[tuple[int, bytes]]: ...
 
     def orders(self, session: str, agent: str, after: int) -> list[tuple[int, bytes]]: ...
+
+    def announce(self, session: str, notices: Mapping[str, bytes]) -> None:
+        """Pass each agent its notice, if it listens. Unlike other writes, this one need not be on disk."""
+
+    def listen(self, session: str, agent: str, seconds: float) -> Iterator[bytes | None]:
+        """Yield None once no later notice can be missed, and block for each notice, in reads of `seconds`.
+
+        A read that finds none yields no bytes, and earlier notices may come too. It ends or raises when one may have
+        been missed, or if the store has no notices.
+        """
 
     def trim(self, session: str, through: int) -> None: ...
 

@@ -1,6 +1,7 @@
 """The MongoDB back end. It uses nothing that a standalone server lacks."""
 
 import contextlib
+import itertools
 import re
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -26,6 +27,7 @@ from pilot.store.address import VALUES, Address
 
 from .base import LOGS, PAGE, TABLES, Above, Bins, Contains, Prefix, Row, Where, pages
 from .mongo_connection import ClientMaker, Document, MongoConnection
+from .mongo_notices import MongoNotices
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -79,6 +81,7 @@ class MongoBackend:
         self.address, self._create = address, create
         self._connection = MongoConnection(address, make_client)
         self._collections: dict[str, object] = {}  # The UUID that each collection had when the store was opened.
+        self._notices = MongoNotices()
         self._verified_at = 0.0
         self._lost: str | None = None
 
@@ -132,6 +135,12 @@ class MongoBackend:
 
     @_translated
     def put(self, table: str, session: str, rows: Sequence[Row]) -> None:
+        if table == "beats" and len(rows) == 1 and self._lost is None:
+            # A row that is replaced shows that its collection is there, which spares each heartbeat a `verify`.
+            beat = _document(table, session, rows[0])
+            older = {"_id": beat["_id"], "version": {"$lt": beat["version"]}}
+            if self._connection.database.beats.replace_one(older, beat).matched_count:
+                return
         for page in pages(rows):
             # An upsert costs the server five times what an insert does, so for many rows it pays to look first.
             stored = self._versions(table, session, page) if len(page) >= _MANY_ROWS else None
@@ -203,6 +212,8 @@ class MongoBackend:
 
     @_translated
     def delete(self, table: str, where: Where) -> None:
+        if table == "journal":
+            self._notices.forget(self._db, where["session"])
         # In pages, so that no single call outlasts the socket's timeout.
         while keys := [found["_id"] for found in self._db[table].find(_filter(where), ["_id"], limit=10 * PAGE)]:
             self._db[table].delete_many({"_id": {"$in": keys}})
@@ -243,6 +254,22 @@ class MongoBackend:
         return self._connection.read_durable(
             lambda: list(self._db.journal.find(wanted, ["number", field], sort=[("number", 1)], limit=limit))
         )
+
+    @_translated
+    def announce(self, session: str, notices: Mapping[str, bytes]) -> None:
+        self._notices.announce(self._db, session, notices)
+
+    def listen(self, session: str, agent: str, seconds: float) -> Iterator[bytes | None]:
+        notices = self._listen(agent, seconds)
+        while found := self._next_notice(notices):
+            yield found[0]
+
+    def _listen(self, agent: str, seconds: float) -> Iterator[bytes | None]:
+        yield from self._notices.listen(self._db, agent, seconds)
+
+    @_translated
+    def _next_notice(self, notices: Iterator[bytes | None]) -> list[bytes | None]:
+        return list(itertools.islice(notices, 1))
 
     @_translated
     def trim(self, session: str, through: int) -> None:

@@ -23,6 +23,9 @@ T = TypeVar("T")
 Document = dict[str, Any]
 ClientMaker = Callable[..., MongoClient[Document]]
 _FOLLOW_TIMEOUT = 5.0
+# A server tells the driver of a change at once, and a failed call has it look again. By default, each process would
+# also ask twice in ten seconds.
+_MONITOR_MS = 120_000
 
 
 class MongoConnection:
@@ -94,7 +97,11 @@ class MongoConnection:
     def _connect(self) -> MongoClient[Document]:
         try:
             return self._make_client(
-                self._url, serverSelectionTimeoutMS=5000, connectTimeoutMS=4000, socketTimeoutMS=15000
+                self._url,
+                serverSelectionTimeoutMS=5000,
+                connectTimeoutMS=4000,
+                socketTimeoutMS=15000,
+                heartbeatFrequencyMS=_MONITOR_MS,
             )
         except (ConfigurationError, ValueError, OSError) as error:
             found = self._address.conceal(str(error))

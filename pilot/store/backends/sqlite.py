@@ -4,7 +4,7 @@ import json
 import os
 import threading
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
@@ -162,6 +162,12 @@ class SqliteBackend:
     def orders(self, session: str, agent: str, after: int, limit: int = -1) -> list[tuple[int, bytes]]:
         statement = "SELECT number, body FROM journal WHERE session=? AND agent=? AND number>? ORDER BY number LIMIT ?"
         return self._query(statement, (session, agent, after, limit))
+
+    def announce(self, session: str, notices: Mapping[str, bytes]) -> None:
+        """All processes of a SQLite store are on one host, and get wake-ups."""
+
+    def listen(self, session: str, agent: str, seconds: float) -> Iterator[bytes | None]:
+        return iter(())
 
     def trim(self, session: str, through: int) -> None:
         self._write("DELETE FROM journal WHERE session=? AND number<=?", (session, through))
