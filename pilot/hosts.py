@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
+from pilot.client.api.job_size import sized
 from pilot.client.api.joining import Joined, Joiner
 from pilot.client.connection.addresses import resolve_address
 from pilot.client.describe.resources import Resources
@@ -17,7 +18,7 @@ from pilot.model.errors import BadParameter
 from pilot.model.records import PilotSpec
 from pilot.store.address import Address
 
-__all__ = ["Joined", "install", "join", "kind_of", "lacks_folder"]
+__all__ = ["Joined", "install", "join", "kind_of", "lacks_folder", "sized"]
 
 
 def join(

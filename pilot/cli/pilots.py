@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 import pilot as library
 from pilot import FINAL
 
-from .job_size import sized
 from .options import PilotOptions
 
 if TYPE_CHECKING:
@@ -41,7 +40,9 @@ def ensure_pilot(
     Without options any live pilot will do, and a new one has the `default` fields. A batch job is sized for `units`,
     and one that had to grow is started beside the live ones.
     """
-    wanted = sized(session, place.fields() if place.are_given else default, units, grow=not place.are_given)
+    from pilot import hosts  # It loads the whole client.
+
+    wanted = hosts.sized(session, place.fields() if place.are_given else default, units, grow=not place.are_given)
 
     def is_served(manager: "UnitManager") -> bool:
         live = [pilot for pilot in manager.get_pilots() if pilot.state not in FINAL]

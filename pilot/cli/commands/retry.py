@@ -7,7 +7,6 @@ from typing import Any
 import pilot as library
 from pilot.cli.exit_status import Exit
 from pilot.cli.interruptions import stop_on_interrupt
-from pilot.cli.job_size import sized
 from pilot.cli.monitor import Monitor, Selection, announce_detached, is_finished
 from pilot.cli.options import Detach, Json, PilotOptions, Quiet, SessionName, UnitNames, UnitOptions
 from pilot.cli.output.formats import counted
@@ -31,6 +30,8 @@ def retry(
     Named units bring along those that were cancelled for depending on them.
     New options apply to the failed ones. If no pilot is running, one like the last is started.
     """
+    from pilot import hosts  # It loads the whole client.
+
     changes = needs.fields()
     place.fields()  # This refuses bad options before anything is changed.
     with store.open(name) as session:
@@ -46,7 +47,7 @@ def retry(
             return (unit.description.chosen() | changes for unit in failed)
 
         # The new pilot starts before the retry, because with new options the units may fit no existing pilot.
-        if own_pilot := place.are_given or sized(session, last, sizes(), grow=True) != last:
+        if own_pilot := place.are_given or hosts.sized(session, last, sizes(), grow=True) != last:
             started = ensure_pilot(session, managers, place, last, sizes())
         retried = library.retry_session(session, chosen, not own_pilot, **changes)
         started, selections = started or retried.pilot, [Selection(*each) for each in retried.units.items()]

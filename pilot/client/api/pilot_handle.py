@@ -10,6 +10,7 @@ from pilot.client.connection import stalls
 from pilot.client.describe import lazy
 from pilot.client.describe.hints import Directives
 from pilot.client.views.notebook import pilot_html
+from pilot.client.views.pilots import resource_label
 from pilot.launchers import launcher_for
 from pilot.model import messages
 from pilot.model.records import Pilot
@@ -56,14 +57,14 @@ class ComputePilot(Handle[Pilot]):
     @property
     def resource(self) -> str:
         """The `resource` of its description, such as "localhost", a URL or the label of a resource config."""
-        return self.description.resource
+        return resource_label(self._record)
 
     @property
     def resource_detail(self) -> dict[str, Any]:
         """What the pilot turned out to have. Its `nodes` are empty until its agents have reported.
 
-        The other keys are `cores`, `cores_per_node`, `memory` (bytes), `gpus`, `slots_per_gpu`, `job` and `time_left`
-        (seconds).
+        The other keys are `cores`, `cores_per_node`, `memory` (bytes), `gpus`, `slots_per_gpu`, `job`, `time_left`
+        (seconds), and `cores_requested`, which is known from the start, and None if nothing set it.
         """
         record = self._record
         nodes = [
@@ -81,6 +82,7 @@ class ComputePilot(Handle[Pilot]):
             "slots_per_gpu": record.spec.slots_per_gpu,
             "job": record.job,
             "time_left": max(0.0, (record.ends_at or 0) - time.time()) if running else None,
+            "cores_requested": record.spec.cores,
         }
 
     @property

@@ -3,20 +3,19 @@
 import math
 import re
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import pilot as library
-from pilot import BadParameter
+from pilot.client.describe import lazy
+from pilot.model.errors import BadParameter
 
-if TYPE_CHECKING:
-    from pilot import Session
+from .session import Session
 
 SIZE_FIELDS = ("cores", "memory", "gpus", "gpu_slots", "gpu_memory", "gpu_optional", "mpi")
 _NO_JOB = ("localhost", "local.localhost", "allocation", "ssh")
 _SET_BY_HAND = {"cores": r"(^| )-[ncN]|task|cpus|node|exclusive|select=|-pe", "gpus": "gpu|gres|-G", "memory": "mem"}
 
 
-def sized(session: "Session", fields: dict[str, Any], units: Iterable[dict[str, Any]], grow: bool) -> dict[str, Any]:
+def sized(session: Session, fields: dict[str, Any], units: Iterable[dict[str, Any]], grow: bool) -> dict[str, Any]:
     """The pilot's fields, with the sizes that they leave open set for the units.
 
     A size that is too small is raised with `grow`, and refused without.
@@ -28,8 +27,8 @@ def sized(session: "Session", fields: dict[str, Any], units: Iterable[dict[str, 
         config = {}
     if config.get("resource", label).partition("://")[0] in _NO_JOB:
         return fields
-    known = library.ComputePilotDescription().as_dict()
-    job = library.ComputePilotDescription({name: config[name] for name in config.keys() & known} | fields)
+    known = lazy.ComputePilotDescription().as_dict()
+    job = lazy.ComputePilotDescription({name: config[name] for name in config.keys() & known} | fields)
     own_options, nodes = " ".join(job.batch_options or ()), job.nodes or 1
     changes: dict[str, Any] = {}
     for name, needed, spans in _needs(units):
@@ -49,14 +48,14 @@ def sized(session: "Session", fields: dict[str, Any], units: Iterable[dict[str, 
             changes[name] = needed if spans else needed * nodes
             if name == "cores" and not spans:  # Otherwise the cores could be spread over several nodes.
                 changes["nodes"] = nodes
-    return library.ComputePilotDescription(fields | changes).chosen() if changes else fields
+    return lazy.ComputePilotDescription(fields | changes).chosen() if changes else fields
 
 
 def _needs(units: Iterable[dict[str, Any]]) -> Iterable[tuple[str, int, bool]]:
     """Each amount that some unit needs, and whether it may be spread over nodes."""
     kinds = {tuple((name, unit[name]) for name in SIZE_FIELDS if unit.get(name) is not None) for unit in units}
     for kind in sorted(kinds, key=repr):
-        unit = library.ComputeUnitDescription(dict(kind))
+        unit = lazy.ComputeUnitDescription(dict(kind))
         gpus = 0 if unit.gpu_optional else unit.gpus or bool(unit.gpu_slots or unit.gpu_memory)
         for name, amount in (("cores", unit.cores), ("gpus", gpus), ("memory", unit.memory)):
             if amount:
