@@ -24,6 +24,8 @@ SCRIPTS = Path(__file__).with_name("steps")
 TOOLS = {
     "nipype": ("nipype_steps.py", ["MultiProc", "MultiProc, polling every 10 ms"]),
     "slurminade": ("slurminade_steps.py", ["SubprocessDispatcher", "DirectCallDispatcher"]),
+    "joblib": ("joblib_steps.py", ["loky"]),
+    "Snakemake": ("snakemake_steps.py", ["Pilot, --jobs 2", "--cores 2"]),
 }
 
 

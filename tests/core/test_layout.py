@@ -17,8 +17,17 @@ from tests.support import run_script
 ROOT = Path(__file__).parents[2]
 FOLDERS = ("pilot", "agent", "schedulers")
 PLUGGED_IN = ("agent", "schedulers", "pilot.agent", "pilot.schedulers")
-# A NamedTuple's are public. The others are nipype's and slurminade's, whose own runners use them.
-NOT_OURS = {"_asdict", "_fields", "_replace", "_get_inputs", "_sections", "_get_conf"}
+# A NamedTuple's are public. The others are nipype's, slurminade's and Snakemake's, whose own runners use them.
+NOT_OURS = {
+    "_asdict",
+    "_fields",
+    "_replace",
+    "_get_inputs",
+    "_sections",
+    "_get_conf",
+    "_get_process_prefix",
+    "_process_suffix",
+}
 # Each is a contract, a folder, and the source of a new module there that breaks the contract.
 OFFENCES = [
     ("pilot", "pilot/store", "def late():\n    import pilot.client.api.session"),

@@ -35,7 +35,7 @@ def facts():
         yield from _describe(f"hosts.{name}", getattr(hosts, name))
     for name in ("start", "stop", "status", "url"):
         yield from _describe(f"managed_db.control.{name}", getattr(control, name))
-    for tool in ("nipype", "slurminade"):
+    for tool in ("nipype", "slurminade", "joblib"):
         module = import_module(f"pilot.integrations.{tool}")
         for name in module.__all__:
             yield from _describe(f"integrations.{tool}.{name}", getattr(module, name))

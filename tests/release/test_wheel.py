@@ -19,10 +19,15 @@ print(pilot.task(agent.answer).distribute_and_wait(), schedulers.NAME, pilot.__f
 
 def test_the_wheel_runs_the_main_job_the_command_and_the_dashboard(tmp_path, todays_wheel):
     site = install(todays_wheel, environment := tmp_path / "environment")
-    assert [path.name for path in site.iterdir() if path.suffix not in (".dist-info", ".pth")] == ["pilot"]
+    installed = {path.name for path in site.iterdir() if path.suffix not in (".dist-info", ".pth")}
+    assert installed == {"pilot", "snakemake_executor_plugin_pilot"}
     assert (site / "pilot/py.typed").exists()
     (tmp_path / "work").mkdir()
     check_installation(environment, tmp_path / "work")
+
+    (tmp_path / "Snakefile").write_text('rule one:\n  output: "one"\n  shell: "echo $PILOT_ATTEMPT > {output}"\n')
+    output_of([environment / "bin/python", "-m", "snakemake", "--executor", "pilot", "--jobs", "1"], tmp_path)
+    assert (tmp_path / "one").read_text() == "1\n"
 
 
 def check_installation(environment, folder):
