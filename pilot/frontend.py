@@ -2,7 +2,7 @@
 
 from .model.errors import suggest
 from .model.phrases import Phrase, Topic, Wording, reword
-from .model.states import UNIT_STATES
+from .model.states import SIZE_FIELDS, UNIT_STATES
 from .store.catalog import other_sessions
 from .system.exposure import find_exposure
 from .system.mounts import network_file_system
@@ -10,6 +10,7 @@ from .system.state_folder import home as state_folder
 from .system.text import decode_text
 
 __all__ = [
+    "SIZE_FIELDS",
     "UNIT_STATES",
     "Phrase",
     "Topic",

@@ -86,3 +86,6 @@ SCHED_BACKFILLING = SCHED_DEFAULT = "backfilling"
 """The default scheduler, which binds a unit only when a pilot can start it."""
 SCHED_DIRECT = SCHED_DIRECT_SUBMISSION = "direct_submission"
 """The scheduler that binds each unit at once to the manager's only pilot."""
+
+SIZE_FIELDS = ("cores", "memory", "gpus", "gpu_slots", "gpu_memory", "gpu_optional", "mpi")
+"""The fields of a unit that decide how large a batch job must be for it."""

@@ -15,7 +15,6 @@ import pilot as library
 from pilot import FINAL, BadParameter, State
 from pilot.cli.exit_status import Exit
 from pilot.cli.interruptions import stop_on_interrupt
-from pilot.cli.job_size import SIZE_FIELDS
 from pilot.cli.monitor import Monitor, Selection, announce_detached, is_finished
 from pilot.cli.options import Command, Detach, PilotOptions, Quiet, UnitOptions, option
 from pilot.cli.output.formats import command_text, counted
@@ -25,6 +24,7 @@ from pilot.cli.remote_folder import fit_to_host
 from pilot.cli.resume import changes, identity, pair
 from pilot.cli.store import Store
 from pilot.cli.sweep import PART, Descriptions, Sweep, in_this_folder, require_program
+from pilot.frontend import SIZE_FIELDS
 
 if TYPE_CHECKING:
     from pilot import ComputeUnit, Session, UnitManager

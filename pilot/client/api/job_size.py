@@ -7,10 +7,10 @@ from typing import Any
 
 from pilot.client.describe import lazy
 from pilot.model.errors import BadParameter
+from pilot.model.states import SIZE_FIELDS
 
 from .session import Session
 
-SIZE_FIELDS = ("cores", "memory", "gpus", "gpu_slots", "gpu_memory", "gpu_optional", "mpi")
 _NO_JOB = ("localhost", "local.localhost", "allocation", "ssh")
 _SET_BY_HAND = {"cores": r"(^| )-[ncN]|task|cpus|node|exclusive|select=|-pe", "gpus": "gpu|gres|-G", "memory": "mem"}
 
