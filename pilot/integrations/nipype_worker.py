@@ -1,6 +1,7 @@
 """Sets a worker up for a nipype workflow, and runs its nodes there. Stored units name these functions."""
 
 import contextlib
+import copyreg
 import fcntl
 import hashlib
 import io
@@ -11,6 +12,8 @@ from types import FunctionType
 from typing import Any
 
 from nipype import config, logging
+from traits.constants import TraitKind
+from traits.ctrait import CTrait
 
 Settings = dict[str, dict[str, str]]
 
@@ -37,6 +40,27 @@ class _DefinitionFinder(pickle.Pickler):
         if isinstance(value, type | FunctionType) and value.__module__ == "__main__":
             self.found.append(value)
         return NotImplemented
+
+
+def _reduce_trait(trait: Any) -> Any:
+    """A class of the script travels with its traits.
+
+    traits 7.3 crashes the interpreter when it pickles a property that has a validator, such as `OutputMultiObject`.
+    """
+    if (functions := trait.property_fields) is None or functions[2] is None:
+        return trait.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+    return property_trait, (functions, trait.default_value(), trait.handler, vars(trait))
+
+
+def property_trait(functions: tuple[Any, ...], default: tuple[Any, ...], handler: Any, metadata: dict[str, Any]) -> Any:
+    """Make such a property again."""
+    trait: Any = CTrait(TraitKind.property)
+    trait.property_fields, trait.handler, trait.__dict__ = functions, handler, metadata
+    trait.set_default_value(*default)
+    return trait
+
+
+copyreg.pickle(CTrait, _reduce_trait)
 
 
 def set_up(settings: Settings, definitions: list[object]) -> None:

@@ -27,6 +27,7 @@ __all__ = ["PilotDispatcher", "PilotJob"]
 
 Submit = Callable[[UnitManager, dict[str, Any]], ComputeUnit]
 _SCRIPT_VARIABLE = "PILOT_SLURMINADE_SCRIPT"  # Calls share a worker only if their `environment` is equal.
+_SIZE_FIELDS = ("cores", "memory", "gpus")
 _SCRIPT_MODULE = "__slurminade__"
 _job_ids = itertools.count(time.time_ns() // 1000)  # They name output files, so a later run must not repeat them.
 _jobs: dict[str, "PilotJob"] = {}
@@ -67,6 +68,7 @@ class PilotDispatcher(Dispatcher):  # type: ignore[misc]
         self._manager, self._options = manager, dict[str, Any](options or {})
         pilot.shell.with_options(**self._options)  # This refuses a bad field now.
         self._target: UnitManager | None = None
+        self._accepted: set[tuple[object, ...]] = set()
         self._unjoined: list[ComputeUnit] = []
         self._barrier: list[ComputeUnit] = []
         self._named: dict[str, list[ComputeUnit]] = {}  # A singleton waits for these.
@@ -100,7 +102,12 @@ class PilotDispatcher(Dispatcher):  # type: ignore[misc]
 
         def submit(manager: UnitManager, fields: dict[str, Any]) -> ComputeUnit:
             fields["environment"][_SCRIPT_VARIABLE] = version
-            return pilot.Executor(manager, options=fields).submit(runner, calls).unit
+            if (size := (manager.uid, *(fields.get(each) for each in _SIZE_FIELDS))) in self._accepted:
+                return pilot.Executor(manager, options=fields).submit(runner, calls).unit
+            # Like sbatch, this refuses a job that is too large. It waits for the disk, which later ones need not.
+            unit = manager.submit_units(fields | {"function": runner, "args": [calls]})
+            self._accepted.add(size)
+            return unit
 
         job = self._submit(parsed := _options_of(options), name, submit)
         return _waited(job, name) if block or "wait" in parsed else job

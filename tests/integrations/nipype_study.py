@@ -19,6 +19,7 @@ from nipype.interfaces.base import (
     CommandLine,
     CommandLineInputSpec,
     File,
+    OutputMultiObject,
     SimpleInterface,
     TraitedSpec,
     traits,
@@ -40,8 +41,12 @@ class OneFile(TraitedSpec):
     out_file = File(exists=True)
 
 
+class SmoothOutputs(OneFile):
+    shape = OutputMultiObject(traits.List(traits.Int))  # Pickling this trait in the ordinary way is a crash.
+
+
 class Smooth(SimpleInterface):
-    input_spec, output_spec = SmoothInputs, OneFile
+    input_spec, output_spec = SmoothInputs, SmoothOutputs
 
     def _run_interface(self, runtime):
         data = (image := nibabel.load(self.inputs.in_file)).get_fdata()
@@ -49,6 +54,7 @@ class Smooth(SimpleInterface):
             data = gaussian_filter(data, self.inputs.sigma, mode=MODE)
         self._results["out_file"] = path = os.path.join(runtime.cwd, "smooth.nii")
         nibabel.Nifti1Image(data, image.affine).to_filename(path)
+        self._results["shape"] = [list(data.shape)]
         return runtime
 
 
@@ -108,6 +114,7 @@ def study(folder):
 
 
 def main(runner, folder):
+    config.set("execution", "remove_unnecessary_outputs", False)
     config.set("execution", "poll_sleep_duration", "0.05")
     write_scans(folder)
     ran = []
@@ -120,7 +127,7 @@ def main(runner, folder):
         with pilot.start(**json.loads(runner)) as manager:
             graph = study(folder).run(plugin=PilotPlugin(plugin_args={"status_callback": lambda *_: None}))
             ran = [(each.name, each.execution_locations[0].node) for each in manager.get_units()]
-    assert all(isinstance(node.result.inputs, dict | list) for node in graph)
+    assert [node.result.outputs.shape for node in graph if node.name == "smooth"] == [[[6, 7, 8]] * 2] * 2
     files = sorted(path for path in (folder / "out").rglob("*") if path.is_file())
     digests = {str(path.relative_to(folder)): hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
     print(json.dumps({"files": digests, "units": ran}))

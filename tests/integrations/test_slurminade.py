@@ -63,6 +63,7 @@ def test_failures_dependencies_and_output_are_as_on_slurm(tmp_path):
         assert "line" in raised(subprocess.CalledProcessError, say.distribute_and_wait, "bad").stderr
         assert raised(subprocess.CalledProcessError, slurminade.srun, "echo from srun; exit 3").returncode == 3
         assert "recursively" in raised(subprocess.CalledProcessError, spread.distribute_and_wait).stderr
+        assert "fits no pilot" in str(raised(pilot.BadParameter, say.with_options(mem="900T").distribute, "large"))
         raised(TypeError, say.distribute, object())
         assert "12345" in str(raised(pilot.BadParameter, slurminade.sbatch, "true", {"dependency": "afterok:12345"}))
 
