@@ -86,7 +86,9 @@ def default_manager(**pilot_fields: Unpack[PilotFields]) -> UnitManager:
     if pilot_fields:
         lazy.checked_pilot(pilot_fields)  # A bad field must not leave a manager without a pilot.
     connection, uid = default_target(pilot_fields)
-    return session_named(connection.store.uid).get_unit_managers(uid)
+    session = session_named(connection.store.uid)
+    known = state_of(session).managers.get(uid)  # Asking the Session would wait for all calls that are on their way.
+    return known if isinstance(known, UnitManager) else session.get_unit_managers(uid)
 
 
 def end_with_interpreter(session: Session) -> None:

@@ -47,14 +47,15 @@ def _reduce_trait(trait: Any) -> Any:
 
     traits 7.3 crashes the interpreter when it pickles a property that has a validator, such as `OutputMultiObject`.
     """
+    metadata = vars(trait)  # This makes the dict. A trait that is pickled without one is unusable when it is loaded.
     if (functions := trait.property_fields) is None or functions[2] is None:
         return trait.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
-    return property_trait, (functions, trait.default_value(), trait.handler, vars(trait))
+    return property_trait, (functions, trait.default_value(), trait.handler, metadata)
 
 
 def property_trait(functions: tuple[Any, ...], default: tuple[Any, ...], handler: Any, metadata: dict[str, Any]) -> Any:
     """Make such a property again."""
-    trait: Any = CTrait(TraitKind.property)
+    trait: Any = CTrait(TraitKind.property)  # type: ignore[call-arg]
     trait.property_fields, trait.handler, trait.__dict__ = functions, handler, metadata
     trait.set_default_value(*default)
     return trait

@@ -105,7 +105,8 @@ class PilotDispatcher(Dispatcher):  # type: ignore[misc]
             if (size := (manager.uid, *(fields.get(each) for each in _SIZE_FIELDS))) in self._accepted:
                 return pilot.Executor(manager, options=fields).submit(runner, calls).unit
             # Like sbatch, this refuses a job that is too large. It waits for the disk, which later ones need not.
-            unit = manager.submit_units(fields | {"function": runner, "args": [calls]})
+            fields |= {"function": runner, "args": [calls]}
+            unit = manager.submit_units(fields)
             self._accepted.add(size)
             return unit
 
@@ -184,8 +185,9 @@ def _cores_of_a_node(manager: UnitManager) -> int:
 @functools.cache
 def _runner_for(script: Path) -> tuple[Callable[[str], None], str]:
     """A function that holds the script's source, so that a later edit changes nothing, and a name for that source."""
-    source = script.read_bytes()
-    return functools.partial(run_calls, str(script), source), f"{script} {hashlib.sha256(source).hexdigest()[:16]}"
+    path, source = str(script), script.read_bytes()
+    # Pilot packs a closure once, and a partial for every call.
+    return lambda calls: run_calls(path, source, calls), f"{path} {hashlib.sha256(source).hexdigest()[:16]}"
 
 
 def run_calls(path: str, source: bytes, calls: str) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from collections import Counter
 
 import pytest
@@ -9,9 +10,10 @@ from nipype import Function, MapNode, Node, Workflow
 from nipype.interfaces.base import CommandLine
 from nipype.utils.filemanip import loadcrash
 
-from pilot import CANCELED, DONE, FAILED, BadParameter, Stalled
+from pilot import CANCELED, DONE, FAILED, BadParameter, Session, Stalled, list_sessions
 from pilot.integrations.nipype import PilotPlugin
 from pilot.integrations.nipype_needs import Demand, Limits
+from tests.servers import network, require
 from tests.support import eventually, manager_with, start_script
 
 from .studies import files_of_own_runner, study
@@ -222,6 +224,17 @@ def test_a_run_without_a_pilot_raises_and_leaves_no_unit(manager):
     assert manager.counts() == {CANCELED: 1}
 
 
+def test_a_base_dir_that_the_pilot_does_not_share_is_named_as_the_cause(session, tmp_path):
+    require(network.missing())
+    (folder := tmp_path / "flow").mkdir()
+    own_disk = f"""unshare -m sh -c 'mount -t tmpfs own {folder} && exec "$@"' sh"""
+    (python := tmp_path / "python").write_text(f'#!/bin/sh\nexec {own_disk} {sys.executable} "$@"\n')
+    python.chmod(0o755)
+    manager = manager_with(session, {"cores": 1, "python": python})
+    with pytest.raises(RuntimeError, match="base_dir on a file system that the pilots share"):
+        workflow_of(node("a"), job_finished_timeout=0.1).run(plugin=PilotPlugin(manager=manager))
+
+
 WAITING = """
     import os, sys
     from nipype import Function, Node, Workflow, config
@@ -241,6 +254,15 @@ WAITING = """
     node.inputs.folder = os.getcwd()
     workflow.run(plugin=PilotPlugin({"n_procs": os.cpu_count() + 1}))
 """
+
+
+def test_ctrl_c_cancels_the_running_node(tmp_path):
+    script = start_script(tmp_path, WAITING)
+    eventually((tmp_path / "runs").exists)
+    script.send_signal(signal.SIGINT)
+    assert "KeyboardInterrupt" in script.communicate(timeout=150)[1]
+    with Session(uid=list_sessions()[0]) as session:
+        assert session.get_unit_managers()[0].counts() == {CANCELED: 1}
 
 
 def test_a_node_that_outlives_its_script_is_not_run_twice_by_the_next(tmp_path):
