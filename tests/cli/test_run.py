@@ -1,5 +1,6 @@
 """`pilot run`, `retry` and `add`, as a user starts them."""
 
+import os
 import signal
 
 from pilot import Session
@@ -113,3 +114,9 @@ def test_a_detached_run_is_watched_and_steered_from_outside(cli):
     assert "cancelled 2 pilots" in cli("cancel", name).stderr
     cli("rm", name)
     assert "no Session" in cli("status", name, status=2).stderr
+
+
+def test_a_dry_run_prints_commands_that_a_shell_can_run_in_any_locale(cli):
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    line = "echo héllo\n"
+    assert cli("run", "--dry-run", "--commands", "-", stdin=line.encode(), env=ascii_only).stdout == line

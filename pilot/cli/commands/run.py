@@ -186,9 +186,10 @@ def _not_done(store: Store, name: str, descriptions: Descriptions) -> Iterable[d
 def _print_plan(descriptions: Iterable[dict[str, Any]], as_json: bool) -> None:
     if as_json:
         print("[\n" + ",\n".join(map(json.dumps, descriptions)) + "\n]")
-    else:
-        show = plain if sys.stdout.isatty() else str
-        sys.stdout.writelines(show(command_text(each)) + "\n" for each in descriptions)
+    elif sys.stdout.isatty():
+        sys.stdout.writelines(plain(command_text(each)) + "\n" for each in descriptions)
+    else:  # These are the bytes that the programs would get, whatever the locale.
+        sys.stdout.buffer.writelines(os.fsencode(command_text(each)) + b"\n" for each in descriptions)
 
 
 def _new_name(sweep: Sweep, command: list[str] | None) -> str:

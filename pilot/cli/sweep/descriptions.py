@@ -143,12 +143,16 @@ def _completed(labels: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]
 
 def in_this_folder(fields: dict[str, Any]) -> dict[str, Any]:
     """Have a unit run in the current folder, unless it has `cwd`, or staging or `scratch` gives it a folder."""
+    try:
+        here = os.getcwd()
+    except FileNotFoundError:
+        raise BadParameter("The current folder has been deleted. Change to one that exists.") from None
     if "cwd" in fields:
         return fields
     if not any(fields.get(name) for name in ("scratch", "input_staging", "output_staging")):
-        return fields | {"cwd": os.getcwd()}
+        return fields | {"cwd": here}
     if "/" in (program := fields.get("executable", "")) and os.path.isfile(program):
-        return fields | {"executable": os.path.join(os.getcwd(), program.removeprefix("./"))}
+        return fields | {"executable": os.path.join(here, program.removeprefix("./"))}
     return fields
 
 
@@ -170,4 +174,6 @@ def require_program(descriptions: Descriptions) -> None:
     if os.path.isfile(paths[0]):
         advice = f"Write ./{program}." if os.access(paths[0], os.X_OK) else "Make it executable with chmod +x."
         raise BadParameter(f"{program!r} cannot be run as it is. {advice}")
+    if program.partition("=")[0].isidentifier() and "=" in program:
+        raise BadParameter(f"There is no program {program!r}. To set a variable, put --env before it.")
     raise BadParameter(f"There is no program {program!r}. Check its spelling and $PATH.")
