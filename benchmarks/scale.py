@@ -4,6 +4,7 @@ import json
 import os
 import random
 import resource
+import statistics
 import subprocess
 import sys
 import time
@@ -11,6 +12,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -260,9 +262,19 @@ def load(size: int = 1000, seconds: int = 128) -> Figures:
         return {"requests_per_s": rate, "unit_ms": sorted(times)[10], "declared_dead": _declared_dead(pilots)}
 
 
+def submit(size: int = 20) -> Figures:
+    """The seconds that `pilot submit` takes: the first, which starts the queue, and the later ones."""
+    command, times = [Path(sys.executable).with_name("pilot"), "submit", "--", "true"], []
+    for _ in range(size + 1):
+        began = time.perf_counter()
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        times.append(time.perf_counter() - began)
+    return {"first_s": times[0], "median_s": statistics.median(times[1:]), "slowest_s": max(times[1:])}
+
+
 MEASUREMENTS: dict[str, Callable[..., Figures]] = {
     each.__name__: each
-    for each in (packing, memory, million, waiting, idle, nodes, kinds, managers, status, sweep, agents, load)
+    for each in (submit, packing, memory, million, waiting, idle, nodes, kinds, managers, status, sweep, agents, load)
 }
 ONLY_ON = {"nodes": "SQLite", "agents": "MongoDB", "load": "MongoDB"}
 
