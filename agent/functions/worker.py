@@ -278,7 +278,7 @@ class Worker:
         import traceback
 
         trace = error.__traceback__
-        while trace is not None and trace.tb_frame.f_globals is globals():
+        while trace is not None and trace.tb_frame.f_globals.get("__package__") == __package__:
             trace = trace.tb_next
         error = error.with_traceback(trace)
         self._flush()

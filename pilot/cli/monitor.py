@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from .output.progress import Progress
 
 _WINDOW = 20_000  # Of all of a manager's units, this many are followed at a time.
+_MOST_IDS = 10  # A hint names at most this many units.
 
 
 class Selection(NamedTuple):
@@ -81,11 +82,17 @@ class Monitor:
             if groups:
                 first = groups[0][0]
                 nameable = first.name and len(first.name) < 40 and first.name.isprintable() and first.name[0] != "-"
-                unique = nameable and len(self._store.find_rows(name, [first.name or ""])) == 1
+                unique = (
+                    nameable and not first.uid.isdecimal() and len(self._store.find_rows(name, [first.name or ""])) == 1
+                )
                 say(f"Look closer:  {hint('show', name, (unique and first.name) or first.uid)}")
-                say(f"Try again:    {hint('retry', name)}")
-        if any(count and state not in FINAL for state, count in counts.items()):
-            return Exit.TIMEOUT
+                # A standing queue may hold old failures that the user does not want again.
+                ids = [each.uid for each in failed if each.uid.isdecimal()]
+                say(f"Try again:    {hint('retry', name, *(ids if len(ids) <= _MOST_IDS else ()))}")
+        if left := sum(count for state, count in counts.items() if state not in FINAL):
+            is_whole = all(units is None for _, units in self._selections)
+            if not is_whole or left > self._session.status()["replicas"]:  # An idle actor holds up no wait.
+                return Exit.TIMEOUT
         return Exit.FAILED if counts[State.FAILED] or counts[State.CANCELED] else Exit.OK
 
     def _counts(self) -> Counter[State]:
@@ -139,5 +146,7 @@ def announce_detached(store: Store, session: "Session", news: str, as_json: bool
         say(f"{news}. Later: {store.hint('status', session.uid)}")
 
 
-def is_finished(session: "Session") -> bool:
-    return all(state in FINAL or not count for state, count in session.status()["units"].items())
+def is_finished(session: "Session", but_for_actors: bool = False) -> bool:
+    status = session.status()
+    left: int = sum(count for state, count in status["units"].items() if state not in FINAL)
+    return not left - (status["replicas"] if but_for_actors else 0)

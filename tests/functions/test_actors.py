@@ -11,6 +11,7 @@ import pytest
 
 import pilot
 from pilot import CANCELED, DONE, EXECUTING, FAILED, BadParameter, DoesNotExist, IncorrectState, Stalled, UnitFailed
+from tests.cli.conftest import Cli
 from tests.core.gates import Gate
 from tests.support import eventually, is_running, manager_with, run_script
 
@@ -98,7 +99,7 @@ def test_calls_run_in_order_in_one_process(url, manager, tmp_path):
         pid, child = log.pid.distribute_and_wait(), log.start.distribute_and_wait()
         with pytest.raises(KeyError, match="no such thing"):
             (failed := log.fail.distribute()).result()
-        assert failed.stdout == "about to fail\n"
+        assert failed.stdout == "about to fail\n" and failed.stderr.splitlines()[1].endswith("in fail")
         log.fail_once.with_options(retries=1).distribute()
         log.add.distribute("after")
         assert log.read.distribute_and_wait()[-3:] == ["try", "try", "after"]
@@ -217,6 +218,7 @@ def test_mistakes_are_refused_before_anything_is_submitted(manager):
         (lambda: log.add.with_options(gpus=1), BadParameter, "takes no gpus"),
         (lambda: log.add.distribute(), TypeError, "item"),
         (lambda: log.add(1), TypeError, "distribute"),
+        (lambda: setattr(log, "items", []), AttributeError, "would not change the actor"),
         (lambda: log.ad, AttributeError, "'add'"),
     ]:
         with pytest.raises(error, match=message):
@@ -258,3 +260,44 @@ def test_a_later_script_finds_the_actor_and_the_sessions_end_stops_it(tmp_path):
     """
     assert run_script(tmp_path, first).split() == ["10"]
     assert run_script(tmp_path, second).split() == ["21", "31", "Done"]
+
+
+@pilot.actor(cores=0.25)
+class Files:
+    def read(self, path):
+        return Path(path).read_text()
+
+    def write(self, name):
+        Path(name).write_text(name)
+
+
+def test_output_is_staged_when_an_actor_is_stopped_or_its_session_ends(tmp_path):
+    with pilot.start(cores=1):
+        stopped, left = (
+            Files.with_options(output_staging=[{"source": name, "target": str(tmp_path / name)}]).start()
+            for name in ("stopped", "left")
+        )
+        stopped.write.distribute("stopped")
+        left.write.distribute("left")
+        stopped.stop()
+        assert (tmp_path / "stopped").read_text() == "stopped"
+        replicas = stopped.replicas + left.replicas
+    assert [each.state for each in replicas] == [DONE, DONE] and (tmp_path / "left").read_text() == "left"
+
+
+def test_the_command_line_waits_for_calls_only_and_a_retry_starts_a_stopped_actor_again(tmp_path, name):
+    cli, path = Cli(tmp_path), tmp_path / "late"
+    with pilot.start(name, cores=1):
+        files, fragile = Files.with_options(name="files").start(), Files.with_options(restartable=False).start()
+        cli("wait", name)
+        calls = [files.read.distribute(path), fragile.read.distribute(path)]
+        assert [call.wait() for call in calls] == [FAILED, FAILED]
+        assert cli.json("retry", name, status=1)["units"] == {FAILED: 2}
+        (replica,) = files.replicas
+    path.write_text("there")
+    assert cli.json("retry", name, status=1)["failures"] == [
+        {"reason": "its actor was stopped", "units": [calls[1].uid]}
+    ]
+    rows = {row["uid"]: (row["state"], row["attempts"]) for row in cli.json("units", name)}
+    assert [rows[each.uid] for each in (*calls, replica)] == [(DONE, 3), (FAILED, 2), (DONE, 2)]
+    assert cli.json("status", name)["closed"]

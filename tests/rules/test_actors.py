@@ -4,8 +4,13 @@ from pilot.model import messages as m
 from pilot.model.reasons import why_stalled
 from pilot.model.records import ActorPart
 from pilot.model.states import State
+from tests.simulation.machine import new_unit
 
-from .harness import Harness, ran
+from .harness import MANAGER, Harness, ran
+
+
+def construct(rules, uid):
+    return rules.report(m.Started(uid, rules[uid].attempt, 0.0, rules[uid].assignment.places[0], ready=True))
 
 
 def start_actor(rules, replicas=1, **fields):
@@ -13,8 +18,7 @@ def start_actor(rules, replicas=1, **fields):
     part = ActorPart("actor", replicas)
     rules.submit(*part.replica_uids, actor=part, **fields)
     for uid in part.replica_uids:
-        replica = rules[uid]
-        rules.report(m.Started(uid, replica.attempt, rules.working_set.now, replica.assignment.places[0], ready=True))
+        construct(rules, uid)
     return part.replica_uids, {"cores": 0, "actor": ActorPart("actor", replicas, "method")}
 
 
@@ -39,3 +43,20 @@ def test_a_wait_raises_for_ranks_that_fit_one_node_if_each_node_has_a_replica():
     why = why_stalled([rules["ranks"]], records.managers, records.pilots, records.units.get, records.now)
     assert "the actor actor.0 holds what it needs" in why
     assert ran(rules.submit("spread", cores=5, mpi=True)) == ["spread", "spread"]
+
+
+def test_a_stopped_actor_that_is_retried_with_a_call_ends_after_that_call():
+    rules = Harness()
+    rules.add_pilot("pilot")
+    (replica,), call = start_actor(rules)
+    rules.submit("call", **call)
+    rules.end("call", m.Cause.FAILED)
+    rules.request(m.StopActor("actor"))
+    rules.end(replica)
+    drafts = [new_unit("call", MANAGER, **call), new_unit(replica, MANAGER, actor=ActorPart("actor", 1))]
+    assert ran(rules.request(m.RetryUnits(drafts))) == [replica]
+    rules.restart()
+    assert ran(construct(rules, replica)) == ["call"]
+    assert rules.end("call") == [m.Recall(replica, rules[replica].attempt)]
+    rules.end(replica)
+    assert rules.states("call", replica) == [State.DONE, State.DONE]

@@ -69,7 +69,8 @@ def test_a_days_use(cli, url, name, tmp_path, pilot_home):
     assert f"{queue}: its service is down" in cli("queue").stderr
     (tmp_path / "hold.five").unlink()
     assert submit("b", "eight").stdout == "8\n"
-    cli("wait", queue, status=1)
+    summary = cli("wait", queue, status=1).stderr
+    assert "unit 3 (job)" in summary and f"pilot retry {queue} 3\n" in summary
     assert started() == ["one", "five", "five", "three", "seven", "eight", "two"]
     assert "its dependency 3 (job) ended Failed" in cli("show", *named, 4).stdout
     (tmp_path / "fail.three").unlink()
@@ -101,11 +102,21 @@ def test_what_cannot_run_is_refused_and_a_closed_queue_reopens(cli):
     for words, complaint in [
         ([], "Give a command"),
         (["no-such-program"], "There is no program"),
+        (["RATE=1", "true"], "put --env before it"),
         (["sort a | uniq"], "bash -c"),
         (["--memory", "lots", "true"], "--memory cannot be"),
         (["--gpus", 1.5, "true"], "neither whole"),
     ]:
         assert complaint in cli("submit", *words, status=2).stderr
+    in_deleted_folder = [
+        "bash",
+        "-c",
+        'mkdir gone; cd gone; rmdir ../gone; exec "$0" -m pilot submit true',
+        sys.executable,
+    ]
+    assert (
+        "has been deleted" in subprocess.run(in_deleted_folder, cwd=cli.folder, capture_output=True, text=True).stderr
+    )
     assert cli.json("sessions") == []
     for _ in range(2):  # The pilot's size is unknown only the first time.
         assert "fits no pilot" in cli("submit", "--cores", 9999, "true", status=2).stderr

@@ -55,6 +55,9 @@ def retry(
             kind = "dependent unit" if named else "unfinished unit"
             say(f"{name}: the new options do not apply to {counted(retried.unchanged, kind)}")
         count = counted(sum(len(selection.units or ()) for selection in selections), "unit")
+        if retried.replicas and not selections:
+            announce_detached(store, session, f"{counted(retried.replicas, 'replica')} queued", as_json)
+            return
         if detach and selections:
             announce_detached(store, session, f"{count} queued", as_json)
             return
@@ -67,7 +70,7 @@ def retry(
             status = monitor.summarise(as_json)
         else:
             say(f"{name}: no unit has failed or is unfinished. To run others again, name them.")
-        if is_finished(session):
+        if is_finished(session, but_for_actors=was_closed):
             if was_closed:
                 session.close()
             elif started is not None:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pilot import FINAL, State
 from pilot.cli.options import Json, parse_states, session_argument
-from pilot.cli.output.failures import failure_summary
+from pilot.cli.output.failures import failure_summary, unit_title
 from pilot.cli.output.formats import counted, duration, local_time, tally
 from pilot.cli.output.rows import Row, session_phase, with_datetimes
 from pilot.cli.output.terminal import plain, print_fields, print_heading, print_json, print_table
@@ -70,7 +70,7 @@ def status(
 
 
 def _label(row: Row) -> str:
-    return str(row["name"] or row["uid"])
+    return unit_title(row["uid"], row["name"])
 
 
 def _job(pilot: Row) -> str:

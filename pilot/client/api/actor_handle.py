@@ -77,6 +77,13 @@ class ActorHandle(Generic[T]):
         method = vars(self)[name] = ActorMethod(self, name, {})
         return method
 
+    def __setattr__(self, name: str, value: object) -> None:
+        if not name.startswith("_"):
+            raise AttributeError(
+                f"Setting {name} on a handle would not change the actor. Give its class a method for that."
+            )
+        super().__setattr__(name, value)
+
     @property
     def replicas(self) -> list[ComputeUnit]:
         """The units that run its constructor and then serve its calls. Their tries show each restart and its cause."""

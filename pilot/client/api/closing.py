@@ -5,6 +5,7 @@ import shlex
 import shutil
 import sys
 import time
+from functools import partial
 
 from pilot.client.connection import waits
 from pilot.client.connection.addresses import url_unless_default
@@ -36,6 +37,8 @@ def terminate(connection: SessionConnection, cleanup: bool, seen_reopening: int 
                 return
         if not (_await_pilots(connection, _CLOSE_TIMEOUT) or _await_pilots(connection, _longest_grace(connection))):
             _say(connection, f"some pilots are still stopping. To check: {_command(connection, 'status')}")
+        elif not waits.wait_until(connection, partial(_has_no_replicas, connection), _CLOSE_TIMEOUT):
+            _say(connection, f"some actors are still staging their output. To check: {_command(connection, 'status')}")
         waits.await_callbacks(connection, None)
         if cleanup:
             _erase(connection)
@@ -104,6 +107,10 @@ def print_failures(connection: Connection) -> None:
 def _await_pilots(connection: Connection, timeout: float, only_local: bool = False) -> bool:
     pilots = [each for each in list(connection.mirror.pilots.values()) if record_of(each).spec.local or not only_local]
     return waits.wait_until(connection, lambda: all(record_of(pilot).state in FINAL for pilot in pilots), timeout)
+
+
+def _has_no_replicas(connection: Connection) -> bool:
+    return not any(manager.replicas for manager in connection.mirror.manager_records())
 
 
 def _longest_grace(connection: Connection) -> float:

@@ -18,12 +18,14 @@ from .session import PilotManager, Session, UnitManager, state_of
 class Retried(NamedTuple):
     """The `units` that are now to run, by manager, and the `pilot` that was started for them, if any.
 
-    `unchanged` counts those of them that kept their descriptions: unfinished units, and dependents.
+    `unchanged` counts those of them that kept their descriptions: unfinished units, and dependents. Actors'
+    replicas run until they are stopped, so they are not among the `units`. `replicas` counts those that were retried.
     """
 
     units: dict[UnitManager, list[ComputeUnit]]
     pilot: ComputePilot | None
     unchanged: int
+    replicas: int = 0
 
 
 def retry_session(
@@ -52,7 +54,9 @@ def retry_session(
             manager.retry_units(own, **changes)
         for manager, own in _by_manager(managers, kept).items():
             manager.retry_units(own)
-    return Retried(_by_manager(managers, kept + changed), _serve(session) if start_pilot else None, len(kept))
+    kept, others = ([unit for unit in each if not record_of(unit).needs.is_replica] for each in (kept, changed))
+    started = _serve(session, len(others) < len(changed)) if start_pilot else None
+    return Retried(_by_manager(managers, kept + others), started, len(kept), len(changed) - len(others))
 
 
 def _by_manager(managers: list[UnitManager], units: list[ComputeUnit]) -> dict[UnitManager, list[ComputeUnit]]:
@@ -63,12 +67,12 @@ def _by_manager(managers: list[UnitManager], units: list[ComputeUnit]) -> dict[U
     return dict(grouped)
 
 
-def _serve(session: Session) -> ComputePilot | None:
+def _serve(session: Session, for_actors: bool) -> ComputePilot | None:
     """Start a pilot for every manager that needs one. One without a retry may be computing a dropped result again."""
     connection = state_of(session).connection
     connection.refresh()
     pilots = list(connection.mirror.pilot_records())
-    busy = [each for each in connection.mirror.manager_records() if each.unfinished]
+    busy = [each for each in connection.mirror.manager_records() if each.unfinished or (for_actors and each.replicas)]
     if not (unserved := [manager.uid for manager in busy if not is_served(manager, pilots)]):
         return None
     last = lazy.ComputePilotDescription.restored(next_description(pilots))

@@ -218,7 +218,10 @@ class Session:
         return own | {"database_url": str(address), "database_name": address.database}
 
     def status(self) -> dict[str, Any]:
-        """Return its `uid`, `closed`, `service`, `units` (counts by state) and `pilots`, as plain JSON values."""
+        """Return its `uid`, `closed`, `service`, `units` (counts by state) and `pilots`, as plain JSON values.
+
+        `replicas` says how many of the unfinished units are actors' processes.
+        """
         return status_of(self._connection)
 
     def list_unit_managers(self) -> list[str]:

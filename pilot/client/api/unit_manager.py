@@ -253,7 +253,7 @@ class BaseUnitManager(BaseManager):
 
         By default these are the failed units, and those that were cancelled because of them or by a close. Units
         that a failed try has submitted are left to its next try. A dropped result that is needed is computed again.
-        `function`, `args`, `kwargs` and `cache` cannot change.
+        An actor that has ended starts again for its calls. `function`, `args`, `kwargs` and `cache` cannot change.
         """
         if unit_ids is None:
             ended = self.get_units(state=[State.FAILED, State.CANCELED])

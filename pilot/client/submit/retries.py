@@ -6,7 +6,7 @@ from pilot.client.connection.connection import Connection
 from pilot.client.connection.mirror import record_of
 from pilot.model import history
 from pilot.model.records import CLOSED, Need, Unit
-from pilot.model.states import State
+from pilot.model.states import FINAL, State
 from pilot.values.packed import read_packed
 
 _AFTER_A_BAD_TRY = (State.SCHEDULING, State.FAILED, State.CANCELED)
@@ -64,6 +64,17 @@ def may_be_other_work(function: bytes) -> bool:
     the result of that unit's latest retry.
     """
     return read_packed(function).settings is None or any(name in function for name in _UNIT_LOADERS)
+
+
+def ended_replicas(connection: Connection, units: list[Unit]) -> list[Unit]:
+    """A replica for each restartable actor that has calls among `units`, and no replica to run them."""
+    parts = {part.uid: part for unit in units if (part := unit.needs.actor) is not None and part.method}
+    retried, found = {unit.uid for unit in units}, []
+    for part in parts.values():
+        replicas = [*map(record_of, connection.units(part.replica_uids).values())]
+        if all(each.state in FINAL and each.uid not in retried and each.needs.restartable for each in replicas):
+            found += replicas[:1]
+    return found
 
 
 def dropped_inputs(connection: Connection, units: list[Unit]) -> list[Unit]:

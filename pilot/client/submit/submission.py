@@ -25,7 +25,7 @@ from .containers import check_container
 from .dedication import DedicatedWorkers
 from .drafts import Template, chosen_fields
 from .function_packing import bound_paths, default_paths, packed_function, pickled_arguments
-from .retries import dropped_inputs, may_be_other_work
+from .retries import dropped_inputs, ended_replicas, may_be_other_work
 
 _FIRST_PART, _LARGEST_PART = 5000, 20_000  # A small first part starts soon. Large ones keep many agents busy.
 _OF_THE_CALL = ("function", "args", "kwargs")
@@ -185,6 +185,7 @@ def draft_retries(connection: Connection, units: list[Unit], changes: Mapping[st
 
     if fixed := [name for name in _FIXED if name in changes]:
         raise BadParameter(f"A retry cannot change {fixed[0]}. Submit a new unit instead.")
+    units = [*units, *ended_replicas(connection, units)]
     checked, asked_for = lazy.ComputeUnitDescription.checked(changes), {unit.uid for unit in units}
     units = [*units, *dropped_inputs(connection, units)]
     drafts = Drafts()

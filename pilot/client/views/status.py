@@ -22,6 +22,7 @@ def status_of(connection: Connection) -> dict[str, Any]:
         "service": service and {"host": service.host, "pid": service.pid},
         "units": {str(state): count for state, count in mirror.unit_counts().items()},
         "pilots": [_pilot_status(pilot) for pilot in mirror.pilot_records()],
+        "replicas": sum(len(manager.replicas) for manager in mirror.manager_records()),
     }
 
 

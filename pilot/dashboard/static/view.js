@@ -11,6 +11,9 @@ export function change(fields, { replace = false } = {}) {
   location[replace ? "replace" : "assign"](address({ ...view(), ...fields }));
 }
 
+// A unit of a standing queue is known by its number, since its name is often just "python".
+const titleOf = (uid, name) => (name && /^\d+$/.test(uid) ? `${uid} (${name})` : name || uid);
+
 // A link that opens a "unit" or a "pilot" over the present view.
 export const linkTo = (kind, { uid, name }) =>
-  element("a", { href: address({ ...view(), unit: "", pilot: "", [kind]: uid }), title: uid }, clipped(name || uid));
+  element("a", { href: address({ ...view(), unit: "", pilot: "", [kind]: uid }), title: uid }, clipped(titleOf(uid, name)));

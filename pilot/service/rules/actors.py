@@ -12,7 +12,7 @@ from pilot.model.records import Unit
 from pilot.model.states import State
 
 from .actor_table import Actor
-from .dispatch import Dispatch
+from .dispatch import STAGING_OUT, Dispatch
 from .lifecycle import Lifecycle
 from .working_set import WorkingSet
 
@@ -41,7 +41,11 @@ class Actors:
                 self._mark_stopped(actor)
                 self._retire(actor)
         replicas = (replica for actor in self._table.values() for replica in actor.replicas.values())
-        return {each.uid for each in replicas if each.stopped_at and each.assignment and each.assignment.recalled}
+        return {
+            each.uid
+            for each in replicas
+            if each.state in STAGING_OUT or (each.stopped_at and each.assignment and each.assignment.recalled)
+        }
 
     def serve(self) -> None:
         """Order the calls whose turn it is. Ending one actor's units may release another's, so that is repeated."""
@@ -82,6 +86,8 @@ class Actors:
 
     def _retire(self, actor: Actor) -> None:
         for replica in list(actor.replicas.values()):
+            if replica.state in STAGING_OUT:
+                continue
             if (assignment := replica.assignment) is None or not assignment.ready:
                 self._lifecycle.cancel(replica, f"{_STOPPED} before its constructor had returned")
             elif not assignment.recalled:
@@ -94,7 +100,7 @@ class Actors:
         for replica in replicas:
             if replica.state is State.FAILED or (replica.state is State.CANCELED and not replica.stopped_at):
                 return f"its actor {label(replica)} is {replica.state}: {replica.reason}"
-        return f"{_STOPPED} before the call was submitted" if replicas else "its actor has ended"
+        return _STOPPED if replicas else "its actor has ended"
 
     def _order_calls(self, actor: Actor) -> None:
         free = [each for each in actor.replicas.values() if self._takes_calls(each) and actor.has_room(each)]

@@ -105,6 +105,7 @@ class Intake:
                     f"{label(unit)} is Done, and unfinished units rely on that. Wait for them or cancel them first."
                 )
             unit.parents = tuple(edge for edge in unit.parents if edge[1] is not Need.SAME_WORK)
+        self._keep_stopped(units)
         self._check(units, self.unfit(units))
         retried = {unit.uid for unit in units}
         # All are reopened before any looks at its parents, which may be among them.
@@ -118,6 +119,13 @@ class Intake:
             grow_memory(unit, working_set)
         for unit in units:
             self._lifecycle.queue(unit)
+
+    def _keep_stopped(self, retried: list[Unit]) -> None:
+        """A stopped actor that is retried along with calls serves only those, since nobody would stop it again."""
+        called = {part.uid for unit in retried if (part := unit.needs.actor) is not None and part.method}
+        for unit in retried if called else ():
+            if (part := unit.needs.actor) and part.uid in called and self._working_set.units[unit.uid].stopped_at:
+                unit.stopped_at = self._working_set.session.serial
 
     def _weigh_files(
         self, unit: Unit, files: Files, earlier: Unit | None, original: Unit | None, spawner: Unit | None, refresh: bool
@@ -258,7 +266,7 @@ class Intake:
             which = f"Unit {position + 1} of {len(units)}" + (f" ({unit.name})" if unit.name else "")
             if unit.uid in unfit:
                 raise BadParameter(f"{which} fits no pilot: {unfit[unit.uid]}. Nothing was submitted. {ASK_FOR_LESS}")
-            if (part := unit.needs.actor) is not None and part.name:
+            if (part := unit.needs.actor) is not None and part.name and not unit.stopped_at:
                 self._check_name(part, self._working_set.managers[unit.manager])
             for uid, _ in unit.parents:
                 if uid not in self._working_set.units and uid not in together:
