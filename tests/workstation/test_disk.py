@@ -2,12 +2,15 @@
 
 import os
 import shutil
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from pilot import Session, list_sessions
+from pilot.client.connection.addresses import resolve_address
 from pilot.model.records import LARGE_BYTES
+from pilot.store import connect
 from tests.support import eventually, manager_with
 
 RELEASED = Path(__file__).parents[1] / "release/stores/format-1.sqlite"
@@ -36,6 +39,9 @@ def test_rm_gives_the_disk_back(cli, store, pilot_home, monkeypatch, request):
         earlier = manager.submit_units({"function": bytes, "args": [100_000]})
         earlier.wait()
         assert 55 <= next(row["size"] for row in cli.json("sessions") if row["uid"] == "large") >> 20 <= 65
+        if store == "managed mongod":  # It would write its data files only once a minute.
+            with closing(connect(resolve_address())) as backend:
+                backend._db.client.admin.command("fsync")
         eventually(lambda: megabytes() > 40, 100)
         meanwhile = manager.submit_units([{"executable": "true"}] * 500)
         cli("rm", "large")
