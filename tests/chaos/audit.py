@@ -4,59 +4,16 @@ import itertools
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-from pilot import CANCELED, DONE, FAILED, FINAL, IncorrectState
-from tests.chaos.plan import DROPPED, LOSSES, PRINTED_TAG
+from pilot import CANCELED, DONE, FAILED
+from tests.chaos.plan import LOSSES, PRINTED_TAG, Tag
 from tests.chaos.work import blocked, commands, graphs, nested, staging
-
-
-@dataclass
-class Stored:
-    """What the store says of one unit."""
-
-    uid: str
-    name: str
-    spawner: tuple  # The uid and tag of the try that submitted it, if its name gives them
-    finals: list
-    reasons: list  # One for each try, which is None if the try succeeded
-    pilots: list  # One for each try
-    pilot: str
-    started: float | None
-    tag: str  # The tag that its recorded try printed
-    result: object
-    cached: bool
-    log: list
-
-    @classmethod
-    def of(cls, unit):
-        name, _, spawner = unit.name.partition(" of ")
-        try:
-            result = unit.result() if unit.state == DONE else None
-        except IncorrectState:
-            result = DROPPED
-        tries = unit.attempts
-        return cls(
-            uid=unit.uid,
-            name=name,
-            spawner=tuple(spawner.split()),
-            finals=[entry.state for entry in unit.state_history if entry.state in FINAL],
-            reasons=[each.reason for each in tries],
-            pilots=[each.pilot_id for each in tries],
-            pilot=unit.pilot_id,
-            started=next((each.start_time.timestamp() for each in tries if each.start_time), None),
-            tag=(unit.stderr if name.startswith(("reader/", "writer/")) else unit.stdout).strip(),
-            result=result,
-            cached=unit.cached,
-            log=unit.log,
-        )
-
-    def __str__(self):
-        return f"{self.name} ({self.uid})"
 
 
 @dataclass
 class Evidence:
     units: list
-    pilots: dict  # The state of each pilot
+    pilots: dict
+    struck: set | None  # On a cluster, the pilots that have met a fault which may end them or one of their nodes
     log: list
     acknowledged: list
     opened: dict  # When each unit's pipe was opened
@@ -79,11 +36,13 @@ class Audit:
         self.plan, self.evidence = plan, evidence
         self.by_uid = {unit.uid: unit for unit in evidence.units}
         self.by_name = {unit.name: unit for unit in evidence.units if is_planned(unit)}
-        tries = defaultdict(dict)
+        tries, self.last_start = defaultdict(dict), {}
         for line, (event, uid, tag) in enumerate(evidence.log):
             logged = tries[uid].setdefault(tag, Try(tag, line, line, set()))
             logged.last = line
             logged.events.add(event)
+            if event == "start":
+                self.last_start[Tag.of(tag).agent] = line
         self.tries = defaultdict(list, {uid: list(each.values()) for uid, each in tries.items()})
 
     def problems(self):
@@ -106,6 +65,7 @@ class Audit:
             yield from self.lifetime(unit)
         yield from self.files()
         yield from self.pipes()
+        yield from self.losses()
 
     def outcome(self, unit, right):
         allowed = [[right.state]]
@@ -135,8 +95,10 @@ class Audit:
             if old.last > new.first:
                 yield f"{unit} ran twice at once: {old.tag} and {new.tag}"
             excused = "crash" in old.events or (is_shared(unit) and self.was_orphaned(unit))
-            if not self.is_lost(old.tag.partition("/")[0]) and not excused:
+            if not self.is_lost(Tag.of(old.tag).pilot) and not excused:
                 yield f"{unit} ran again, though the pilot of {old.tag} was not lost"
+            elif self.last_start[Tag.of(old.tag).agent] >= new.first and not excused:
+                yield f"{unit} ran again, though the agent of {old.tag} went on"
 
     def order(self, unit, right):
         for own, name in itertools.product(self.tries[unit.uid][:1], right.parents):
@@ -183,8 +145,17 @@ class Audit:
             sum(unit.name.startswith("abandoned/") for unit in started),
         )
 
-    def is_lost(self, pilot):
-        return self.evidence.pilots[pilot] == FAILED
+    def losses(self):
+        """A suspension, a refusal, a brief cut or the loss of the store or the service must cost no pilot or node."""
+        for uid, pilot in self.evidence.pilots.items() if self.evidence.struck is not None else ():
+            if uid not in self.evidence.struck and (pilot.state == FAILED or pilot.lost_nodes):
+                yield f"{uid} was given up for no fault of its own: {pilot.reason}, {pilot.lost_nodes}"
+
+    def is_lost(self, uid):
+        pilot, struck = self.evidence.pilots[uid], self.evidence.struck
+        return (
+            pilot.state == FAILED if struck is None else uid in struck or "end of its wall time" in (pilot.reason or "")
+        )
 
     def succeeded(self, uid, tag):
         return (unit := self.by_uid.get(uid)) is not None and unit.finals == [DONE] and unit.tag == tag

@@ -11,7 +11,7 @@ from collections import Counter
 
 import psutil
 
-from tests.chaos.plan import LEASE, LOSSES
+from tests.chaos.plan import LEASE, LOSSES, Tag
 from tests.faults.victims import roles
 
 PROVEN = 30  # After so many ends in the log, the service knows that a pilot has run units.
@@ -23,8 +23,12 @@ STUCK_AFTER = 120  # The run fails after so many seconds in which no try ends.
 
 
 class Chaos:
-    def __init__(self, plan, mongod):
-        self.plan, self.folder, self.mongod = plan, plan.folder, mongod
+    """Runs the script, and starts it again when it has been killed. A subclass has `strike` and `script_command`."""
+
+    struck = None
+
+    def __init__(self, plan):
+        self.plan, self.folder = plan, plan.folder
         self.rng = random.Random(plan.seed)
         self.faults = Counter()
         self.mending = {}  # by victim: the timer that resumes or restarts it
@@ -33,12 +37,7 @@ class Chaos:
 
     def start_script(self):
         with open(self.folder / "script.log", "ab") as log:
-            command = [sys.executable, "-m", "tests.chaos.script", self.folder / "plan"]
-            self.script = subprocess.Popen(command, stdout=log, stderr=log)
-
-    def start_mongod(self):
-        self.mongod.kill()  # This waits for the killed server to be gone, which can take seconds.
-        self.mongod.launch()
+            self.script = subprocess.Popen(self.script_command(), stdout=log, stderr=log)
 
     def run(self):
         """Strike until the script has seen every unit end."""
@@ -48,19 +47,45 @@ class Chaos:
                 time.sleep(self.plan.every * self.rng.uniform(0.2, 1.8))
                 log = read_log(self.folder)
                 if log and self.plan.faults and time.monotonic() - grew < HOLD_AFTER:
+                    self.mending = {victim: timer for victim, timer in self.mending.items() if timer.is_alive()}
                     self.strike(log)
                 if ends != (ends := sum(event == "end" for event, *_ in log)):
                     grew = time.monotonic()
                 elif time.monotonic() - grew > STUCK_AFTER:
                     return [f"no try has ended for {STUCK_AFTER} s"]
         finally:
-            for timer in self.mending.values():
-                timer.join()
+            self.finish()
         return (
             [f"the script ended with {self.script.poll()}: {(self.folder / 'script.log').read_text()[-2000:]}"]
             if self.script.poll()
             else []
         )
+
+    def finish(self):
+        for timer in self.mending.values():
+            timer.join()
+
+    def mend(self, victim, seconds, action):
+        self.mending[victim] = threading.Timer(seconds, action)
+        self.mending[victim].start()
+
+    def record(self, kind, detail):
+        self.faults[kind] += 1
+        with open(self.folder / "faults.log", "a") as file:
+            print(time.strftime("%X"), f"{kind}: {detail}", file=file)
+
+
+class ProcessChaos(Chaos):
+    def __init__(self, plan, mongod):
+        self.mongod = mongod
+        super().__init__(plan)
+
+    def script_command(self):
+        return [sys.executable, "-m", "tests.chaos.script", self.folder / "plan"]
+
+    def start_mongod(self):
+        self.mongod.kill()  # This waits for the killed server to be gone, which can take seconds.
+        self.mongod.launch()
 
     def strike(self, log):
         found = roles(self.folder / "home")
@@ -69,7 +94,6 @@ class Chaos:
             found[role] = [each for each in found[role] if _pilot_of(each) in pilots]
         found["script"] = [psutil.Process(self.script.pid)] if self.script.poll() is None else []
         found["mongod"] = [psutil.Process(self.mongod.pid)] if self.mongod and self.mongod.running else []
-        self.mending = {victim: timer for victim, timer in self.mending.items() if timer.is_alive()}
         found = {role: free for role in sorted(found) if (free := [p for p in found[role] if p not in self.mending])}
         if not found:
             return
@@ -83,13 +107,7 @@ class Chaos:
                 victim.kill()
                 if role in ("script", "mongod"):
                     self.mend(victim, seconds / 2, self.start_script if role == "script" else self.start_mongod)
-            self.faults[f"{verb} {role}"] += 1
-            with open(self.folder / "faults.log", "a") as file:
-                print(time.strftime("%X"), verb, role, victim.pid, f"{seconds:.1f}", file=file)
-
-    def mend(self, victim, seconds, action):
-        self.mending[victim] = threading.Timer(seconds, action)
-        self.mending[victim].start()
+            self.record(f"{verb} {role}", f"{victim.pid} for {seconds:.1f} s")
 
 
 def read_log(folder):
@@ -97,15 +115,16 @@ def read_log(folder):
     return [tuple(line.split()) for line in (folder / "log").read_text().split("\n")[:-1]]
 
 
-def _pilots_to_strike(log):
-    """Leave out the pilots whose loss would rightly make Pilot give up.
+def spared_pilots(log):
+    """Those whose loss might rightly fail a unit, which has lost several already."""
+    latest = {uid: (event, Tag.of(tag)) for event, uid, tag in log[-RECENT:]}
+    return {tag.pilot for event, tag in latest.values() if event != "end" and int(tag.number) >= LOSSES - 1}
 
-    The autoscaler does so after three pilots in a row that ran nothing, and a unit fails after several lost pilots.
-    """
-    ends = Counter(tag.partition("/")[0] for event, _, tag in log if event == "end")
-    latest = {uid: (event, *tag.split("/")) for event, uid, tag in log[-RECENT:]}
-    spared = {pilot for event, pilot, number, _ in latest.values() if event != "end" and int(number) >= LOSSES - 1}
-    return {pilot for pilot, count in ends.items() if count > PROVEN} - spared
+
+def _pilots_to_strike(log):
+    """The autoscaler would rightly give up after three pilots in a row that ran nothing."""
+    ends = Counter(Tag.of(tag).pilot for event, _, tag in log if event == "end")
+    return {pilot for pilot, count in ends.items() if count > PROVEN} - spared_pilots(log)
 
 
 def _pilot_of(process):

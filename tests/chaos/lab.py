@@ -16,8 +16,9 @@ from pilot import shell, task
 FOLDER = SEED = None  # The script sets these, so they must travel with each call.
 PAUSE = 0.2  # Each try lasts at least so many seconds, so that faults meet running units.
 
-# A try's tag is its pilot, its number and its process. Appends are atomic, so the log is in the order of events.
-_NOTE = 'log=$0 tag="$PILOT_ID/$PILOT_ATTEMPT/$$"; note() { echo "$1 $PILOT_UNIT_ID $tag" >>"$log"; }'
+# A try's tag is its pilot, number, node and process. Appends are atomic, so the log is in the order of events.
+_NOTE = """read -r node </proc/sys/kernel/hostname; log=$0 tag="$PILOT_ID/$PILOT_ATTEMPT/$node/$$"
+note() { echo "$1 $PILOT_UNIT_ID $tag" >>"$log"; }"""
 # This process leaves its session, ignores TERM and never ends, so it shows in the log if it outlives its try.
 DAEMON = """setsid sh -c 'trap "" TERM; while echo "alive $1 $2" >>"$0"; do sleep 0.1; done' \
 "$log" "$PILOT_UNIT_ID" "$tag" >/dev/null 2>&1 &"""
@@ -29,7 +30,7 @@ def logged_command(folder, lines, tag_to=1):
 
 
 def tag():
-    return f"{os.environ['PILOT_ID']}/{os.environ['PILOT_ATTEMPT']}/{os.getpid()}"
+    return f"{os.environ['PILOT_ID']}/{os.environ['PILOT_ATTEMPT']}/{os.uname().nodename}/{os.getpid()}"
 
 
 def note(event):

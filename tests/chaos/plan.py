@@ -3,11 +3,14 @@
 import random
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from pilot import DONE
 
 SESSION = "chaos"
-PILOTS, CORES, LEASE = 4, 4, 6
+CORES, LEASE = 4, 6
+# Three such jobs fill the tests' Slurm, and each node has agents of two.
+JOB = {"resource": "slurm", "nodes": 2, "cores": CORES, "memory": "1800M", "runtime": "3m", "idle_timeout": 20}
 LOSSES = 4  # So many lost pilots fail a unit.
 DROPPED = "(dropped)"
 PRINTED_TAG = "(its tag)"
@@ -21,6 +24,11 @@ class Plan:
     wave: int
     faults: int
     every: float
+    cluster: bool = False
+
+    @property
+    def pilots(self):
+        return 3 if self.cluster else 4
 
     @property
     def waves(self):
@@ -28,6 +36,23 @@ class Plan:
 
     def rng(self, name):
         return random.Random(f"{self.seed}/{name}")
+
+
+class Tag(NamedTuple):
+    """Names one try in the log."""
+
+    pilot: str
+    number: str
+    node: str
+    pid: str
+
+    @classmethod
+    def of(cls, text):
+        return cls(*text.split("/"))
+
+    @property
+    def agent(self):
+        return self.pilot, self.node
 
 
 @dataclass(frozen=True)

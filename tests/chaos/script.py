@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from pilot import DatabaseError, Session, UnitManager, batch
-from tests.chaos.plan import CORES, PILOTS, SESSION
+from tests.chaos.plan import CORES, JOB, SESSION
 from tests.chaos.work import blocked, commands, graphs, nested, staging
 
 
@@ -29,7 +29,7 @@ def main(plan):
             session = Session(name=SESSION, resume=True)
     manager = UnitManager(session)
     if not manager.scheduler_details["autoscale"]:
-        manager.autoscale({"cores": CORES}, PILOTS, PILOTS)
+        manager.autoscale(JOB if plan.cluster else {"cores": CORES}, plan.pilots, 0 if plan.cluster else plan.pilots)
     uids = {unit.name: unit.uid for unit in manager.get_units()}
 
     def acknowledge(units):

@@ -8,7 +8,7 @@ from unittest import mock
 from pilot import CANCELED, DONE, FAILED
 from tests.chaos.audit import Audit
 from tests.chaos.plan import DROPPED, Plan
-from tests.chaos.trial import Trial
+from tests.chaos.trial import LocalTrial
 from tests.chaos.work import commands
 
 
@@ -45,6 +45,25 @@ def add_wrong_hit(evidence):
     evidence.units.append(replace(first(evidence, "cached/0"), uid="unit.hit", cached=True, reasons=[], result=b""))
 
 
+def on_cluster(struck, damage):
+    """As if the run had been on a cluster, where a fault has met every pilot or none."""
+
+    def both(evidence):
+        evidence.struck = set(evidence.pilots if struck else ())
+        damage(evidence)
+
+    return both
+
+
+def pilot_changed(**fields):
+    return lambda evidence: vars(next(iter(evidence.pilots.values()))).update(fields)
+
+
+def runs_again_on_its_agent(evidence):
+    tag = first(evidence, "graph/0/all").tag
+    logs_late("graph/0/all", "start", f"{tag}0")(evidence)
+
+
 def damages(plan):
     parent = next(name for each in commands.expected(plan, 1).values() for name in each.parents)
     return [
@@ -66,7 +85,11 @@ def damages(plan):
         ),
         ("wrong result", changed("graph/", lambda unit: unit.result == DROPPED, result=b"kept")),
         ("is a cache hit", add_wrong_hit),
-        ("ran again", logs_late("graph/0/all", "start", "PILOT/2/1")),
+        ("ran again", logs_late("graph/0/all", "start", "PILOT/2/node/1")),
+        ("was not lost", on_cluster(False, runs_again_on_its_agent)),
+        ("went on", on_cluster(True, runs_again_on_its_agent)),
+        ("was given up", on_cluster(False, pilot_changed(state=FAILED))),
+        ("was given up", on_cluster(False, pilot_changed(lost_nodes=["n2"]))),
         ("ran twice at once", logs_late("crash/1", test=lambda unit: not unit.spawner)),
         ("before all processes of its parent", logs_late(parent, test=lambda unit: unit.name == parent)),
         ("before all processes of its parent", logs_late("graph/0/0")),
@@ -76,7 +99,7 @@ def damages(plan):
         ("outlived the try", descendant_outlives_the_crash(2)),
         ("once and whole", lambda evidence: evidence.received.update({"writer/0": evidence.received["writer/0"][:-9]})),
         ("once and whole", lambda evidence: evidence.received.update({"writer/1": evidence.received["writer/1"] * 2})),
-        ("never opened", logs_late("abandoned/", "start", "pilot.other/1/1")),
+        ("never opened", logs_late("abandoned/", "start", "pilot.other/1/node/1")),
         ("still has a reader", lambda evidence: evidence.still_read.append("abandoned-0")),
         ("no unit waited for a pipe", lambda evidence: evidence.opened.clear()),
     ]
@@ -84,7 +107,7 @@ def damages(plan):
 
 def test_the_audit_passes_a_sound_run_and_reports_each_kind_of_damage(tmp_path):
     plan = Plan(tmp_path, seed=1, units=80, wave=20, faults=0, every=0.2)
-    trial = Trial(plan, "sqlite")
+    trial = LocalTrial(plan, "sqlite")
     with mock.patch.dict(os.environ):
         assert trial.run() == []
 
