@@ -13,6 +13,7 @@ from pilot.service.rules.events import (
     ReportsFound,
 )
 from pilot.service.rules.pilots import KILL_GRACE, START_GRACE, STOP_GRACE, UNREACHABLE_GRACE
+from pilot.service.runtime.liveness import LATE_NODES_TIMEOUT, Liveness
 from tests.simulation.machine import nodes_for
 
 from .harness import Harness, ran
@@ -102,6 +103,27 @@ def test_a_pilot_starts_without_a_node_whose_agent_cannot(says_so):
     harness.submit("u", "v")
     assert ran(harness.handle_event(died("a")) if says_so else harness.wait(START_GRACE + 1)) == ["u"]
     assert [(node.host, node.gone) for node in harness["p"].nodes] == [("a" * says_so, True), ("b", False)]
+
+
+def test_a_pilot_waits_only_briefly_for_a_node_that_died_as_its_job_started():
+    harness, liveness = Harness(), Liveness()
+    harness.add_pilot("p", cores=3, hosts="abc", active=False)
+    harness.handle_event(Launched("p", "job", "/sandboxes", True))
+    harness.submit("u")
+
+    def wait(seconds):
+        for _ in range(int(seconds)):
+            late = set(harness.rules.pilots.expected()) - set(harness.rules.pilots.agents)
+            harness.wait(1, silent=liveness.observe([], late, harness.working_set.now))
+
+    for index in (1, 2):
+        harness.report(m.Hello("p", nodes_for(harness["p"].spec, "abc")[index], 3, 0, None), agent=f"p/{index}")
+        wait(LATE_NODES_TIMEOUT - 5)
+    liveness.start_afresh()  # as after an outage, during which no agent could report
+    wait(LATE_NODES_TIMEOUT - 5)
+    assert harness["u"].assignment is None
+    wait(10)
+    assert harness["u"].assignment and [node.gone for node in harness["p"].nodes] == [True, False, False]
 
 
 @pytest.mark.parametrize("event", [JobSuspended("p"), JobUnreachable("p", "ssh timed out")], ids=type)

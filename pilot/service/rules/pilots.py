@@ -27,6 +27,7 @@ KILL_GRACE = 30.0  # from then until the units move without the launcher's confi
 START_GRACE = 900.0  # for agents to report once their job runs
 UNREACHABLE_GRACE = 3600.0  # for a silent job without a known end, while its batch system cannot be asked
 ABANDONED_GRACE = 86400.0  # for cancelling a job without a known end, after its pilot was given up
+LATE_NODES = "late nodes of "
 _PAST_WALL_TIME = 300.0  # A batch system has ended a job this long after its wall time.
 _LAUNCHER_SILENCE = 180.0  # A silent agent waits this long for its launcher to say how the job is.
 _CLOCK_TOLERANCE = 5.0
@@ -35,6 +36,11 @@ _TO_BE_CANCELLED = "; its job may still run, and is cancelled as soon as it can 
 
 def _longest_grace(pilot_load: PilotLoad) -> float:
     return max((unit.needs.grace or 0.0 for unit in pilot_load.bound.values()), default=0.0)
+
+
+def _late_nodes(pilot: Pilot) -> str:
+    """Stands for the agents that have yet to report. It changes whenever one does, which renews its lease."""
+    return f"{LATE_NODES}{pilot.uid} after {len(pilot.nodes)}"
 
 
 class Pilots:
@@ -209,6 +215,13 @@ class Pilots:
             case _:
                 assert_never(event)
 
+    def expected(self) -> Iterator[str]:
+        """Those whose silence counts: the agents, and the rest of a job in which some have reported."""
+        yield from self.agents
+        for pilot_load in self._pilot_loads.values():
+            if pilot_load.pilot.nodes and not pilot_load.node_loads and not self._is_excused(pilot_load):
+                yield _late_nodes(pilot_load.pilot)
+
     def excused_agents(self) -> Iterator[str]:
         """The agents whose silence means nothing, since their job is suspended or the link to its cluster is down."""
         for pilot_load in self._pilot_loads.values():
@@ -230,6 +243,8 @@ class Pilots:
             elif pilot.state is State.ACTIVE:
                 self._check_nodes(pilot_load)
                 self._check_idle(pilot_load, attached)
+            elif _late_nodes(pilot) in silent:  # A node has died as the job started.
+                self._activate(pilot_load, overdue=True)
             elif pilot_load.running_since is not None and now - pilot_load.running_since > START_GRACE:
                 self._activate(pilot_load, overdue=True)
                 if not pilot_load.node_loads:

@@ -139,7 +139,7 @@ class Engine:
         self.events = []
         if heartbeats is not None:
             self._liveness.excuse(rules.pilots.excused_agents())
-            self._check_liveness(rules, self._liveness.observe(heartbeats, rules.pilots.agents, now))
+            self._check_liveness(rules, self._liveness.observe(heartbeats, rules.pilots.expected(), now))
         return rules.decide()
 
     def _load_named(self, rules: Rules, submissions: list[Submission]) -> None:

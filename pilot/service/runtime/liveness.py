@@ -3,10 +3,12 @@
 from collections.abc import Iterable
 
 from pilot.model.messages import Heartbeat, Role
+from pilot.service.rules.pilots import LATE_NODES
 from pilot.system.heartbeat import LEASE
 
 # A network may fail for a while, and a batch job is costly to replace. The launcher reports a job that really died.
 _REMOTE_LEASES = 6
+LATE_NODES_TIMEOUT = 120.0  # It does not shrink with the lease, since an agent may be slow to load.
 
 
 class Liveness:
@@ -39,6 +41,8 @@ class Liveness:
         return {uid for uid, (_, since) in self._changed.items() if now - since > self._lease_of(uid)}
 
     def _lease_of(self, uid: str) -> float:
+        if uid.startswith(LATE_NODES):
+            return LATE_NODES_TIMEOUT
         heartbeat = self.heartbeats.get(uid)
         remote = heartbeat is not None and heartbeat.role is Role.AGENT and self._host not in (None, heartbeat.host)
         return self._lease * (_REMOTE_LEASES if remote else 1)
