@@ -90,8 +90,9 @@ def test_a_queued_job_brings_the_store_up_and_its_successor_outlasts_its_node(cl
         eventually(lambda: len(queued()) == 2)
     """)
     cluster.kill_processes("login")
-    shell(f"scancel {blocker}", "login2")
-    eventually((user_folder / "go").exists, 120)
+    with cluster.refusing():  # The job that is queued still starts, and its successor must be submitted again.
+        shell(f"scancel {blocker}", "login2")
+        eventually(lambda: (user_folder / "go").exists() and "refused for now" in logs(user_folder), 120)
     eventually(lambda: sorted(cluster.jobs().values()) == ["PENDING", "RUNNING"])
     found = holder(shell)
     assert cluster.jobs()[found["job"]] == "RUNNING"

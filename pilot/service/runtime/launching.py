@@ -39,7 +39,8 @@ class LauncherThread(threading.Thread):
         self.resource_worked = False  # If so, a host that does not answer has only been cut off.
         self.abandoned_jobs: Callable[[], list[str]] = list  # those on its resource that may still run units
         self._launch = Launch(store.uid, pilot.uid, pilot.spec, address, folder / "pilots" / pilot.uid, pilot.avoid)
-        self._store, self._emit, self._job, self._autoscaled = store, emit, pilot.job, pilot.rule is not None
+        self._store, self._emit, self._job = store, emit, pilot.job
+        self._autoscaled = pilot.rule is not None or pilot.after is not None
         self._changed = threading.Event()
         self._ending = self._kill = self._final = self._several = self._active = False
         self._to_stop: tuple[str, ...] = ()  # the supervisors of nodes that end alone
