@@ -21,9 +21,14 @@ def run(ticket: str) -> int:
     """On a job's first nodes a standby runs beside the supervisor, where the agent's end does not kill it."""
     files = StandbyFolder(os.path.dirname(os.path.abspath(ticket)))
 
-    def supervise_on_record(_parent_gone: int = -1) -> int:
+    def supervise_on_record() -> int:
         with files.agent_running():
             return supervise(ticket)
+
+    def supervise_as_child(_parent_gone: int) -> int:
+        # A batch system may lose track of an orphan, and then could not stop it. At SIGALRM the agent is killed.
+        linux.die_with_parent(signal.SIGALRM)
+        return supervise_on_record()
 
     if not files.claim():
         return supervise_on_record()
@@ -31,7 +36,7 @@ def run(ticket: str) -> int:
     agent_gone, agent_alive = os.pipe()
     command = [sys.executable, "-P", "-m", "pilot.service.standby", ticket]
     standby = os.posix_spawn(command[0], command, os.environ, file_actions=[(os.POSIX_SPAWN_DUP2, agent_gone, 0)])
-    code = run_child(supervise_on_record, forward=linux.STOP_SIGNALS)
+    code = run_child(supervise_as_child, forward=linux.STOP_SIGNALS)
     os.write(agent_alive, b"!")
     with contextlib.suppress(ChildProcessError):  # `run_child` has reaped a standby that ended early.
         os.waitpid(standby, 0)

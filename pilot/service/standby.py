@@ -52,7 +52,7 @@ class Standby:
         self._heartbeats: set[tuple[str, int]] | None = None
         self._replaced: set[tuple[str, int]] = set()
         self._silent_since = linux.steady_time()
-        self._heard_at = self._started_at = -_RESTART_INTERVAL
+        self._heard_at = self._started_at = self._agents_seen_at = -_RESTART_INTERVAL
         self._agent_ended_at: float | None = None
         self._logged = ""
 
@@ -103,9 +103,12 @@ class Standby:
         return self._store
 
     def _service_is_missing(self, store: SessionStore) -> bool:
+        asked_at = linux.steady_time()
         services, here = store.records.heartbeats(role="SERVICE"), socket.gethostname()
         heartbeats = {(each.uid, each.counter) for each in services if each.host != here or is_listening(each.uid)}
         now = linux.steady_time()
+        if now - asked_at > LEASE / 4:  # The store was away, though it gave no error.
+            self._silent_since = now
         if self._heartbeats is not None and heartbeats - self._heartbeats:
             self._silent_since = self._heard_at = now
             # The next job would wait for the dead services that this one has replaced. A live one writes again.
@@ -129,11 +132,16 @@ class Standby:
 
     def _may_leave(self, since: float) -> bool:
         """After the agent's end: whether the work is done, or a service elsewhere will replace this pilot."""
-        waited = linux.steady_time() - since
+        now = linux.steady_time()
+        waited = now - max(since, self._agents_seen_at)
         if not self._files.has_agents():
             if self._runs_service:
                 self._ticket_path.unlink(missing_ok=True)  # It holds the password, and no service may see the job end.
                 self._files.mark_ended()
+        elif self._runs_service:
+            # Those agents may have died with their nodes. If the job's script did too, only a cancel ends the job.
+            self._agents_seen_at = now
+            return False
         elif waited > _OTHER_AGENTS_TIMEOUT:  # The pilot goes on without this node.
             return True
         if waited > _WIND_UP_TIMEOUT or self._runs_service:

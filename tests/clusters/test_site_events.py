@@ -5,9 +5,16 @@ import shutil
 import subprocess
 import sys
 
+import psutil
+
 from tests.support import eventually
 
 _PILOT = f"{sys.executable} -m pilot"
+
+
+def command_lines(cluster, host):
+    pids = cluster.pids(host)
+    return [each.info["cmdline"] or [] for each in psutil.process_iter(["cmdline"]) if each.pid in pids]
 
 
 def test_a_bad_node_is_set_aside_and_named(on_login):
@@ -48,6 +55,22 @@ def test_only_the_units_of_a_dead_agent_and_a_dead_node_move(cluster, script, tm
         eventually(lambda: (tmp_path / "ready").exists() or user.poll() is not None, 120)
         cluster.kill_node("n3")
         assert user.wait(150) == 0
+
+
+def test_a_job_that_has_the_service_ends_itself_though_its_script_has_died(cluster, as_user, user_folder, monkeypatch):
+    """Slurm 22.05 keeps such a job on its other nodes until its time limit."""
+    monkeypatch.setenv("PILOT_LEASE", "3")
+    said = as_user("""
+        manager = manager_with(Session("managed"), {"resource": "slurm", "nodes": 2, "cores": 2})
+        (pilot,) = manager.get_pilots()
+        pilot.wait(ACTIVE)
+        print(pilot.resource_detail["nodes"][1]["pid"])
+    """)
+    cluster.kill_node("n1")
+    cluster.kill_processes("login")
+    eventually(lambda: any("pilot.service" in line for line in command_lines(cluster, "n2")), 120)
+    psutil.Process(int(said)).kill()
+    eventually(lambda: not cluster.jobs(), 90)
 
 
 def test_autoscaling_outlasts_a_drain_and_a_suspension_and_leaves_no_job_behind(on_login, tmp_path):
@@ -122,4 +145,9 @@ def test_a_job_that_was_given_up_is_shown_and_cancelled_before_its_unit_runs_aga
             os.remove("{tmp_path}/cut")
             assert unit.wait() == DONE, unit.reason
             assert not session.status()["pilots"][0]["warnings"] and first.resource_detail["job"] not in queued()
+
+            import psutil
+            agent = psutil.Process(manager.get_pilots(unit.pilot_id).resource_detail["nodes"][0]["pid"])
+            agent.parent().parent().kill()  # Slurm's signals would no longer reach what is below this process.
+            eventually(lambda: not is_running(agent.pid), 20)
     """)
