@@ -58,7 +58,9 @@ class ClusterTrial(Trial):
         return [*self.cluster.on(host, user=True), "env", f"--chdir={CHECKOUT}", *variables, *python]
 
     def run_as_user(self, module, *arguments):
-        subprocess.run(self.as_user("login2", module, *arguments), stdout=subprocess.DEVNULL, timeout=600, check=True)
+        done = subprocess.run(self.as_user("login2", module, *arguments), capture_output=True, text=True, timeout=600)
+        if done.returncode:
+            raise RuntimeError(f"{module} exited with {done.returncode}: {done.stderr}")
 
     def settle(self):
         """Nobody closes the Session, and the login hosts keep what they run, so the jobs must end by themselves."""

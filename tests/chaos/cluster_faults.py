@@ -21,6 +21,8 @@ PROVEN = 3  # After so many ends in the log, the service knows that a pilot has 
 class ClusterChaos(Chaos):
     """Each method that deals a fault returns its victim, or None if it finds none now."""
 
+    stuck_after = 200  # A job waits two minutes for a node that died as it started.
+
     def __init__(self, plan, cluster, as_user):
         self.cluster, self.as_user = cluster, as_user
         self.login, self.due, self.ending = network.LOGINS[0], [], threading.Event()
@@ -111,13 +113,18 @@ class ClusterChaos(Chaos):
         host, seconds = self.rng.choice([self.login, *network.NODES]), self.length()
         if {"a link", host} & set(self.mending):
             return None
-        if seconds > SILENCE - 2 * LEASE:
-            if not _may_end(jobs):
-                return None
-            self.struck.update(job.pilot for job in jobs)
-        link = (program("ip"), "link", "set", f"to-{host}")
+        if (is_long := seconds >= SILENCE) and not _may_end(jobs):
+            return None
+        link, working = (program("ip"), "link", "set", f"to-{host}"), {job.id for job in jobs if job.is_proven}
+
+        def restore():
+            for job in [*jobs, *self.look([])]:
+                if is_long or (host in job.nodes and job.id not in working):  # Slurm cannot start a job there.
+                    self.struck.add(job.pilot)
+            self.slurm(*link, "master", "lan")
+
         self.slurm(*link, "nomaster")
-        self.mend("a link", seconds, lambda: self.slurm(*link, "master", "lan"))
+        self.mend("a link", seconds, restore)
         return f"{host} for {seconds:.0f} s"
 
     def reaped_login_host(self, _jobs):

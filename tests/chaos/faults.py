@@ -19,13 +19,13 @@ RECENT = 4000  # A try that started more lines ago than this has ended, though i
 # Faults stop while no try has ended for so many seconds. Otherwise a kill could end a hang and so hide it, and on a
 # slow machine processes would be killed faster than they start.
 HOLD_AFTER = 2 * LEASE
-STUCK_AFTER = 120  # The run fails after so many seconds in which no try ends.
 
 
 class Chaos:
     """Runs the script, and starts it again when it has been killed. A subclass has `strike` and `script_command`."""
 
     struck = None
+    stuck_after = 120  # The run fails after so many seconds in which no try ends.
 
     def __init__(self, plan):
         self.plan, self.folder = plan, plan.folder
@@ -51,8 +51,8 @@ class Chaos:
                     self.strike(log)
                 if ends != (ends := sum(event == "end" for event, *_ in log)):
                     grew = time.monotonic()
-                elif time.monotonic() - grew > STUCK_AFTER:
-                    return [f"no try has ended for {STUCK_AFTER} s"]
+                elif time.monotonic() - grew > self.stuck_after:
+                    return [f"no try has ended for {self.stuck_after} s"]
         finally:
             self.finish()
         return (
