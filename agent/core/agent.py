@@ -17,6 +17,7 @@ from pilot.model.work import TAIL_BYTES, Directive, sandbox_path
 from . import actions as a
 from . import events as e
 from .batching import Batches
+from .early_orders import EarlyOrders
 from .execution import NO_RESULT, STOP_GRACE, Delivery, Execution, Fetched, Key, Payload, Phase, Result
 from .limits import Limits, over_memory_limit, over_timeout, ran_out_of_memory, was_killed
 from .neighbours import Neighbours
@@ -65,6 +66,8 @@ class AgentCore:
         self._reclaiming: dict[Execution, None] = {}  # This is an ordered set.
         self._batches = Batches(lambda action: self._actions.append(action))
         self._replicas = Replicas()
+        self._early = EarlyOrders(lambda order, payload: self.queue.add(order, payload, self._now))
+        self._has_released = False  # The unit that ended last had a child waiting here.
         self._fetching: set[Key] = set()
         self._used_folders: set[int] = set()
         self._final_cleanup: list[a.Action] = []
@@ -99,7 +102,7 @@ class AgentCore:
     @property
     def busy(self) -> bool:
         """Whether it holds any order, and so needs ticks."""
-        return bool(self.executions or self.queue)
+        return bool(self.executions or self.queue or self._early)
 
     @property
     def done(self) -> bool:
@@ -108,7 +111,8 @@ class AgentCore:
     @property
     def backlog(self) -> int:
         """How many orders are about to start. While there are many, reports need not be sent at once."""
-        return len(self.queue) + (self._replicas.brief_calls(self._now) if self._replicas else 0)
+        early = len(self._early) if self._has_released else 0
+        return len(self.queue) + early + (self._replicas.brief_calls(self._now) if self._replicas else 0)
 
     def open(self, pilot: str, nodes: int) -> list[a.Action]:
         """The first actions of an agent that is one of the `nodes` of `pilot`."""
@@ -155,10 +159,15 @@ class AgentCore:
         for order, payload in deliveries:
             if isinstance(order, m.Run):
                 if self.leaving is not None:
-                    self._report(m.Returned(order.uid, order.attempt))
+                    self._report_returned((order.uid, order.attempt))
                 elif order.replica is not None:
                     if not self._replicas.accept(order, payload, self._now):
                         self._report(m.Returned(order.uid, order.attempt))
+                elif order.awaits:
+                    if not (
+                        isinstance(payload, Payload) and self._early.accept(order, payload, self._now, self._holds)
+                    ):
+                        self._report_returned((order.uid, order.attempt))
                 elif not order.places:
                     self.queue.add(order, payload, self._now)
                 elif (holder := self.executions.get((order.uid, order.attempt))) is not None:
@@ -201,12 +210,20 @@ class AgentCore:
             self._fetching.remove(key)
             self._obey([(order, event.payload)])
 
+    def _holds(self, key: Key) -> bool:
+        return key in self.executions or key in self.queue or key in self._fetching
+
     def _hand_back(self, key: Key) -> bool:
         """Return an order to the service, if it is still queued or being fetched."""
-        if queued := self.queue.remove(key) or key in self._fetching or self._replicas.remove_call(key):
+        queued = self.queue.remove(key) or self._early.remove(key)
+        if queued := queued or key in self._fetching or self._replicas.remove_call(key):
             self._fetching.discard(key)
-            self._report(m.Returned(*key))
+            self._report_returned(key)
         return queued
+
+    def _report_returned(self, key: Key) -> None:
+        for each in (key, *self._early.remove_descendants(key)):
+            self._report(m.Returned(*each))
 
     def _hand_back_all(self, keys: list[Key]) -> None:
         for key in keys:
@@ -402,7 +419,8 @@ class AgentCore:
         if sampled := limits.take_sample(watched, now):
             self._actions.append(a.SampleMemory(sampled))
         # While the store is away nobody could take the orders over, so they stay.
-        if event.store_reachable and (overdue := self.queue.older_than(now - HAND_BACK_AFTER)):
+        overdue = [*self.queue.older_than(now - HAND_BACK_AFTER), *self._early.older_than(now - HAND_BACK_AFTER)]
+        if event.store_reachable and overdue:
             self._batches.after(partial(self._hand_back_all, overdue))
         self._slots.release_idle_cores()
         if not self.busy:
@@ -518,6 +536,14 @@ class AgentCore:
                 ended.reason = f"{reason} (probably out of memory)"
         ended.reused = result.reused
         self._actions.append(a.SendReport(ended, True, result.blobs))
+        # A report that waits for a folder's removal could be overtaken by that of a child.
+        is_next = not (execution.settings.scratch or (result.has_sandbox and execution.settings.cleanup))
+        if cause is m.Cause.SUCCEEDED and is_next and (value := result.value) is not None:
+            self._has_released = self._early.succeeded((order.uid, order.attempt), value)
+        else:
+            self._has_released = False
+            for key in self._early.remove_descendants((order.uid, order.attempt)):
+                self._report(m.Returned(*key))
 
     def _folder_removal(self) -> a.RemoveEmptyFolders:
         folders, self._used_folders = sorted(self._used_folders), set()
@@ -539,7 +565,8 @@ class AgentCore:
             self._batches.after(partial(self._give_up_all, reason))
 
     def _give_up_all(self, reason: str) -> None:
-        queues = [self.queue, *(replica.calls for replica in self._replicas.values())]
+        queues: list[OrderQueue | EarlyOrders] = [self.queue, self._early]
+        queues += (replica.calls for replica in self._replicas.values())
         self._hand_back_all([*(key for queue in queues for key in queue.older_than(math.inf)), *sorted(self._fetching)])
         left = math.inf if self._wall_time_end is None else self._wall_time_end - self._now
         for execution in list(self.executions.values()):

@@ -42,6 +42,12 @@ class Result(Struct, frozen=True, gc=False):
     reused: str | None = None  # If the outcome is an earlier unit's, this is that unit's sandbox.
     crashed: bool = False  # An actor's process has died without a reply.
 
+    @property
+    def value(self) -> bytes | None:
+        """The pickle of what a call has returned."""
+        stored = self.outcome.result
+        return (self.blobs or {}).get(stored) if isinstance(stored, Blob) else stored
+
 
 NO_RESULT = Result(Outcome())
 

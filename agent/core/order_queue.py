@@ -35,6 +35,9 @@ class OrderQueue:
     def __len__(self) -> int:
         return len(self._waiting)
 
+    def __contains__(self, key: Key) -> bool:
+        return key in self._waiting
+
     def add(self, order: Run, payload: Fetched, now: float) -> None:
         self._waiting[order.uid, order.attempt] = now, payload
         self._push(order)

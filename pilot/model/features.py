@@ -56,6 +56,9 @@ class Feature(StrEnum):
     WILDCARDS = "wildcards"
     """A source of `output_staging` may stand for several files."""
 
+    EARLY_ORDERS = "early_orders"
+    """An agent takes a child's order ahead of its parents' results, and fills those in."""
+
 
 SUPPORTED: tuple[str, ...] = tuple(feature.value for feature in Feature)
 """The features that this version's agents and services list."""

@@ -219,7 +219,7 @@ def why_waiting(
     unit: Unit, manager: Manager, pilots: Mapping[str, Pilot], lookup: Lookup, now: float, wording: Wording = str
 ) -> str | None:
     """What an unfinished unit is waiting for; None if it is running."""
-    if unit.pilot is not None:
+    if unit.pilot is not None and not (unit.assignment and unit.assignment.awaits):
         pilot = pilots[unit.pilot]
         if unit.state in (State.PENDING_INPUT_STAGING, State.PENDING_OUTPUT_STAGING):
             return "waits for a transfer worker"

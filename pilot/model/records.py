@@ -150,6 +150,7 @@ class Assignment(Struct, array_like=True, gc=False):
     change: Change | None = None  # This takes effect if the agent hands the order back.
     ready: bool = False  # for an actor's replica: its constructor has returned
     replica: tuple[str, int] | None = None  # for an actor's call: the uid and attempt of the replica that runs it
+    awaits: tuple[tuple[str, int], ...] = ()  # for an early order that has not started: its parents' uids and attempts
 
 
 class Attempt(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):

@@ -116,7 +116,9 @@ class ValueFiles:
 
     def map(self, file: Blob) -> memoryview:
         """The file's bytes, copy-on-write. One that this host lacks is first copied here, once for all its readers."""
-        while (view := self._view(file, may_map=True)) is None:
+        if (view := self._view(self._draft_path(file.key), file, may_map=True)) is not None:
+            return view  # The child of an early order may start before its parent's result is synced.
+        while (view := self._view(self._path(file.key), file, may_map=True)) is None:
             with taking_turns(private_folder(self._path(_DRAFTS)) / f"lock~{file.key[-1]}"):
                 if not self.has(file):
                     self._download(file)
@@ -124,7 +126,7 @@ class ValueFiles:
 
     def read(self, file: Blob, may_map: bool) -> memoryview:
         """As `map`, but a file that this host lacks is read into memory."""
-        if (view := self._view(file, may_map)) is None:
+        if (view := self._view(self._path(file.key), file, may_map)) is None:
             view = memoryview(bytearray(file.size))
             for index, chunk in enumerate(self._blobs().chunks(file, on_request=True)):
                 view[index * CHUNK : (index + 1) * CHUNK] = chunk
@@ -227,8 +229,7 @@ class ValueFiles:
                 draft.append(memoryview(chunk))
             self._commit(path, file, is_uploaded=True)
 
-    def _view(self, file: Blob, may_map: bool) -> memoryview | None:
-        path = self._path(file.key)
+    def _view(self, path: Path, file: Blob, may_map: bool) -> memoryview | None:
         with contextlib.suppress(FileNotFoundError), open(path, "rb") as source:
             # Reading past the end of a mapped file would kill the process.
             if (size := os.fstat(source.fileno()).st_size) != file.size:

@@ -24,6 +24,7 @@ from pilot import (
     task,
 )
 from tests.support import eventually, manager_with
+from tests.values.conftest import bytes_in_database, stored_files
 
 CHAIN = int(os.environ.get("PILOT_TEST_CHAIN", 500))
 
@@ -212,17 +213,16 @@ def test_results_flow_and_are_dropped(url, session):
     manager = manager_with(session, {"cores": 1, "tags": ["here"]})
     large = task(os.urandom, keep_result=False)
     stamp = task(lambda *_: time.time())
-    blobs = session._connection.store.backend.count
 
     def stored():
-        return blobs("blobs", {"session": session.uid})
+        return sum(stored_files(session).values()) + bytes_in_database(session)
 
     size = task(lambda found: len(found["in"][0][0]))
     source = large.distribute(30 << 20)
     source.wait()
-    with_result = stored()
+    assert stored() >= 30 << 20
     assert size.distribute_and_wait({"in": [(source,)]}) == 30 << 20
-    eventually(lambda: stored() < with_result - 4)
+    eventually(lambda: stored() < 2 << 20)
     for reader in (source, stamp.distribute(source)):
         with pytest.raises(IncorrectState, match="keep_result"):
             reader.result()

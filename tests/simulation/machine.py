@@ -8,6 +8,7 @@ from itertools import count
 
 from msgspec import Struct
 from msgspec.msgpack import decode, encode
+from msgspec.structs import replace
 
 from pilot.agent.core import actions as a
 from pilot.agent.core import events as e
@@ -16,6 +17,7 @@ from pilot.agent.core.execution import Execution, Payload, Result
 from pilot.agent.core.neighbours import Neighbours
 from pilot.agent.link.reports import report_key
 from pilot.model import messages as m
+from pilot.model.features import SUPPORTED
 from pilot.model.fit import checkpoint_notice, working_time
 from pilot.model.records import Node, Outcome, Profile, Unit, profile_of
 from pilot.model.states import Action
@@ -37,6 +39,7 @@ class Script(Struct, frozen=True):
     call: bool = False  # It is a function call, so it may be part of a batch.
     copies: bool = False  # The agent stages files for it, if its profile says that it stages any.
     timeout: float | None = None
+    unstored: int = 0  # The results of so many of its first tries cannot be stored, as on a full disk.
     crashes: int = 0  # So many of its first tries kill its actor's process.
 
 
@@ -57,7 +60,7 @@ def nodes_for(spec, hosts=None):
     memory = (spec.memory or 64 << 30) // count
     nodes = [Node(at, f"node{at}", 1, spec.cores // count, memory, gpus, (8 << 30,) * len(gpus)) for at in range(count)]
     for node, host in zip(nodes, hosts or (), strict=False):
-        node.host, node.supervisor = host, f"{host}.1"
+        node.host, node.supervisor, node.features = host, f"{host}.1", SUPPORTED
     return nodes
 
 
@@ -73,7 +76,7 @@ def payload_of(order):
         {"input_staging": _COPY, "output_staging": _COPY} if script.copies else {}
     )
     function = b"function" if script.call or script.lends or profile_of(order.profile).actor else None
-    return Payload(Work(encode_settings(settings), function), function)
+    return Payload(Work(encode_settings(settings), function), function, order.inputs)
 
 
 @dataclass(eq=False)
@@ -87,6 +90,7 @@ class Process:
     due: float
     cause: m.Cause = m.Cause.SUCCEEDED  # How it really ends, whatever the core makes of that.
     stopped: float | None = None
+    inputs: tuple = ()
     constructed: bool = False  # It is a replica, and stays until it is ended.
     killed: bool = False  # It died with its agent, so it is never reported.
 
@@ -115,6 +119,7 @@ class Machine:
         self.core = AgentCore(spec, node, Neighbours(list(range(node.cores))), "/sandboxes", 100, wall_time_end)
         self._work_ends = now + working_time(spec.seconds) if spec.seconds else math.inf
         self.processes, self._batches = {}, {}  # Both are by execution.
+        self._unstored = set()
         self._reports, self._agenda, self._serials = {}, [], count()
         self._perform(self.core.open(pilot, spec.nodes or 1))
 
@@ -175,6 +180,8 @@ class Machine:
         now = self._now
         match action:
             case a.SendReport(report):
+                if isinstance(report, m.Ended) and (report.uid, report.attempt) in self._unstored:
+                    report = replace(report, cause=m.Cause.FAILED, reason="its result cannot be stored")
                 self._reports[report_key(report)] = report
             case a.SetTimer(seconds, event):
                 self._at(now + seconds, self._tell, event)
@@ -209,6 +216,7 @@ class Machine:
             process.cause = m.Cause.FAILED
         if order.number <= script.crashes:
             process.cause = m.Cause.INTERRUPTED
+        process.inputs = execution.payload.inputs if order is execution.order else ()
         self.processes[execution] = process
         self._on_start(process)
         self._at(process.due, self._exit, process)
@@ -252,6 +260,8 @@ class Machine:
         process.stopped = self._now
         if succeeded:
             result = Result(Outcome(0, result=result_of(order.uid, order.attempt)))
+            if order.number <= decode(order.work, type=Script).unstored and not stopped:
+                self._unstored.add((order.uid, order.attempt))
         else:
             result = Result(Outcome(1), "it raised MemoryError" if execution.profile.memory else "it failed")
         if succeeded and batch and batch.waiting and process.due < batch.start_by:

@@ -65,6 +65,7 @@ class Oracle:
         self._folded, self._mark = {}, 0
         self._out_of_turn = set()  # calls that were reopened or that a unit submitted, which may pass others
         self._updated = set()  # the units that an accepted update has named
+        self._results = defaultdict(set)  # by unit: each result that it has been Done with
         self._spooled = set()  # the tries whose success is in a spool
 
     def kept(self, reports):
@@ -83,6 +84,9 @@ class Oracle:
         reopened = {unit.uid for writer in entry.writers for unit in self._accepted(writer, entry)}
         earlier = {unit.uid: self.units.get(unit.uid) for unit in entry.units}
         self.units.update((unit.uid, unit) for unit in entry.units)
+        for unit in entry.units:
+            if State.DONE in [state for state, _, _ in history.steps(unit.history, entry.number - 1)]:
+                self._results[unit.uid].add(result_of(unit.uid, getattr(self.ordered.get(unit.uid), "attempt", 0)))
         for unit in entry.units:
             self._unit(unit, earlier[unit.uid], entry.number, unit.uid in reopened)
         for order in (order for part in orders.values() for order in _orders(part)):
@@ -246,7 +250,10 @@ class Oracle:
         for process in self.processes[unit.uid]:
             if process.order.attempt == before.attempt:
                 require(process.stopped is not None or self._unconfirmed(process), "freed while it runs", unit)
-                if (unit.uid, before.attempt) in self._spooled and not self._unconfirmed(process):
+                inputs = [(uid, process.inputs[position]) for position, uid, _ in process.order.awaits]
+                is_void = any(value not in self._results[uid] for uid, value in inputs)
+                self.seen["a run on a lost result"] += is_void
+                if (unit.uid, before.attempt) in self._spooled and not self._unconfirmed(process) and not is_void:
                     require(unit.attempts and unit.attempts[-1].exit_code == 0, "finished work was lost", unit)
                 if not reopened and not before.needs.restartable and (process.killed or process.stopped is None):
                     require(unit.state in FINAL, "a unit that is not restartable was requeued", unit)
@@ -264,6 +271,10 @@ class Oracle:
             ran = tries and tries[0].stopped is not None and tries[0].cause is m.Cause.SUCCEEDED
             require(ran, "Done, though its last order did not succeed", unit)
             require(unit.outcome.dropped or unit.outcome.result == result_of(unit.uid, attempt), "a stale result", unit)
+            for position, uid, _ in tries[0].order.awaits:
+                recorded = tries[0].inputs[position] in self._results[uid]
+                require(recorded, "Done, on a result that its parent does not have", unit, self.units[uid])
+                self.seen["Done after an early order"] += 1
         else:
             require(unit.reason, "a unit ended badly and does not say why", unit)
             self.seen["outcome unknown"] += "outcome unknown" in unit.reason
@@ -292,14 +303,21 @@ class Oracle:
         for each in self.units.values():
             overlaps = each.spawners[:1] == (unit.uid,) and each.assignment is not None and each.assignment.orphaned
             require(not overlaps, "a unit was ordered while its last try's units still run", order, each)
-        for uid, need in unit.parents:
+        awaited = {uid: attempt for _, uid, attempt in order.awaits}
+        for uid, attempt in awaited.items():
+            parent = self.units[uid]
+            beside = parent.assignment and parent.assignment.places[0].node == unit.assignment.places[0].node
+            require(beside and (parent.pilot, parent.attempt) == (unit.pilot, attempt), "ordered apart", unit, parent)
+            self.seen["ordered early"] += 1
+        for uid, need in (edge for edge in unit.parents if edge[0] not in awaited):
             parent = self.units.get(uid)
             met = parent and (
                 set(states(parent)) & set(_NEEDED.get(need, FINAL)) or (need is Need.STARTED and parent.tries)
             )
             require(met, "a unit was ordered before its parent allowed", unit, parent)
-        parents = [self.units[uid].outcome for uid, need in unit.parents if need is Need.RESULT]
-        require(order.inputs == tuple(each.result for each in parents), "a unit got the wrong inputs", order)
+        parents = [uid for uid, need in unit.parents if need is Need.RESULT]
+        results = tuple(None if uid in awaited else self.units[uid].outcome.result for uid in parents)
+        require(order.inputs == results, "a unit got the wrong inputs", order)
         require(unit.manager in self.pilots[unit.pilot].serves, "a unit went to a pilot that is not its manager's")
         for other in self._earlier_calls(unit) if unit.needs.is_actor_call else ():
             require(other.assignment is not None, "a call was ordered before an earlier one", unit, other)

@@ -13,6 +13,7 @@ from pilot.agent.core.batching import Batches
 from pilot.agent.core.execution import NO_RESULT, Phase
 from pilot.model import messages as m
 from pilot.model.records import PilotSpec
+from pilot.service.rules import reports
 from pilot.service.rules.node_load import NodeLoad
 from pilot.service.rules.reports import Reports
 from pilot.service.runtime.spooling import SpoolReader
@@ -35,6 +36,7 @@ MUST_HAPPEN = (
     *("batched", "timeout", "nested", "orphan", "late submission", "grown"),
     *("updated", "updated after a recall", "recalled by a pause"),
     *("an agent ended with reports in the spool", "a pilot went on without a node", "refused for now"),
+    *("ordered early", "Done after an early order", "a run on a lost result"),
     *("actor call", "batched actor call", "call on a restarted replica", "a call kills its actor"),
     *("orders from a notice", "lost notice", "crash before announce", "outlined"),
     *("set aside", "kept off a host", "a manager rested", "passed over for its memory"),
@@ -90,6 +92,7 @@ def report_without_waiting(core, execution, cause, reason, grace=0):
         pytest.param(AgentCore, "_stop", report_without_waiting, "freed while it runs", id="agent's stop"),
         pytest.param(NodeLoad, "_changed", lambda node: node._forecasts.clear(), "out of date", id="index"),
         pytest.param(Notice, "orders_after", ignore_gaps, "missed an order", id="notice"),
+        pytest.param(reports, "had_right_inputs", lambda *_: True, "its parent does not have", id="early order"),
         pytest.param(SpoolReader, "_deliver", lambda *_: None, "finished work was lost", id="spool"),
         pytest.param(MemoryBackend, "is_free", lambda *_: True, "not the journal's", id="journal"),
         pytest.param(Journal, "confirm", lambda *_: None, "not the journal's", id="journal's floor"),

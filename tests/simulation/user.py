@@ -48,6 +48,7 @@ _CALLS = (
     {"crashes": 1},
     {"crashes": 9},
 )
+_LINKS = (*[{}] * 20, {"seconds": 0.3}, {"seconds": 2}, {"failures": 1}, {"unstored": 1}, {"unstored": 1})
 _NEEDS = (Need.DONE, Need.RESULT, Need.RESULT, Need.FILE, Need.FINAL, Need.FAILED, Need.STARTED)
 
 
@@ -74,6 +75,7 @@ class User:
         whims = {self._submit: 8, self._burst: 1, self._cancel: 1, self._retry: 2, self._pilots: 3, self._autoscale: 1}
         whims[self._submit_nested] = 4
         whims[self._use_actor] = 5
+        whims[self._chain] = 2
         whims |= {self._pause: 2, self._update: 3}
         whim = self._random.choices(list(whims), list(whims.values()))[0]
         return whim(self._random.choice("ab"))
@@ -158,6 +160,15 @@ class User:
         return m.SubmitUnits(
             [new_unit(uid, manager, 0.001, call=call, memory=step * at) for uid, at in zip(uids, sizes, strict=True)]
         )
+
+    def _chain(self, manager):
+        """Brief calls on the results of those just before them, which agents get ahead of their parents."""
+        units, retries = [], self._random.choice([0, 2, 2])
+        for _ in range(24):
+            parents = tuple((unit.uid, Need.RESULT) for unit in units[-self._random.choice([1, 1, 2]) :])
+            fields = {"seconds": 0.001, "retries": retries, "call": True} | self._random.choice(_LINKS)
+            units.append(new_unit(self._world.new_uid("unit"), manager, parents=parents, **fields))
+        return m.SubmitUnits(units)
 
     def _cancel(self, manager):
         unfinished = [uid for uid, unit in self._oracle.units.items() if unit.state not in FINAL]

@@ -15,6 +15,7 @@ from .actors import Actors
 from .autoscale import Autoscaler
 from .crowding import Crowding
 from .dispatch import Dispatch
+from .early_orders import EarlyOrders
 from .events import Event, Hosted, Transferred, TwinEnded
 from .failed_tries import is_undecided
 from .intake import Intake, Submission
@@ -39,6 +40,7 @@ class Rules:
         self.lifecycle = Lifecycle(working_set, self.dispatch)
         self._scheduling = Scheduling(working_set, self.dispatch, make_scheduler)
         self._actors = Actors(working_set, self.dispatch, self.lifecycle)
+        self._early_orders = EarlyOrders(working_set, self.dispatch, self.lifecycle, self._scheduling)
         self._crowding = Crowding(working_set, self.dispatch)
         self._reports = Reports(working_set, self.dispatch, self.lifecycle, self._scheduling)
         self._intake = Intake(working_set, self.lifecycle)
@@ -151,6 +153,7 @@ class Rules:
         self._crowding.update()
         self.dispatch.serve_queues()
         self._scheduling.run()
+        self._early_orders.run()
         self._autoscaler.run()
         self.dispatch.start_transfers()
         return self.working_set.flush()

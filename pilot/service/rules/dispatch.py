@@ -1,6 +1,7 @@
 """Binds units to pilots, queues their transfers and sends their orders, and undoes each of these."""
 
 from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Callable
 from urllib.parse import urlsplit
 
 from msgspec.msgpack import encode
@@ -14,6 +15,7 @@ from pilot.model.states import FINAL, State
 from .actor_table import ActorTable
 from .events import Transfer
 from .memory import grow_memory
+from .node_load import NodeLoad
 from .pilot_load import PilotLoad
 from .queue import UnitQueue
 from .reuse import usable_candidates
@@ -35,6 +37,7 @@ class Dispatch:
         # These are each manager's unbound units whose dependencies are met. Scheduling drops empty queues.
         self.ready: defaultdict[str, UnitQueue] = defaultdict(UnitQueue)
         self.paused: defaultdict[str, dict[str, Unit]] = defaultdict(dict)  # likewise, while the manager is paused
+        self.link_again: Callable[[Unit], None] = self.offer  # It has an early order wait for its parents again.
         self.actors = ActorTable()  # An actor's unbound calls wait here, and not in `ready`.
         # These units wait for a transfer worker. A pool of workers is named by its manager and whether it stages in.
         # A plain dict would get slower with each item that is taken from its front.
@@ -94,6 +97,16 @@ class Dispatch:
         actor.note_sent(call, target, _size(call.work) + sum(map(_size, order.inputs)))
         self._working_set.send(node_load.node.agent, order)
 
+    def order_early(self, unit: Unit, node_load: NodeLoad, pilot_load: PilotLoad, parents: list[Unit]) -> None:
+        """Order a unit on the node of its unfinished `parents`."""
+        self._working_set.set_pilot(unit, pilot_load.pilot.uid)
+        pilot_load.bound[unit.uid] = unit
+        unit.attempt += 1
+        awaits = tuple((parent.uid, parent.attempt) for parent in parents)
+        unit.assignment = Assignment(node_load.queue_places, queued=True, awaits=awaits)
+        pilot_load.book(unit, unit.assignment, self._working_set.now)
+        self._working_set.send(node_load.node.agent, self.run_order(unit, pilot_load))
+
     def unbind(self, unit: Unit, keep_state: bool = False) -> None:
         """Offer a bound unit to the scheduler again. With `keep_state`, its state and history do not show that."""
         assignment = unit.assignment
@@ -101,6 +114,9 @@ class Dispatch:
         if assignment is not None and assignment.change is not None and unit.is_waiting:
             assignment.change.apply_to(unit)
         self._working_set.set_pilot(unit, None)
+        if assignment is not None and assignment.awaits:
+            self.link_again(unit)
+            return
         if not keep_state:
             self._working_set.move(unit, State.SCHEDULING)
         if unit.attempts:
@@ -222,7 +238,8 @@ class Dispatch:
         if unit.needs.held_by is not None:
             order.work = None
         if unit.parents:
-            self._add_inputs(order, self._parents(unit, Need.RESULT))
+            is_early = unit.assignment is not None and bool(unit.assignment.awaits)
+            self._add_inputs(order, self._parents(unit, Need.RESULT), is_early)
             order.sources = {parent.uid: self._working_set.sandbox(parent) for parent in self._parents(unit, Need.FILE)}
         if unit.files is not None:
             candidates = usable_candidates(unit, unit.files, self._working_set.units)
@@ -234,10 +251,13 @@ class Dispatch:
         order.resumed = unit.resumes is not None and self._resumes(unit, pilot_load)
         return order
 
-    def _add_inputs(self, order: Run, parents: list[Unit]) -> None:
+    def _add_inputs(self, order: Run, parents: list[Unit], is_early: bool) -> None:
         inputs: list[Value | None] = []
         for parent in parents:
-            if (outcome := parent.outcome) is None or outcome.dropped:
+            if is_early and parent.state is not State.DONE:
+                order.awaits += ((len(inputs), parent.uid, parent.attempt),)
+                inputs.append(None)
+            elif (outcome := parent.outcome) is None or outcome.dropped:
                 inputs.append(None)
             elif outcome.result is not None:
                 inputs.append(outcome.result)

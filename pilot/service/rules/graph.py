@@ -15,6 +15,7 @@ class Graph:
         self._unmet: dict[str, int] = {}
         self.dependents: Counter[str] = Counter()  # how many unfinished children each parent has
         self.blocked: defaultdict[tuple[str, bytes], dict[str, Unit]] = defaultdict(dict)  # by manager and kind
+        self._newly_awaited: list[str] = []
 
     def retain(self, unit: Unit) -> None:
         """Count a unit as a dependent of its parents, which keeps those in memory."""
@@ -48,11 +49,33 @@ class Graph:
             if found is DependencyStatus.WAIT:
                 unmet.append((uid, need))
         for uid, need in unmet:
+            if uid not in self._children and uid in self._units and self._units[uid].assignment is not None:
+                self._newly_awaited.append(uid)
             self._children.setdefault(uid, []).append((unit, need))
         if unmet:
             self._unmet[unit.uid] = self._unmet.get(unit.uid, 0) + len(unmet)
             self.blocked[unit.manager, unit.profile][unit.uid] = unit
         return None
+
+    def unlink(self, unit: Unit) -> None:
+        """Undo `link`."""
+        for uid, _ in unit.parents:
+            if others := [each for each in self._children.pop(uid, ()) if each[0] is not unit]:
+                self._children[uid] = others
+        self._unblock(unit)
+
+    def take_newly_awaited(self) -> list[str]:
+        """The ordered units that have got their first child since the last call."""
+        found, self._newly_awaited = self._newly_awaited, []
+        return found
+
+    def first_child(self, uid: str) -> Unit | None:
+        children = self._children.get(uid)
+        return children[0][0] if children and children[0][0].state not in FINAL else None
+
+    def unmet(self, unit: Unit) -> list[tuple[Unit | None, Need]]:
+        parents = ((self._units.get(uid), need) for uid, need in unit.parents)
+        return [(each, need) for each, need in parents if dependency_status(need, each) is not DependencyStatus.MET]
 
     def waiting_for(self, uid: str) -> Iterator[tuple[Unit, Need]]:
         return ((child, need) for child, need in self._children.get(uid, ()) if child.state not in FINAL)

@@ -26,6 +26,7 @@ class Lifecycle:
     def __init__(self, working_set: WorkingSet, dispatch: Dispatch) -> None:
         self._working_set, self._dispatch = working_set, dispatch
         self.graph = Graph(working_set.units)
+        dispatch.link_again = self.queue
         self.nesting = Nesting(working_set, self.graph)
         self.file_order = FileOrder(working_set)
         self.by_cache_key: dict[str, Unit] = {}  # among the units in the working set

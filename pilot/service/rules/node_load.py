@@ -8,6 +8,8 @@ from pilot.model.records import Node, Place, TakenGpu, Unit
 
 BRIEF = 0.15  # Units that take fewer seconds are queued on the agent, so that they never wait for the store.
 _QUEUE_SECONDS = 0.3
+_SYNC_MATTERS_BELOW = 0.5  # The child of a unit that takes more seconds would be handed back before its turn.
+_QUEUED_BEHIND_SYNC = 4
 
 
 class Booking(NamedTuple):
@@ -38,6 +40,7 @@ class NodeLoad:
         self.watchers: list[dict[NodeLoad, None]] = []
         self.may_queue_more: dict[NodeLoad, None] = {}
         self.brief_families: dict[bytes, tuple[float, float]] = {}  # a decaying count of brief units, and its time
+        self._large_result = b"", -math.inf  # the kind and time of the latest
         self._forecasts: dict[Demand, tuple[float, FreeResources]] = {}
 
     def admits(self, unit: Unit) -> bool:
@@ -121,6 +124,15 @@ class NodeLoad:
 
     def has_place_in_line(self, family: bytes, now: float) -> bool:
         return self.queued + 1 < self._recent(family, now) * _QUEUE_SECONDS / BRIEF
+
+    def observe_large_result(self, kind: bytes, seconds: float, now: float) -> None:
+        if seconds < _SYNC_MATTERS_BELOW:
+            self._large_result = kind, now
+
+    def can_queue_behind_sync(self, kind: bytes, now: float) -> bool:
+        """Whether such units have just left large results, whose sync their children need not wait for."""
+        is_recent = self._large_result[0] == kind and now - self._large_result[1] < 2 * _SYNC_MATTERS_BELOW
+        return is_recent and self.queued < _QUEUED_BEHIND_SYNC
 
     def _recent(self, family: bytes, now: float) -> float:
         count, then = self.brief_families.get(family, (0.0, now))

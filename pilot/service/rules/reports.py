@@ -3,13 +3,14 @@
 from msgspec.structs import replace
 
 from pilot.model.fit import working_time
-from pilot.model.messages import Cause, Ended, Lending, Recall, Returned, Started
+from pilot.model.messages import Cancel, Cause, Ended, Lending, Recall, Returned, Started
 from pilot.model.reasons import rule_misfit
 from pilot.model.records import Assignment, Attempt, Ending, Node, Place, Unit, family_of
 from pilot.model.states import FINAL, State
 
 from .bad_nodes import BadNodes
 from .dispatch import STAGING_IN, Dispatch
+from .early_orders import had_right_inputs
 from .events import Transferred
 from .failed_tries import MAX_LOSSES, FailedTries, has_retries, lost_too_often
 from .lifecycle import Lifecycle
@@ -45,6 +46,8 @@ class Reports:
                 self._failed_tries.node_answered(unit, report.place.node)
             return
         pilot_load = self._dispatch.pilot_loads[unit.pilot or ""]
+        if unit.assignment.awaits and not self._confirm_early(unit, unit.assignment, pilot_load, report):
+            return
         if isinstance(report, Ended):
             self._ended(unit, unit.assignment, pilot_load, report)
         elif isinstance(report, Started):
@@ -59,6 +62,25 @@ class Reports:
             self._lending(unit, unit.assignment, pilot_load, report.lending)
         elif unit.assignment.started is None:
             self._returned(unit, unit.assignment, pilot_load)
+
+    def _confirm_early(
+        self, unit: Unit, assignment: Assignment, pilot_load: PilotLoad, report: Started | Lending | Ended | Returned
+    ) -> bool:
+        """Return whether an early order has started on the right inputs. Any other run of it is as if it never was."""
+        if isinstance(report, Started | Ended) and had_right_inputs(assignment, self._working_set.units):
+            assignment.awaits = ()
+            time = report.time if isinstance(report, Started) else report.started
+            self._working_set.move(
+                unit, State.PENDING_EXECUTION, pilot_load.pilot.nodes[report.place.node].epoch + time
+            )
+            return True
+        if isinstance(report, Started | Lending):
+            self._dispatch.send_order(unit, Cancel(unit.uid, unit.attempt))
+        elif assignment.cancel is not None:
+            self._lifecycle.finish(unit, State.CANCELED, assignment.cancel)
+        else:
+            self._lifecycle.run_again(unit)
+        return False
 
     def _is_current(self, unit: Unit, attempt: int) -> bool:
         """Whether a report is about the unit's latest order. Reports about earlier orders must change nothing."""
@@ -118,6 +140,8 @@ class Reports:
             self._start_try(unit, pilot_load, started)
         if assignment.replica is None:
             node_load.observe(family_of(unit.profile), stopped - started, self._working_set.now)
+            if report.outcome.result_file is not None:
+                node_load.observe_large_result(unit.profile, stopped - started, self._working_set.now)
             if assignment.recalled and unit.needs.is_replica:
                 report = _recalled_replica(unit, report, self._dispatch.actors.of(unit).has_calls)
         else:
