@@ -1,6 +1,7 @@
 """joblib and Snakemake run their studies in Slurm jobs."""
 
 from tests.integrations.snakemake_runs import CONFIG, OUTPUTS, SNAKEMAKE, copy_study, outputs
+from tests.support import eventually
 
 
 def test_a_grid_search(on_login):
@@ -33,3 +34,20 @@ def test_a_snakemake_workflow_in_a_job_of_the_size_that_it_needs(cluster, on_log
         assert (job.description.cores, job.description.memory) == (2, 2 * 10**9)
         assert {unit.execution_locations[0].node for unit in manager.get_units()} <= {"n1", "n2", "n3"}
     """)
+
+
+def test_snakemake_reports_a_refused_job_and_ctrl_c_ends_a_running_one(cluster, on_login, tmp_path):
+    (tmp_path / "Snakefile").write_text('rule slow:\n  output: "never"\n  shell: "touch started; sleep 600"\n')
+    on_login(f"""
+        command = [*{SNAKEMAKE}, "--executor", "pilot", "--jobs", "1", "--pilot-resource", "slurm"]
+        refused = subprocess.run([*command, "--pilot-queue", "absent"], capture_output=True, text=True)
+        assert refused.returncode == 1 and "Error in rule slow" in refused.stderr, refused.stderr
+        assert "partition" in refused.stderr, refused.stderr
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        with subprocess.Popen([*command, "--pilot-session", "stopped"]) as snakemake:
+            eventually(lambda: os.path.exists("started"), 120)
+            snakemake.send_signal(signal.SIGINT)
+        assert Session("managed", uid="stopped").get_unit_managers()[0].counts() == {{CANCELED: 1}}
+    """)
+    eventually(lambda: not cluster.jobs())
