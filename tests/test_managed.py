@@ -140,6 +140,26 @@ def test_it_comes_back_from_kills_with_its_data(folder):
     assert add_note(url) == 3
 
 
+def test_a_server_behind_a_site_s_script_stops_and_dies_with_its_holder(folder, tmp_path, monkeypatch):
+    (tmp_path / "mongod").write_text(f'#!/bin/sh\n{fetch.find_mongod()} "$@"\nexit\n')
+    (tmp_path / "mongod").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    add_note(control.start())
+    holders, servers = Server(folder).processes()
+    assert len(servers) == 2
+    for process in sorted(holders, key=lambda each: each.parent() in holders):  # The supervisor is first.
+        process.kill()
+    wait_for(lambda: Server(folder).processes() == ([], []), Server(folder).processes)
+
+    # A compute node need not have that PATH, and cannot fetch a mongod.
+    monkeypatch.setenv("PATH", str(tmp_path / "empty"))
+    assert add_note(control.start()) == 2
+    assert len(Server(folder).processes()[1]) == 2
+    assert control.stop()
+    assert Server(folder).processes() == ([], [])
+    assert '"msg":"Now exiting"' in (folder / "mongod.log").read_text()
+
+
 def test_a_deleted_password_is_replaced(folder):
     old = control.start()
     add_note(old)
@@ -212,7 +232,7 @@ def test_a_paused_holder_is_dead_before_another_host_takes_over(hosts, folder, m
     monkeypatch.setenv("PATH", f"{folder.parent}:{os.environ['PATH']}")
     (folder.parent / "squeue").symlink_to(program("true"))  # The job below is made up.
     code = PRELUDE + "managed.start(); print(flush=True); input()"
-    command = [*hosts.on("n1"), "env", "SLURM_JOB_ID=7", sys.executable, "-c", code]
+    command = [*hosts.on("n1"), "env", "SLURM_JOB_ID=7", "SLURMD_NODENAME=n1", sys.executable, "-c", code]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as job:
         assert job.stdout.readline() == b"\n"
         assert not is_running(old.pid)

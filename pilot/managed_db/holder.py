@@ -28,6 +28,7 @@ from pilot.system.supervisor import run_child
 from pilot.system.uids import new_uid
 
 from .site import FolderLock
+from .tied_group import TiedGroup, tie_to
 
 _STOP_SECONDS = 30
 _LOCK_SECONDS = 1.0  # A holder that has let go keeps the lock for a moment longer.
@@ -54,7 +55,7 @@ class ThisHost:
         self._timer = libc.KillTimer()
         self._lock: int | None = None
         self._watcher: threading.Thread | None = None  # It lives as long as the server.
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: TiedGroup | None = None
         self._value_server: subprocess.Popen[bytes] | None = None
         self._value_server_due = 0.0
         self._exposed = self._listens = self._signalled = False
@@ -123,10 +124,10 @@ class ThisHost:
             return
         if self._stopping_since is None:
             self._stopping_since = self.now()
-            process.terminate()
+            process.send_signal(signal.SIGTERM)
             process.send_signal(signal.SIGCONT)
         elif self.now() - self._stopping_since > _STOP_SECONDS:
-            process.kill()  # MongoDB's journal makes this safe.
+            process.send_signal(signal.SIGKILL)  # MongoDB's journal makes this safe.
 
     def _keep_value_server(self) -> None:
         """It is a process of its own, since copying a large value must not delay the renewal of the lease."""
@@ -135,13 +136,13 @@ class ThisHost:
         self._value_server_due = self.now() + _VALUE_SERVER_RESTART_SECONDS
         command = [sys.executable, "-P", "-m", "pilot.managed_db.value_server", str(self._folder), str(self._me.port)]
         with contextlib.suppress(OSError):
-            self._value_server = subprocess.Popen(command, preexec_fn=partial(_tie_to, os.getpid()))
+            self._value_server = subprocess.Popen(command, preexec_fn=partial(tie_to, os.getpid()))
 
     def _run_server(self) -> None:
         """The server dies when this thread does. The thread only waits, so a stalled disk cannot delay its death."""
         assert self._lock is not None
         time.sleep(0.2 * self.failures)
-        log, tie = self._folder / "mongod.log", partial(_tie_to, os.getpid())
+        log = self._folder / "mongod.log"
         with contextlib.suppress(OSError):
             if log.stat().st_size > _LARGEST_LOG:
                 log.replace(f"{log}.old")
@@ -150,9 +151,7 @@ class ThisHost:
         code = 127
         with contextlib.suppress(OSError), open(log, "a") as output:
             try:
-                self._process = subprocess.Popen(
-                    command, stdout=output, stderr=output, pass_fds=[self._lock], preexec_fn=tie
-                )
+                self._process = TiedGroup(command, output.fileno(), pass_fds=[self._lock])
             except OSError as error:
                 print(error, file=output)
             else:
@@ -169,12 +168,6 @@ class ThisHost:
             if probe.connect_ex((LOOPBACK, self._me.port)):
                 return False
         return self._files.route_to(self._me, handshake_timeout=0.5) is not None
-
-
-def _tie_to(parent: int) -> None:
-    linux.die_with_parent()
-    if os.getppid() != parent:
-        os._exit(1)
 
 
 def _hold(plan: Plan, _supervisor_gone: int) -> int:

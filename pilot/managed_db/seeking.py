@@ -44,9 +44,9 @@ class Search:
         self.route: str | None = None  # The holder last answered at this address.
         self.started: str | None = None  # The uid of the holder that this search started last.
         self.starts = 0
-        self._job, self._lock = batch_job.current_job(), site.FolderLock(folder)
-        shared = site.locks_are_shared(folder)
-        self._me = Holder("", socket.gethostname(), self._job and self._job.id, _LEASE_SECONDS, shared)
+        self._job, self._lock = batch_job.job_on_this_node(), site.FolderLock(folder)
+        job, shared = self._job and self._job.id, site.locks_are_shared(folder)
+        self._me = Holder("", socket.gethostname(), job, _LEASE_SECONDS, shared, boot=site.boot_id())
         self._seeker = Seeker(self._me)
         self._supervisor: list[linux.Process] = []
         self._started_at = self._asked_at = -_QUERY_INTERVAL
@@ -67,6 +67,8 @@ class Search:
             return finding
         if move is Move.USE and expose and lease.phase is Phase.LOCAL:
             move = Move.ASK_TO_EXPOSE
+        if move is Move.ASK_TO_GIVE_WAY:
+            self.server.prepare()  # The holder must not stop for a host that has no `mongod`.
         if move in _WISHES:
             self.files.ask(holder.uid, _WISHES[move])
         elif move is Move.TAKE and not self.is_starting:

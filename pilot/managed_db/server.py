@@ -5,6 +5,7 @@ import fcntl
 import json
 import os
 import secrets
+import shutil
 import signal
 import socket
 import subprocess
@@ -70,7 +71,14 @@ class Server:
         """Create any missing certificates, secrets and folders, and return the path of `mongod`."""
         with self.exclusive():
             self._create_files()
-        return find_mongod()
+        # A node may lack the PATH or the cache folder of the host that ran the server last, and cannot fetch another.
+        record = self.folder / "program"
+        last = os.fsdecode(record.read_bytes()) if record.exists() else ""
+        if shutil.which("mongod") is None and os.access(last, os.X_OK):
+            return Path(last)
+        if str(mongod := find_mongod()) != last:
+            write_private(record, os.fsencode(mongod))
+        return mongod
 
     def _create_files(self) -> None:
         certificate = self.folder / "server.pem"

@@ -60,6 +60,7 @@ class Holder(Struct, frozen=True):
     addresses: tuple[str, ...] = ()  # by which other hosts may reach it, the likeliest first
     port: int = 0
     exposed: bool = False  # whether its server has listened on every interface
+    boot: str = ""  # the id of its host's running kernel
 
 
 class Move(Enum):
@@ -108,8 +109,10 @@ class Seeker:
         if not lease.phase.is_held:
             is_for_a_job = lease.phase is Phase.OFFERED and self._me.job is None and age < _OFFER_TIMEOUT
             return Move.WAIT if is_for_a_job else Move.TAKE
-        if is_here and evidence.lock_is_free():  # On one host, every file system's locks work.
-            return Move.TAKE
+        if is_here and evidence.lock_is_free():
+            # Under one kernel, every file system's locks work. Another is this host before a reboot, or its namesake.
+            sees_lock = holder.boot == self._me.boot or self._shares_locks(holder)
+            return Move.TAKE if sees_lock or age > _MARGIN * holder.seconds else Move.WAIT
         listens = lease.phase.admits(is_here)
         if listens and evidence.can_connect(holder):
             self._cut_off = None
@@ -121,13 +124,16 @@ class Seeker:
             return Move.ASK_TO_EXPOSE if lease.phase is Phase.LOCAL else Move.WAIT
         return Move.WAIT if is_here else self._judge_cut(lease, holder, now)
 
+    def _shares_locks(self, holder: Holder) -> bool:
+        return holder.locks_are_shared and self._me.locks_are_shared
+
     def _judge_silence(self, holder: Holder, age: float, evidence: Evidence) -> Move | None:
         """What follows from a lease of another host that was not renewed for `age` seconds. None if nothing does."""
         if not _is_overdue(holder, age):
             return None
         has_lapsed = age > _MARGIN * holder.seconds
         has_ended = holder.job is not None and evidence.job_has_ended(holder.job)
-        if not (holder.locks_are_shared and self._me.locks_are_shared):
+        if not self._shares_locks(holder):
             # A host that has lost the file server may still hold writes of its dead server, and send them later.
             return (Move.TAKE if has_ended else Move.UNPROVEN) if has_lapsed else None
         if (has_lapsed or has_ended) and evidence.lock_is_free():

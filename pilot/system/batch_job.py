@@ -33,6 +33,12 @@ def current_job() -> Job | None:
     return None
 
 
+def job_on_this_node() -> Job | None:
+    """As `current_job`, but None in the shell of `salloc`, which has the job's variables on a login node."""
+    job = current_job()
+    return None if job and job.variable == "SLURM_JOB_ID" and "SLURMD_NODENAME" not in os.environ else job
+
+
 def first_process(job: Job) -> linux.Process:
     """The oldest ancestor of this process within the job, which is usually the job's script, or else this process."""
     [found] = linux.processes([os.getpid()])

@@ -114,11 +114,11 @@ class Network(Server):
         self.run("login", program("nft"), f"delete table ip cut_{node}_{port}")
 
     @contextlib.contextmanager
-    def firewall(self, host="login"):
+    def firewall(self, host="login", ports="1-65535"):
         """Within the block, `host` silently drops what nodes send to its ports. It can still connect to theirs."""
         nodes = ", ".join(ADDRESSES[node] for node in NODES)
         rules = f"""table ip firewall {{ chain inbound {{
-            type filter hook input priority 0; ip saddr {{ {nodes} }} ct direction original drop;
+            type filter hook input priority 0; ip saddr {{ {nodes} }} tcp dport {ports} ct direction original drop;
         }}; }}"""
         self.run(host, program("nft"), rules)
         try:

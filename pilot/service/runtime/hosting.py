@@ -13,7 +13,7 @@ from pilot.service.rules.events import Hosted
 from pilot.service.rules.pilot_load import PilotLoad
 from pilot.store.address import Address
 from pilot.store.lease import LeaseFiles
-from pilot.system.batch_job import current_job
+from pilot.system.batch_job import job_on_this_node
 from pilot.system.standby_folder import HOST_VARIABLE, StandbyFolder
 
 _SERVICE_MEMORY, _SERVER_MEMORY = 192 << 20, 448 << 20
@@ -25,7 +25,7 @@ def own_pilot() -> str | None:
 
 
 def survey(address: Address) -> Hosted:
-    memory = {socket.gethostname(): _SERVICE_MEMORY} if own_pilot() or current_job() else {}
+    memory = {socket.gethostname(): _SERVICE_MEMORY} if own_pilot() or job_on_this_node() else {}
     if (folder := address.managed_folder) is not None:
         with contextlib.suppress(OSError):
             if (found := LeaseFiles(folder).read()) and found[0].phase.is_held and found[1].job is not None:
@@ -41,6 +41,8 @@ def prepare_launch(launcher: Launcher) -> None:
                 f"The Session's service has moved into the job of {pilot}, so it cannot start a pilot on your host. "
                 f"Run `pilot join {launcher.request.session}` there."
             )
+        if launcher.batch and job_on_this_node() is None:  # Under `salloc`, the nodes may not reach this host.
+            StandbyFolder(launcher.request.folder).make()
     elif launcher.batch and launcher.shell() is None:
         StandbyFolder(launcher.request.folder).make()
 
