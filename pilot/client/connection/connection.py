@@ -82,7 +82,7 @@ class Connection(Generic[U, P]):
         self.address, self.uid = address, new_uid()
         self._direct = store  # Calls through this store fail at once in an outage.
         self.store = SessionStore(retrying(store.backend, self._retry), store.uid)
-        self.health = Health(store.uid)
+        self.health = Health(store.uid, restarts=address.managed)
         self._journal_thread: threading.Thread | None = None
         self.closed, self._timeout = False, OUTAGE_TIMEOUT
         self.error: DatabaseError | DoesNotExist | None = None  # The journal thread's last round raised this.

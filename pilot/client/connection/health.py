@@ -10,18 +10,20 @@ from pilot.model.errors import DatabaseError, IncorrectState, PilotException, St
 
 log = logging.getLogger("pilot")
 REMINDER_INTERVAL = 60.0
+_RESTART_SECONDS = 4.0
 
 
 class Health:
     """An outage passes. The loss of the store or of a thread is final, and `check` raises it from then on."""
 
-    def __init__(self, session: str) -> None:
-        self._session = session
+    def __init__(self, session: str, restarts: bool = False) -> None:
+        """With `restarts`, a short outage is routine, as when a managed server opens its port to other hosts."""
+        self._session, self._quiet_seconds = session, _RESTART_SECONDS if restarts else 0.0
         self.wake_waits: Callable[[], None] = lambda: None
         self.failure: PilotException | None = None
         self.reported = False  # Whether a call has raised the failure.
         self._outage_began: float | None = None
-        self._reminded_at = 0.0
+        self._reminded_at: float | None = None
 
     def check(self) -> None:
         if (failure := self.failure) is not None:
@@ -62,16 +64,20 @@ class Health:
         return self.failure
 
     def note_outage(self, error: DatabaseError) -> None:
-        """Say that the store cannot be used: at once, and then every minute."""
-        now, began = time.monotonic(), self._outage_began
-        if began is None:
-            self._outage_began = self._reminded_at = now
-            log.warning("%s Still trying.", error)
-        elif now - self._reminded_at >= REMINDER_INTERVAL:
-            self._reminded_at += (now - self._reminded_at) // REMINDER_INTERVAL * REMINDER_INTERVAL
+        """Say that the store cannot be used: once, and then every minute."""
+        now = time.monotonic()
+        if (began := self._outage_began) is None:
+            began = self._outage_began = now
+        if (reminded_at := self._reminded_at) is None:
+            if now - began >= self._quiet_seconds:
+                self._reminded_at = now
+                log.warning("%s Still trying.", error)
+        elif now - reminded_at >= REMINDER_INTERVAL:
+            self._reminded_at = reminded_at + (now - reminded_at) // REMINDER_INTERVAL * REMINDER_INTERVAL
             log.warning("%s Still trying, after %.0f s.", error, now - began)
 
     def note_recovery(self) -> None:
-        if (began := self._outage_began) is not None:
-            self._outage_began = None
+        began, was_told = self._outage_began, self._reminded_at is not None
+        self._outage_began = self._reminded_at = None
+        if began is not None and was_told:
             log.warning("The store can be used again, after %.0f s.", time.monotonic() - began)
