@@ -37,6 +37,15 @@ class Store:
         in_files = [name for name, url in self._others().items() if url != "managed"]
         return [*library.list_sessions(self.db, self.db_name), *in_files]
 
+    @property
+    def is_sqlite(self) -> bool:
+        return (self.db or os.environ.get("PILOT_DB_URL") or "sqlite:").startswith("sqlite:")
+
+    def urls_of(self, names: Iterable[str]) -> set[str | None]:
+        """The stores that have these Sessions, each as `--db` would name it."""
+        others = self._others()
+        return {others.get(name, self.db) for name in names}
+
     def _others(self) -> dict[str, str]:
         return {} if self.db is not None or os.environ.get("PILOT_DB_URL") else frontend.other_sessions()
 
@@ -47,8 +56,8 @@ class Store:
             return name
         if name is None and others:
             with self.overview() as overview:
-                if newest := overview.sessions(limit=1):
-                    return newest[0]["uid"]
+                newest = overview.sessions(limit=1)
+            return newest[0]["uid"] if newest else [*others][-1]  # Opening that one says why it cannot be read.
         names = [*others, *library.list_sessions(self.db, self.db_name)]
         if name is None and names:
             return names[-1]

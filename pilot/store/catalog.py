@@ -13,7 +13,7 @@ from pilot.model.records import Session
 from pilot.model.work import file_name
 from pilot.system.state_folder import home, write_private
 
-from .address import Address
+from .address import SQLITE_PREFIX, Address
 
 _NOTE = "store"
 
@@ -51,7 +51,13 @@ def notes(uid: str | None = None) -> list[Note]:
     for folder in _folders(uid):
         with contextlib.suppress(OSError, msgspec.DecodeError):
             found.append(msgspec.json.decode((folder / _NOTE).read_bytes(), type=Note))
-    return sorted((note for note in found if uid in (None, note.uid)), key=lambda note: -note.created)
+    found = [note for note in found if uid in (None, note.uid) and _store_exists(note)]
+    return sorted(found, key=lambda note: -note.created)
+
+
+def _store_exists(note: Note) -> bool:
+    """A user may have deleted the store by hand, and looking for its Sessions must not make another."""
+    return (home() / "mongodb/data" if note.url == "managed" else Path(note.url.removeprefix(SQLITE_PREFIX))).exists()
 
 
 def other_sessions() -> dict[str, str]:

@@ -31,13 +31,17 @@ def rm(
         raise BadParameter("Name the Sessions to delete, or give --done or --older-than.")
     chosen = [store.require(name) for name in dict.fromkeys(names)] if names else store.names()
     with store.overview() as overview:
+        if not names:  # A job may be using a Session's file.
+            readable = {row["uid"] for row in overview.sessions()}
+            chosen = [name for name in chosen if name in readable]
+        urls = store.urls_of(chosen)
         for name in () if force or age is not None else chosen:
             if count := sum(count for state, count in overview.session(name)["units"].items() if state not in FINAL):
                 raise BadParameter(f"{name} has {counted(count, 'unfinished unit')}. Add --force to cancel them.")
         if not sum(_delete(store, overview, name, age, dry_run) for name in chosen):
             say(f"No Session has finished{f' {older_than} ago or earlier' if older_than else ''}.")
-    if not dry_run:
-        library.compact_store(store.db, store.db_name)
+    for url in () if dry_run else urls or [store.db]:
+        library.compact_store(url, store.db_name)
 
 
 def _delete(store: Store, overview: "Overview", name: str, age: float | None, dry_run: bool) -> bool:

@@ -66,7 +66,8 @@ def run(
     if pilot.get("resource", "localhost") == "localhost":
         require_program(descriptions)
     if "resource" not in pilot and (nodes := os.environ.get("SLURM_JOB_NUM_NODES", "1")) != "1" and not place.resource:
-        say(f"This Slurm job has {nodes} nodes, and only this one will work. To use them all, add: --on allocation")
+        options = "--on allocation --db managed" if store.is_sqlite else "--on allocation"
+        say(f"This Slurm job has {nodes} nodes, and only this one will work. To use them all, add: {options}")
     is_new = name not in store.names()
     if not (is_new or resume):
         raise BadParameter(

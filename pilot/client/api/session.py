@@ -20,7 +20,7 @@ from typing import Any, Self, TypeVar, overload
 
 from msgspec.msgpack import decode
 
-from pilot.client.connection.addresses import candidate_stores, find_session, resolve_address
+from pilot.client.connection.addresses import candidate_stores, find_session, resolve_address, warn_of_namesake
 from pilot.client.connection.connection import OUTAGE_TIMEOUT, connection_of
 from pilot.client.describe.arguments import like, uids_of
 from pilot.client.describe.hints import Uid, Uids
@@ -153,6 +153,8 @@ class Session:
         else:
             address = find_session(database_url, database_name, uid)
         self._open(SessionState(address, uid, name, bool(resume)), bool(resume))
+        if name is not None and self._state.is_new:
+            warn_of_namesake(database_url, name)
         if echo:
             echo_of(self._connection).follow_all()
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import os
 import re
 import socket
@@ -20,6 +21,7 @@ from pilot.system.batch_job import Job, current_job
 from pilot.system.exposure import warn_if_exposed
 from pilot.system.state_folder import home, private_folder
 
+log = logging.getLogger("pilot")
 _MONGO = ("mongodb://", "mongodb+srv://")
 
 
@@ -74,6 +76,16 @@ def find_session(database_url: str | None, database_name: str | None, uid: str) 
     if is_managed and not (catalog.is_unlisted(uid) and _has_session(resolve_address(session=uid), uid)):
         return resolve_address("managed", notes[0].database)
     return resolve_address(database_url, database_name, uid)
+
+
+def warn_of_namesake(database_url: str | None, name: str) -> None:
+    """For a new Session. Its user may have meant to resume the one that commands have found in the managed store."""
+    if names_no_store(database_url) and any(note.url == "managed" for note in catalog.notes(name)):
+        log.warning(
+            "This is a new Session %r, in the default store. The managed store has another of that name, "
+            "which opens only with database_url='managed' or --db managed while this one exists.",
+            name,
+        )
 
 
 def candidate_stores(database_url: str | None, database_name: str | None) -> Iterator[Address]:

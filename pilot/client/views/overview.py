@@ -58,7 +58,7 @@ class Overview:
         """The newest `limit` Sessions, or all, newest first. Each is a row as `session` returns it."""
         _check_count("limit", 0 if limit is None else limit)
         found = []
-        for uid in self._stores.uids()[:limit]:
+        for uid in self._stores.readable(self._stores.uids()[:limit]):
             try:
                 with contextlib.suppress(DoesNotExist):  # It may have been deleted since it was listed.
                     found.append(self.session(uid))

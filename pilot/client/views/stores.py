@@ -10,11 +10,13 @@ from pilot.model.records import Session
 from pilot.store import catalog, connect
 from pilot.store.address import Address
 from pilot.store.backends.base import Backend
+from pilot.store.backends.host_lock import HostLock
 from pilot.store.records import all_sessions
 from pilot.store.session_store import SessionStore
 
 log = logging.getLogger("pilot")
-_MOST_OPEN = 8  # An array of a thousand jobs has a thousand files.
+_RELEASE_INTERVAL = 0.5  # A job waits some seconds for its file, so a dashboard must not keep that open.
+_MOST_NAMED = 3
 
 
 class Stores:
@@ -25,6 +27,9 @@ class Stores:
         self._addresses: dict[tuple[str, str | None], Address] = {}
         self._last_seen: dict[str, tuple[str, str | None] | None] = {}  # by uid: its store, or None for the main one
         self._open: dict[Address, Backend] = {}
+        self._job_files: list[Backend] = []  # A closed one opens again at its next use.
+        self._last_file: Backend | None = None
+        self._closed = threading.Event()
         self._warned: set[str] = set()
         if not self._notes():  # Otherwise a job may be using the main store, while others can be read.
             self._connect(self.main)
@@ -43,6 +48,16 @@ class Stores:
                 raise
             self.warn(error)
         return sorted(created, key=created.__getitem__)[::-1]
+
+    def readable(self, uids: list[str]) -> list[str]:
+        """Leave out the Sessions whose files are in use by jobs on other hosts. Opening each would take seconds."""
+        paths = {
+            uid: self._address(key).path for uid in uids if (key := self._last_seen.get(uid)) and key[0] != "managed"
+        }
+        if busy := [uid for uid, path in paths.items() if path and HostLock(path).is_held_elsewhere()]:
+            more = f" and {len(busy) - _MOST_NAMED:,} more" if len(busy) > _MOST_NAMED else ""
+            self.warn(f"Jobs on other hosts are using the files of {', '.join(busy[:_MOST_NAMED])}{more}.")
+        return [uid for uid in uids if uid not in busy]
 
     def open(self, uid: str, units: bool = True) -> tuple[SessionStore, Session, Address]:
         """Raise DoesNotExist if no store has the Session. Without `units`, their records may lag."""
@@ -64,12 +79,13 @@ class Stores:
     def is_elsewhere(self, uid: str) -> bool:
         return bool(self._notes(uid))
 
-    def warn(self, error: DatabaseError) -> None:
+    def warn(self, error: DatabaseError | str) -> None:
         if str(error) not in self._warned:
             self._warned.add(str(error))
             log.warning("Some Sessions are left out. %s", error)
 
     def close(self) -> None:
+        self._closed.set()
         with self._lock:
             for backend in self._open.values():
                 backend.close()
@@ -92,9 +108,20 @@ class Stores:
 
     def _connect(self, address: Address) -> Backend:
         with self._lock:
-            if address not in self._open:
-                files = [each for each in self._open if each.path is not None and each != self.main]
-                if len(files) >= _MOST_OPEN:
-                    self._open.pop(files[0]).close()
-                self._open[address] = connect(address, create=address == self.main or address.managed)
-            return self._open[address]
+            is_job_file = address.path is not None and address != self.main
+            if (backend := self._open.get(address)) is None:
+                backend = self._open[address] = connect(address, create=not is_job_file)
+                if is_job_file:
+                    self._job_files.append(backend)
+                    if len(self._job_files) == 1:
+                        threading.Thread(target=self._release_job_files, daemon=True).start()
+            if is_job_file and backend is not self._last_file:  # An array of a thousand jobs has a thousand files.
+                if self._last_file is not None:
+                    self._last_file.close()
+                self._last_file = backend
+            return backend
+
+    def _release_job_files(self) -> None:
+        while not self._closed.wait(_RELEASE_INTERVAL):
+            for backend in self._job_files:
+                backend.close()

@@ -1,5 +1,6 @@
 """Keeps a SQLite file to one host at a time: its write-ahead log relies on shared memory."""
 
+import contextlib
 import fcntl
 import os
 import socket
@@ -28,7 +29,8 @@ class HostLock:
             if waited > _TIMEOUT and not (is_quiet and self._written_lately(_RECENT + 1)):
                 raise DatabaseError(
                     f"The SQLite store {self._store} is in use on the host {owner!r}, and it serves one host only. "
-                    'Work from that host, or use MongoDB: Session("managed") starts one.'
+                    'Work from that host, wait until the work there has ended, or use MongoDB: Session("managed") '
+                    "starts one."
                 )
             time.sleep(0.005 if waited < 0.1 else 0.1)  # Another process of this host may be taking the lock just now.
 
@@ -37,6 +39,13 @@ class HostLock:
             if self._take() is None:
                 return True
             time.sleep(0.005)
+        return False
+
+    def is_held_elsewhere(self) -> bool:
+        """Whether a process of another host has the lock just now. This neither waits nor takes it."""
+        with contextlib.suppress(FileNotFoundError), open(f"{self._store}-host", "r+b") as file:
+            is_foreign = file.read(256) not in (b"", socket.gethostname().encode())
+            return is_foreign and not _lock(file.fileno(), fcntl.LOCK_EX | fcntl.LOCK_NB)
         return False
 
     def _take(self) -> str | None:

@@ -45,11 +45,13 @@ class Pool:
             return db
 
     def close(self, then: Callable[[], None]) -> None:
+        """Close the idle connections, and call `then` unless a thread is still using another."""
         with _opening:
             for db in self.take_idle():
                 db.close()
                 self.size -= 1
-            then()
+            if not self.size:
+                then()
 
     def take_idle(self) -> list[apsw.Connection]:
         taken = []
