@@ -119,7 +119,12 @@ def test_a_live_login_host_gives_way_to_nodes_that_cannot_reach_it(cluster, as_u
     await_empty_queue(cluster, user_folder)
 
 
-def test_the_second_of_two_jobs_takes_the_store_over(cluster, script, shell, user_folder):
+def test_the_shell_of_salloc_counts_as_the_login_host_that_it_is_on(cluster, shell, user_folder):
+    with cluster.firewall(ports="20000-31999"):  # `srun` needs its own ports.
+        assert shell("salloc -w n2 pilot run --on allocation --db managed -- hostname") == "n2\n", logs(user_folder)
+
+
+def test_the_second_of_two_jobs_takes_the_store_over_and_uses_both_its_nodes(cluster, script, shell, user_folder):
     source = """
         from pathlib import Path
         me, other = sys.argv[1:]
@@ -135,10 +140,18 @@ def test_the_second_of_two_jobs_takes_the_store_over(cluster, script, shell, use
     shell(f"sbatch --nodelist=n1 --wrap '{command} first second'")
     eventually((user_folder / "first").exists, 120)
     assert holder(shell)["host"] == "n1"
-    shell(f"sbatch --nodelist=n2 --wrap '{command} second first'")
+    (user_folder / "lines").write_text(
+        "touch on-$(hostname); until test -e on-n2 -a -e on-n3; do sleep 0.1; done\n" * 3
+    )
+    advised = "--on allocation --db managed"
+    commands = f"pilot run --commands <(echo true); pilot run --name wide --commands lines {advised}"
+    (user_folder / "second.sh").write_text(f"#!/bin/bash -e\n{command} second first\n{commands}\n")
+    shell("sbatch -N2 --nodelist=n2,n3 --output=second.out second.sh")
     await_empty_queue(cluster, user_folder)
-    for name, count in (("first", 1), ("second", 2)):
+    for name, count in (("first", 1), ("second", 2), ("wide", 3)):
         assert json.loads(shell(f"pilot status {name} --json"))["units"] == {"Done": count}, logs(user_folder)
+    assert f"only this one will work. To use them all, add: {advised}" in (user_folder / "second.out").read_text()
+    assert "The managed store has another" in shell("pilot run --name wide --resume -- true 2>&1")
 
 
 def test_the_default_store_serves_arrays_and_jobs_side_by_side(cluster, script, shell, user_folder):
