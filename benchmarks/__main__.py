@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -23,15 +24,17 @@ ROOT = Path(__file__).parent.parent
 OUTPUT = ROOT / "build" / "bench"
 PEERS = ROOT / ".tools" / "peers"
 STORES = ("SQLite", "MongoDB")
-_FULL = "commands=5000 functions=20000 chain=500"
+_FULL = "commands=5000 functions=20000 chain=500 calls=300"
 # The peers get fewer units, to keep a round short. HyperQueue's wait polls once a second, so its runs last ten.
 TURNS = {
     "Pilot, SQLite": ("pilot", f"{_FULL} submits=20000"),
     "Pilot, MongoDB": ("pilot", f"{_FULL} submits=20000"),
-    "Ray": ("ray", "commands=2500 functions=10000 chain=500"),
-    "Dask": ("dask", "commands=2500 functions=4000 chain=500"),
-    "Parsl": ("parsl", "commands=2500 functions=5000 chain=500"),
+    "Ray": ("ray", "commands=2500 functions=10000 chain=500 calls=300"),
+    "Dask": ("dask", "commands=2500 functions=4000 chain=500 calls=100"),
+    "Parsl": ("parsl", "commands=2500 functions=5000 chain=500 calls=300"),
     "HyperQueue": ("hyperqueue", "commands=5000 chain=250"),
+    "`xargs -P2`": ("xargs", "commands=5000"),
+    "GNU parallel": ("parallel", "commands=1500"),
     "bare": ("bare", _FULL),
 }
 COLUMNS = {
@@ -39,6 +42,7 @@ COLUMNS = {
     "functions": "functions per s",
     "submits": "`Executor.submit` per s",
     "chain": "ms per hop",
+    "calls": "ms per round trip",
     "start": "start, s",
 }
 VALUE_TURNS = {
@@ -118,6 +122,9 @@ def print_table(results: Results, columns: dict[str, str]) -> None:
 
 
 def compare(rounds: int, names: list[str]) -> None:
+    if "GNU parallel" in names and not shutil.which("parallel"):
+        print("GNU parallel is left out, since `parallel` is not on PATH.")
+        names.remove("GNU parallel")
     results = interleave(
         rounds, names, lambda name: ["benchmarks.trial", TURNS[name][0], str(time.time()), *TURNS[name][1].split()]
     )

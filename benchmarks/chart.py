@@ -17,7 +17,7 @@ PANELS = {
 def draw(results: dict[str, dict[str, list[float]]], picture: str) -> None:
     figure = Figure(figsize=(11, 2.8), layout="constrained")
     for axes, (workload, title) in zip(figure.subplots(1, len(PANELS)), PANELS.items(), strict=True):
-        runs = {name: figures[workload] for name, figures in results.items() if workload in figures}
+        runs = {name.strip("`"): figures[workload] for name, figures in results.items() if workload in figures}
         for name, values in runs.items():
             middle = statistics.median(values)
             colour = "#1f6feb" if name.startswith("Pilot") else "#d0d7de" if name == "bare" else "#8c959f"

@@ -93,6 +93,22 @@ class Pilot:
         self._session.close()
 
 
+class Xargs:
+    """Its exit code is 0 only if each command's is. The same holds for GNU parallel."""
+
+    _words = ("xargs", f"-P{SLOTS}", "-n1", TRUE)
+
+    def commands(self, count: int) -> list[int]:
+        return [subprocess.run(self._words, input=b"x\n" * count, check=False).returncode] * count
+
+    def close(self) -> None:
+        pass
+
+
+class GnuParallel(Xargs):
+    _words = ("parallel", f"-j{SLOTS}", "-n1", TRUE)
+
+
 class Dask:
     def __init__(self) -> None:
         from distributed import Client, LocalCluster
@@ -201,4 +217,13 @@ with LocalCluster(os.path.abspath("hq"), WorkerConfig(cores={SLOTS})):
         self._server.communicate()
 
 
-SYSTEMS = {"bare": Bare, "pilot": Pilot, "ray": Ray, "dask": Dask, "parsl": Parsl, "hyperqueue": HyperQueue}
+SYSTEMS = {
+    "bare": Bare,
+    "pilot": Pilot,
+    "ray": Ray,
+    "dask": Dask,
+    "parsl": Parsl,
+    "hyperqueue": HyperQueue,
+    "xargs": Xargs,
+    "parallel": GnuParallel,
+}
