@@ -10,7 +10,10 @@ from typing import Any, Literal
 from pilot.client.api.job_size import sized
 from pilot.client.api.joining import Joined, Joiner
 from pilot.client.connection.addresses import resolve_address
+from pilot.client.describe.descriptions import ComputeUnitDescription
 from pilot.client.describe.resources import Resources
+from pilot.client.submit.containers import check_image
+from pilot.client.submit.drafts import Template
 from pilot.launchers import launcher_class
 from pilot.launchers.ssh import installing
 from pilot.launchers.ssh.shell import Shell, is_over_ssh, ssh_prefix
@@ -18,7 +21,7 @@ from pilot.model.errors import BadParameter
 from pilot.model.records import PilotSpec
 from pilot.store.address import Address
 
-__all__ = ["Joined", "install", "join", "kind_of", "lacks_folder", "sized"]
+__all__ = ["Joined", "install", "join", "kind_of", "lacks_folder", "require_image", "sized"]
 
 
 def join(
@@ -63,6 +66,11 @@ def lacks_folder(description: Mapping[str, Any], folder: str) -> bool:
     if not is_over_ssh((spec := _spec(description)).resource):
         return False
     return Shell(os.environ, ssh_prefix(spec)).run(f"cd -- {shlex.quote(folder)} &>/dev/null || echo no") == "no"
+
+
+def require_image(description: Mapping[str, Any], unit: Mapping[str, Any]) -> None:
+    """Raise BadParameter if it is known here that such a pilot would not find the unit's `container`."""
+    check_image([_spec(description)], Template(ComputeUnitDescription.checked(unit)))
 
 
 def _spec(description: Mapping[str, Any]) -> PilotSpec:

@@ -54,7 +54,7 @@ def start_failure(log: str, job_ending: str, store: Address) -> str:
     if last.startswith(_LINE_FAILED) and (output := earlier[-1].splitlines()):
         last += f"; its last output was: {output[-1]}"
     job = "" if job_ending.startswith("its agent") else f"{job_ending}, since "  # An exit code adds nothing.
-    return conceal(f"{job}it could not start: {last}", store)[:_MOST_CHARACTERS]
+    return conceal(f"{job}it could not start: {last.removesuffix('.')}", store)[:_MOST_CHARACTERS]
 
 
 def launch_failure(message: str, store: Address) -> str:

@@ -109,6 +109,8 @@ def test_the_command_line_sizes_a_job_for_its_units(cluster, tmp_path):
 
     refused = cli("run --on slurm --cores 4 --pilot-cores 2 -- true")
     assert refused.returncode == 2 and "No job was queued" in refused.stderr and not cluster.jobs()
+    imageless = cli("run --on slurm --queue no-such --set container=absent.sif -- true")  # sbatch is never asked.
+    assert imageless.returncode == 2 and "absent.sif does not exist" in imageless.stderr, imageless.stderr
     first = cli(f"run -n sized --on slurm --cores 4 --gpus 1 --memory 200M -- test -e {tmp_path}/mended")
     assert first.returncode == 1 and "1 failed" in first.stderr, first.stderr
     (tmp_path / "mended").touch()

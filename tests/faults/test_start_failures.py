@@ -60,7 +60,7 @@ def test_neither_the_reason_nor_the_log_holds_a_password(session, monkeypatch):
     ("log", "ending", "reason"),
     [
         (
-            "2026-01-02 03:04:05,678 ERROR The pilot cannot start: no GPU\n"
+            "2026-01-02 03:04:05,678 ERROR The pilot cannot start: no GPU.\n"
             "srun: error: n1: task 0: Exited with exit code 1\nsrun: Terminating StepId=4.0\n"
             "slurmstepd-n2: error: *** STEP 4.0 ON n2 CANCELLED AT 2026-01-02T03:04:05 ***\n",
             "its Slurm job 4 ended as FAILED",

@@ -65,6 +65,10 @@ def run(
         return
     if pilot.get("resource", "localhost") == "localhost":
         require_program(descriptions)
+    elif "container" in descriptions[0]:  # The units are checked only after their job is queued.
+        from pilot import hosts  # It loads the whole client.
+
+        hosts.require_image(pilot, descriptions[0])
     if "resource" not in pilot and (nodes := os.environ.get("SLURM_JOB_NUM_NODES", "1")) != "1" and not place.resource:
         options = "--on allocation --db managed" if store.is_sqlite else "--on allocation"
         say(f"This Slurm job has {nodes} nodes, and only this one will work. To use them all, add: {options}")
