@@ -38,9 +38,11 @@ pilot_find_library() {
 }
 
 # mpiexec would spread the ranks over any job that it finds itself in. mpi_rank.sh brings these variables back.
+# Newer versions of Slurm also tell Hydra, the mpiexec of MPICH and Intel MPI, to start its daemons with srun.
 pilot_hide_job() {
   local name
-  for name in ${!SLURM@} ${!PBS_@} ${!LSB_@} ${!PE_HOSTFILE@} ${!SGE_ROOT@}; do
+  for name in ${!SLURM@} ${!PBS_@} ${!LSB_@} ${!PE_HOSTFILE@} ${!SGE_ROOT@} \
+    ${!HYDRA_BOOTSTRAP@} ${!HYDRA_LAUNCHER@} ${!I_MPI_HYDRA_BOOTSTRAP@}; do
     export "PILOT_HIDDEN_$name=${!name}"
     unset "$name"
   done

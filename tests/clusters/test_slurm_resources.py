@@ -57,7 +57,8 @@ def test_mpi_programs_of_each_library_form_one_world_or_fail(as_user, user_folde
             for program in ("./open", "./mpich"):  # The mpiexec on PATH is that of neither.
                 for ranks in (4, 2):
                     is_right(world(manager, ranks, executable=program), ranks)
-            is_right(world(manager, 2, MPI_LIBRARIES["MPICH"], command="./mpich; true"), 2)
+            of_slurm_24 = {"HYDRA_BOOTSTRAP": "slurm", "HYDRA_LAUNCHER_EXTRA_ARGS": "--external-launcher"}
+            is_right(world(manager, 2, MPI_LIBRARIES["MPICH"] | of_slurm_24, command="./mpich; true"), 2)
 
             # A shell hides the program from Pilot.
             bare = {"PATH": os.path.abspath("no-mpiexec")}

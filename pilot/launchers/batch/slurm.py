@@ -154,7 +154,8 @@ class Slurm(BatchSystem):
 
     def step_environment(self, environment: Mapping[str, str]) -> dict[str, str]:
         kept = {name: value for name, value in environment.items() if not _SHAPES_A_STEP.match(name)}
-        return kept | {"SLURM_OOM_KILL_STEP": "0"}  # Older versions ignore the variable, but would refuse the flag.
+        # Older versions ignore this, but would refuse the flag. srun reads this name, though its manual has another.
+        return kept | {"SLURM_OOM_KILL_STEP": "0"}
 
 
 class SlurmLauncher(BatchLauncher):
