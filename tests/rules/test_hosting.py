@@ -12,9 +12,9 @@ IN_JOB = Hosted("rule.1", {})
 
 
 @pytest.fixture
-def harness():
-    harness = Harness()
-    harness.request(m.Autoscale(MANAGER, ScalingRule("rule", PilotSpec("slurm", cores=1, local=False), 1)))
+def harness(request):
+    harness, resource = Harness(), getattr(request, "param", "slurm")
+    harness.request(m.Autoscale(MANAGER, ScalingRule("rule", PilotSpec(resource, cores=1, local=False), 1)))
     harness.submit("u")
     harness.activate("rule.1")
     return harness
@@ -24,6 +24,7 @@ def live(harness):
     return [uid for uid, pilot in harness.working_set.pilots.items() if pilot.live]
 
 
+@pytest.mark.parametrize("harness", ["slurm", "sge", "pbs", "lsf"], indirect=True)
 def test_one_successor_waits_behind_the_job_and_then_takes_its_place(harness):
     for _ in range(3):
         harness.handle_event(IN_JOB)

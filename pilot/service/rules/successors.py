@@ -9,6 +9,7 @@ from .dispatch import Dispatch
 from .pilots import Pilots
 from .working_set import WorkingSet
 
+_CAN_WAIT = ("slurm", "sge", "pbs", "lsf")  # These launchers can make one job wait for another.
 _UNNEEDED = "no work was left for it"
 
 
@@ -25,8 +26,7 @@ class Successors:
         if (pilot_load := self._pilot_loads.get(own)) is None or (found := self._wanted_by(pilot_load.pilot)) is None:
             return
         pilot, (manager, rule) = pilot_load.pilot, found
-        # Only Slurm's launcher can make one job wait for another.
-        if not (pilot.live and pilot.job and rule.can_launch and pilot.spec.resource == "slurm"):
+        if not (pilot.live and pilot.job and rule.can_launch and pilot.spec.resource in _CAN_WAIT):
             return
         for other in self._working_set.pilots.values():
             is_queued = other.rule == rule.uid and other.live and other.state is not State.ACTIVE
