@@ -91,7 +91,8 @@ class PilotOptions:
         str | None,
         _pilot(
             "RESOURCE",
-            "localhost (default), slurm, allocation, ssh://HOST, slurm+ssh://HOST or a label from resources.toml.",
+            "localhost (default), slurm, sge, pbs, lsf, allocation, ssh://HOST, slurm+ssh://HOST and the like, "
+            "or a label from resources.toml.",
             "--on",
         ),
     ] = None

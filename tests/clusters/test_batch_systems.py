@@ -127,7 +127,7 @@ def test_the_launcher_tells_refusals_and_states_apart(cluster, converse):
         assert held.find() is None
         job = held.launch()
         os.remove("pilots/held/job")
-        assert make("held").find() == job and not held.has_ended(job)
+        assert make("held").find() == job
         assert "held" in await_state(held, job, JobState.PENDING).reason.lower()
 
         running = make("running", ("no-such-host",), pre_bootstrap=("touch began; sleep 100",))
@@ -143,7 +143,7 @@ def test_the_launcher_tells_refusals_and_states_apart(cluster, converse):
         assert follower.status(last).state is JobState.PENDING
         for launcher, each in ((held, job), (running, other)):
             launcher.cancel(each)
-            assert each in await_state(launcher, each, JobState.GONE).reason and launcher.has_ended(each)
+            assert each in await_state(launcher, each, JobState.GONE).reason
         await_state(follower, last, JobState.GONE)
         assert "pre_bootstrap failed: exit 3" in follower.log()
     """) as user:
@@ -224,6 +224,7 @@ def test_grid_engine_is_asked_for_the_totals_though_it_counts_by_the_slot(cluste
             with pytest.raises(PilotException, match="No queue of Grid Engine can ever run"):
                 asked(**too_much)
         assert len(sh("qstat").splitlines()[2:]) == 5
+        assert "pilot doctor --on sge" in sh("pilot doctor; true")
 
         with Session("managed") as session:
             manager = manager_with(session, {"resource": "sge", "cores": 3, "gpus": 1})

@@ -24,6 +24,7 @@ from pilot.cli.store import Store
 from pilot.frontend import find_exposure, network_file_system, state_folder
 
 _TIMEOUT = 30.0
+_OTHER_SYSTEMS = {"qconf": ("SGE", "sge"), "pbsdsh": ("PBS", "pbs"), "bsub": ("LSF", "lsf")}
 _MIN_FREE_BYTES = 200 << 20
 
 
@@ -66,6 +67,9 @@ def _examine(store: Store) -> Generator[Finding, None, None]:
         mend = "Check --db or $PILOT_DB_URL, and that the server runs. Without either, Pilot uses a local SQLite file."
         yield Finding("store", "problem", for_command_line(error), mend)
     yield _slurm()
+    for program, (system, resource) in _OTHER_SYSTEMS.items():
+        if shutil.which(program):
+            yield Finding(system, "ok", f"its commands are on $PATH; `pilot doctor --on {resource}` tries a job")
 
 
 def _folder() -> Finding:

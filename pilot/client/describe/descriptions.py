@@ -24,9 +24,9 @@ class ComputePilotDescription(Description):
     """
 
     resource: Attribute[f.NonEmptyText, str] = "localhost"
-    """Where it runs: "slurm", "allocation", "ssh://HOST", "slurm+ssh://HOST" or the label of a resource config.
+    """Where it runs: "slurm", "sge", "pbs", "lsf", "allocation", "ssh://HOST" or the label of a resource config.
 
-    Default: "localhost".
+    A batch system on another host is named as in "slurm+ssh://HOST". Default: "localhost".
     """
     cores: Attribute[f.Positive | None, int] = None
     """The number of cores, in total over its nodes. Default: all that it is allowed to use."""

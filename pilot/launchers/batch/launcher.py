@@ -6,12 +6,12 @@ import os
 import re
 import shlex
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import ClassVar
 
 from pilot.launchers.base import JobState, JobStatus, Launch, TryLater
-from pilot.launchers.ssh.shell import NoAnswer, Refused, Shell
+from pilot.launchers.ssh.shell import NoAnswer, Refused
 from pilot.launchers.ssh.shell_launcher import ShellLauncher
 from pilot.model.errors import PilotException
 
@@ -41,13 +41,6 @@ class BatchLauncher(ShellLauncher):
         self._watched: set[str] = set()
         self._unlisted_since: float | None = None
         self._cancelled_at: float | None = None
-
-    @classmethod
-    def has_ended(cls, job: str, environment: Mapping[str, str] = os.environ) -> bool:
-        """Whether this host's batch system says that the job is over. It cannot know that of a job on a failed node."""
-        answer = _ask(cls.system, partial(Shell(environment).run, timeout=10), [job])
-        status = answer.states.get(job, JobStatus(JobState.GONE))
-        return answer.problem is None and status.state is JobState.GONE and not status.crashed
 
     def environment(self) -> dict[str, str]:
         return scripts.for_another_node(self.system.outside_any_job(super().environment()))

@@ -169,7 +169,7 @@ def _parallel_environment(spec: PilotSpec, site: str) -> tuple[int, list[str]]:
     raise PilotException(
         f"No parallel environment of Grid Engine{f' in the queue {spec.queue!r}' if spec.queue else ''} gives "
         f"nodes={nodes} and cores={cores}. The usable ones, with their allocation rules, are: {known}. "
-        "Check `queue`, give `cores`, leave `nodes` out, or put `-pe NAME SLOTS` in `batch_options`."
+        "Check `queue`, change `cores`, leave `nodes` out, or put `-pe NAME SLOTS` in `batch_options`."
     )
 
 
