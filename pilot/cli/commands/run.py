@@ -116,7 +116,6 @@ def _submit_parts(session: "Session", manager: "UnitManager", descriptions: Desc
     the last unit, which is then refused if that size does not fit.
     """
     sizes = {tuple(each.get(name) for name in SIZE_FIELDS) for each in descriptions}
-    needs = [dict(zip(SIZE_FIELDS, size, strict=True)) for size in sizes]
     first, last = 1, []
     try:
         for part in descriptions.parts():
@@ -128,7 +127,7 @@ def _submit_parts(session: "Session", manager: "UnitManager", descriptions: Desc
             except BadParameter as error:
                 raise BadParameter(f"Among the values {first:,} to {end - 1:,}: {error}") from None
             first = end
-        ensure_pilot(session, [manager], place, {}, needs)
+        ensure_pilot(session, [manager], place, {}, descriptions)
         manager.submit_units(last)
     except KeyboardInterrupt:
         say(f"{session.uid}: interrupted while submitting, so it is being deleted.")

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
@@ -31,7 +32,9 @@ def sized(session: Session, fields: dict[str, Any], units: Iterable[dict[str, An
     job = lazy.ComputePilotDescription({name: config[name] for name in config.keys() & known} | fields)
     own_options, nodes = " ".join(job.batch_options or ()), job.nodes or 1
     changes: dict[str, Any] = {}
-    for name, needed, spans in _needs(units):
+    counted = Counter(tuple((name, unit[name]) for name in SIZE_FIELDS if unit.get(name) is not None) for unit in units)
+    kinds = [lazy.ComputeUnitDescription(dict(kind)) for kind in sorted(counted, key=repr)]
+    for name, needed, spans in _needs(kinds):
         present = changes.get(name, job[name])
         whole_nodes = name != "gpus" and job.nodes and not job.cores
         if isinstance(present, list | tuple) or re.search(_SET_BY_HAND[name], own_options):
@@ -48,14 +51,16 @@ def sized(session: Session, fields: dict[str, Any], units: Iterable[dict[str, An
             changes[name] = needed if spans else needed * nodes
             if name == "cores" and not spans:  # Otherwise the cores could be spread over several nodes.
                 changes["nodes"] = nodes
+    if "memory" in changes and job.memory is None and job.cores and not (job.nodes or "nodes" in changes):
+        # The memory of one unit would leave the job's other cores idle.
+        filling = (min(counted.total(), job.cores // (each.cores or 1)) * (each.memory or 0) for each in kinds)
+        changes["memory"] = max(changes["memory"], math.ceil(min(filling)))
     return lazy.ComputePilotDescription(fields | changes).chosen() if changes else fields
 
 
-def _needs(units: Iterable[dict[str, Any]]) -> Iterable[tuple[str, int, bool]]:
+def _needs(kinds: Iterable["lazy.ComputeUnitDescription"]) -> Iterable[tuple[str, int, bool]]:
     """Each amount that some unit needs, and whether it may be spread over nodes."""
-    kinds = {tuple((name, unit[name]) for name in SIZE_FIELDS if unit.get(name) is not None) for unit in units}
-    for kind in sorted(kinds, key=repr):
-        unit = lazy.ComputeUnitDescription(dict(kind))
+    for unit in kinds:
         gpus = 0 if unit.gpu_optional else unit.gpus or bool(unit.gpu_slots or unit.gpu_memory)
         for name, amount in (("cores", unit.cores), ("gpus", gpus), ("memory", unit.memory)):
             if amount:
