@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.servers import network
+from tests.servers import network, program
 from tests.support import eventually
 
 pytestmark = pytest.mark.timeout(600)
@@ -81,15 +81,19 @@ def test_a_campaign_outlasts_its_login_host_and_a_firewall(cluster, as_user, she
 
 def test_a_queued_job_brings_the_store_up_and_its_successor_outlasts_its_node(cluster, as_user, shell, user_folder):
     blocker = shell("sbatch --parsable --nodes=3 --exclusive --wrap 'sleep 600'").strip()
+    slow = f'#!/bin/sh\ntest "$(hostname)" != login || sleep 3\nexec {program("sbatch")} "$@"\n'
+    (user_folder / "sbatch").write_text(slow)  # The script must not end before its first job is queued.
+    (user_folder / "sbatch").chmod(0o755)
     as_user(f"""
+        os.environ["PATH"] = "{user_folder}:" + os.environ["PATH"]
         manager = start("night", resource="slurm", nodes=1, cores=2, idle_timeout=2, max_pilots=1)
         line = "echo {{}} $SLURM_JOB_ID >>{user_folder}/ran"
         first = manager.submit_units([{{"command": line.format(n)}} for n in range(4)])
         manager.submit_units({{"command": "((PILOT_ATTEMPT > 1)) || {{ touch {user_folder}/go; sleep 600; }}",
                               "depends_on": first}})
-        eventually(lambda: len(queued()) == 2)
     """)
     cluster.kill_processes("login")
+    assert len(cluster.jobs()) == 2
     with cluster.refusing():  # The job that is queued still starts, and its successor must be submitted again.
         shell(f"scancel {blocker}", "login2")
         eventually(lambda: (user_folder / "go").exists() and "refused for now" in logs(user_folder), 120)

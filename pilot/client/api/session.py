@@ -279,6 +279,7 @@ class Session:
         """Disconnect this process, once all that it has submitted is stored. The Session's work goes on."""
         try:
             self._connection.settle()
+            self._connection.await_first_job()
         finally:
             self._disconnect()
 

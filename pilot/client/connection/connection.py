@@ -19,7 +19,7 @@ from pilot.model import errors
 from pilot.model.errors import DatabaseError, DoesNotExist, IncorrectState, PilotException, Stalled, StoreLost
 from pilot.model.messages import Heartbeat, Request, RetryUnits, Role, RunningTry, SubmitUnits
 from pilot.model.records import Blob, Pilot, Unit, Value
-from pilot.model.states import FINAL
+from pilot.model.states import FINAL, State
 from pilot.service import control
 from pilot.store.address import Address
 from pilot.store.session_store import SessionStore
@@ -44,6 +44,7 @@ _SERVICE_START = 3.0  # A service gets this long to start before another is star
 _MOST_STARTS = 20  # Starts in a row that may come to nothing before waits give up.
 _REMOTE_SERVICE_TIMEOUT = 10.0
 _FULL_DISK_TIMEOUT = 5.0
+_FIRST_JOB_TIMEOUT = 60.0  # The managed server may have to restart first.
 OUTAGE_TIMEOUT = 90.0  # How long to wait for an unreachable store, or for a journal that does not move.
 # The journal keeps only a writer's latest few refusals, so only this many requests may follow an unread answer.
 _MOST_AHEAD = 8
@@ -226,6 +227,19 @@ class Connection(Generic[U, P]):
                 self.await_answer(self.outbox.sent, raising=False)
             self.health.check()
 
+    def await_first_job(self) -> None:
+        """Wait until autoscaling has queued a job. A host may end the service with the script, and a job carries on."""
+
+        def is_due() -> bool:
+            pilots = [each for each in self.mirror.pilot_records() if each.live and each.rule and not each.spec.local]
+            return bool(pilots) and all(each.state is State.LAUNCHING and not each.reason for each in pilots)
+
+        if not self.closed and self.outbox.sent:
+            deadline = time.monotonic() + _FIRST_JOB_TIMEOUT
+            with self.mirror.changed:
+                while is_due() and self.health.failure is None and time.monotonic() < deadline:
+                    self.mirror.changed.wait(1)
+
     def refresh(self) -> None:
         """Do as `settle` does, and also read what other processes have done meanwhile."""
         if not self.closed or self.inherited:
@@ -355,6 +369,7 @@ class Connection(Generic[U, P]):
     def _at_exit(self) -> None:
         with self.exiting():
             self.settle()
+            self.await_first_job()
             self.close()
 
     def _leave_to_parent(self) -> None:
