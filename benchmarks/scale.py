@@ -234,7 +234,7 @@ def agents(size: int = 1000, units: int = 200_000) -> Figures:
         with simulated_agents(count) as (manager, pilots):
             time.sleep(count / 200)  # The last agents are still connecting.
             began = time.perf_counter()
-            manager.wait_units(handles := pilot.task(echo).map(range(units)))
+            manager.wait_units(handles := pilot.task(abs).map(range(units)))
             figures[f"per_s_with_{count}"] = units / (time.perf_counter() - began)
             assert {unit.state for unit in handles} == {DONE}
             figures["declared_dead"] = _declared_dead(pilots)

@@ -27,7 +27,8 @@ from pilot.system.wakeups import Wakeup
 def play(session: str, pilot: str, index: int, nodes: int) -> links.Link:
     def post(event: e.Event) -> None:
         now, place = steady_time(), Place(index)
-        for order, _ in event.deliveries if isinstance(event, e.OrdersArrived) else ():
+        orders = [order for order, _ in event.deliveries] if isinstance(event, e.OrdersArrived) else []
+        for order in [event.order] if isinstance(event, e.FetchEnded) else orders:
             if isinstance(order, Run):
                 link.reports.add(Ended(order.uid, order.attempt, now, now, place, Cause.SUCCEEDED, Outcome(0)))
         link.reports.flush()

@@ -36,6 +36,7 @@ _CHECK_INTERVAL = 8 * HEARTBEAT_INTERVAL
 # An agent on another host than its service has six leases, and a cluster has thousands of such agents.
 _REMOTE_CHECK_INTERVAL = 32 * HEARTBEAT_INTERVAL
 _REMOTE_HEARTBEAT_INTERVAL = 7.5 * HEARTBEAT_INTERVAL  # It is paced by the shorter one, and so comes to eight of those.
+_POLL_FACTOR, _LONGEST_POLL = 50, 4 * HEARTBEAT_INTERVAL  # A pause is this many times as long as the read before it.
 _SMALL_FETCH = 1 << 20  # An order that needs more bytes from the store is fetched apart from the others.
 _FETCH_THREADS = 3
 
@@ -117,8 +118,12 @@ class Link:
                     self._listener.start()
             is_told = not same_host and self._is_told()
             found = self._persist(partial(self._read_orders, mark, is_told))
-            waits = same_host or (is_told and self._is_told())
-            self._wakeup.wait(looked + HEARTBEAT_INTERVAL - time.monotonic() if waits else backoff.after(bool(found)))
+            pause = backoff.after(bool(found))
+            if same_host or (is_told and self._is_told()):
+                pause = looked + HEARTBEAT_INTERVAL - time.monotonic()
+            elif self._has_notices and not found:  # An overloaded store breaks all listeners, and must get to recover.
+                pause = max(pause, min(_LONGEST_POLL, _POLL_FACTOR * (time.monotonic() - now)))
+            self._wakeup.wait(pause)
 
     def _is_told(self) -> bool:
         return self._has_notices and self._listener.is_open and not self._unannounced

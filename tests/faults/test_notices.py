@@ -129,6 +129,14 @@ def test_orders_come_once_and_in_order_when_their_notices_do_not_hold_them(scene
         )
 
 
+def test_a_listening_agent_leaves_when_its_database_is_dropped(scene, mongod):
+    scene = scene(f"{mongod.url}/dropped_under_a_listener")
+    scene.settle()
+    with pymongo.MongoClient(mongod.url) as client:
+        client.drop_database("dropped_under_a_listener")
+    assert scene.received() == ["its store is gone or damaged"]
+
+
 def test_an_agent_polls_for_a_service_that_sends_no_notices(scene, mongo_url):
     scene = scene(mongo_url, features=())
     for reason in "ab":

@@ -61,6 +61,7 @@ class Backend(Protocol):
     """`session` and `uid` together are the key of a keyed table.
 
     Failures are raised as DatabaseError. Within a second of the store's loss, every call raises StoreLost for good.
+    While a process listens for notices, it may take one read's time to see that a single table has gone.
     """
 
     def format_version(self) -> int: ...

@@ -82,12 +82,12 @@ class MongoBackend:
         self._connection = MongoConnection(address, make_client)
         self._collections: dict[str, object] = {}  # The UUID that each collection had when the store was opened.
         self._notices = MongoNotices()
-        self._verified_at = 0.0
+        self._verified_at, self._verify_interval = 0.0, _VERIFY_INTERVAL
         self._lost: str | None = None
 
     @property
     def _db(self) -> Database[Document]:
-        if self._lost is not None or time.monotonic() - self._verified_at > _VERIFY_INTERVAL:
+        if self._lost is not None or time.monotonic() - self._verified_at > self._verify_interval:
             self.verify()
         return self._connection.database
 
@@ -261,8 +261,12 @@ class MongoBackend:
 
     def listen(self, session: str, agent: str, seconds: float) -> Iterator[bytes | None]:
         notices = self._listen(agent, seconds)
-        while found := self._next_notice(notices):
-            yield found[0]
+        try:
+            while found := self._next_notice(notices):
+                self._verify_interval = seconds  # Dropping the database would break the read.
+                yield found[0]
+        finally:
+            self._verify_interval = _VERIFY_INTERVAL
 
     def _listen(self, agent: str, seconds: float) -> Iterator[bytes | None]:
         yield from self._notices.listen(self._db, agent, seconds)

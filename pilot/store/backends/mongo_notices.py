@@ -60,6 +60,8 @@ class MongoNotices:
                 database[name].delete_many({"session": session})
 
     def _collection(self, database: Database[Document], name: str) -> Collection[Document]:
+        # A notice only repeats what is on disk in the journal, so it needs no flush of its own.
+        database = database.with_options(write_concern=WriteConcern(w=1, j=False), read_concern=ReadConcern())
         if name not in self._made:
             try:
                 database.create_collection(name, capped=True, size=_CAPPED_BYTES, check_exists=False)
@@ -67,8 +69,7 @@ class MongoNotices:
                 if error.code != _EXISTS:
                     raise
             self._made.add(name)
-        # A notice only repeats what is on disk in the journal, so it needs no flush of its own.
-        return database.get_collection(name, write_concern=WriteConcern(w=1, j=False), read_concern=ReadConcern())
+        return database[name]
 
 
 def _name(agent: str) -> str:
