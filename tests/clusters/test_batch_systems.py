@@ -239,24 +239,29 @@ def test_grid_engine_is_asked_for_the_totals_though_it_counts_by_the_slot(cluste
 
 @pytest.mark.parametrize("site", ["sge"], indirect=True)
 def test_a_campaign_finishes_over_successive_jobs_and_a_qdel(cluster, as_user, user_folder):
+    """Each job can finish four units. The first is then deleted, and the second reaches its wall time."""
+    cluster.run("login2", "touch", user_folder / "jobs", user=True)
     as_user(
         """
         manager = UnitManager(Session("managed", name="campaign"))
-        manager.autoscale({"resource": "sge", "cores": 2, "runtime": "8s", "idle_timeout": 1}, max_pilots=1)
-        line = "echo $JOB_ID >>started; sleep 1; echo $PILOT_UNIT_ID >>finished"
-        manager.submit_units([{"command": line, "cwd": ".", "estimate": 2}] * 14)
+        manager.autoscale({"resource": "sge", "cores": 2, "runtime": "30s", "idle_timeout": 1}, max_pilots=1)
+        line = "echo $JOB_ID >>jobs; [ $(sort -u jobs | wc -l) -gt {} ] || sleep 99; echo $PILOT_UNIT_ID >>finished"
+        manager.submit_units([{"command": line.format(index // 4), "cwd": "."} for index in range(12)])
         """,
         host="login2",  # where qconf is refused
     )
-    first = eventually(lambda: (user_folder / "started").exists() and (user_folder / "started").read_text().split())[0]
-    cluster.delete(first)
-    eventually(lambda: len(set((user_folder / "started").read_text().split())) >= 3, 120)
+    jobs = user_folder / "jobs"
+    eventually(lambda: len(jobs.read_text().split()) >= 6, 60)
+    cluster.delete(jobs.read_text().split()[0])
+    eventually(lambda: len(set(jobs.read_text().split())) >= 3, 120)
     as_user(
         """
         manager = Session("managed", uid="campaign").get_unit_managers()[0]
-        assert manager.wait_units() == [DONE] * 14
+        assert manager.wait_units() == [DONE] * 12
         assert set(Path("finished").read_text().split()) == set(manager.list_units())
         eventually(lambda: all(pilot.state in (DONE, FAILED, CANCELED) for pilot in manager.get_pilots()))
+        deleted, timed_out, *_ = manager.get_pilots()
+        assert "was killed" in deleted.reason and timed_out.state == DONE, (deleted.reason, timed_out.reason)
         """,
         host="login2",
     )
