@@ -98,6 +98,8 @@ class CallHandler(Handler):
         call, worker = self._call, self._worker
         call.function, call.forget, call.batch, call.start_by = self._function, False, batch, start_by
         call.snapshot, call.initializer = (None, None) if self._reused else (self._snapshot, self._initializer)
+        orders = self.execution.order, *self.execution.batch
+        call.attempts = {order.uid: order.attempt for order in orders if order.attempt != 1}
         if not worker.call(call):
             self._close_batch()
             if self._reused:  # A worker that died while it was idle is not this unit's failure.

@@ -41,6 +41,7 @@ class Call(_Message):
     initializer: bytes | None = None  # So does this.
     method: str | None = None  # For an actor: the method to call in place of the function, or CONSTRUCTOR.
     files: Location | None = None  # An agent of the first release knows nothing of value files.
+    attempts: dict[str, int] = {}  # The attempt numbers by uid, where they are not 1. Drafts are named after them.
 
 
 class Resume(_Message):

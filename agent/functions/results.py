@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 
 from pilot.model.errors import DatabaseError
+from pilot.model.manifest import files_of
 from pilot.model.records import Blob
 from pilot.store import connect
 from pilot.store.address import Address
@@ -23,17 +24,17 @@ class WorkerFiles:
         self._pilot = os.environ.get("PILOT_ID", "")
         worker_state.fetch = self._fetch
 
-    def pickled_result(self, value: object, unit: str) -> tuple[bytes, Blob | None]:
+    def pickled_result(self, value: object, unit: str, attempt: int) -> tuple[bytes, Blob | None]:
         """The pickle or its manifest, and the file that the agent must commit."""
         draft: Draft | None = None
 
         def append(data: memoryview) -> Blob:
             nonlocal draft
-            draft = draft or self._files.result_draft(self._pilot, unit)
+            draft = draft or self._files.result_draft(self._pilot, unit, attempt)
             return draft.append(data)
 
         stored = pickling.dumps_large(value, large.OneFileWriter(append))
-        return stored, None if draft is None else large.files_of(stored)[0]
+        return stored, None if draft is None else files_of(stored)[0]
 
     def _fetch(self, file: Blob) -> memoryview:
         """An outage of the store must not fail the call, so this waits for as long as one lasts."""

@@ -216,18 +216,18 @@ class Worker:
             context = "its result cannot be sent back: "
             if isinstance(value, (GeneratorType, AsyncGeneratorType)):
                 raise TypeError("a generator cannot leave its process. Return a list")
-            reply = self._returned(value, call.uid)
+            reply = self._returned(value, call)
         except BaseException as error:
             reply = self._failure(error, context)
         if worker_state.await_submissions is not None and not self._channel.forked:
             worker_state.await_submissions()  # The unit's submissions must be stored before it ends.
         return reply
 
-    def _returned(self, value: object, uid: str) -> Reply:
+    def _returned(self, value: object, call: Call) -> Reply:
         if type(value) in pickling.SCALARS and sys.getsizeof(value) < LARGE_BYTES:
             return Reply(pickle.dumps(value, 5))
         if worker_state.settings is not None and self._files is not None and not self._channel.forked:
-            stored, file = self._files.pickled_result(value, uid)
+            stored, file = self._files.pickled_result(value, call.uid, call.attempts.get(call.uid, 1))
             return Reply(stored, file=file)
         if len(stored := pickling.dumps(value, released=worker_state.settings is None)) >= 1 << 32:
             raise ValueError("it takes more than 4 GiB, which the Session's earlier version of Pilot cannot store")

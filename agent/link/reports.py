@@ -30,7 +30,7 @@ class ReportSender:
     ) -> None:
         self.store_reachable = True  # This is False while the latest write has failed.
         self._store, self._agent, self._spool, self._on_store_lost = store, agent, spool, on_store_lost
-        self._pilot = pilot
+        self._pilot, self._supervisor = pilot, spool_folder.supervisor_name(os.getppid())
         self._lock, self._due, self._spool_due = threading.Lock(), threading.Event(), threading.Event()
         self._reports: dict[Hashable, Report] = {}
         self._blobs: dict[Blob, bytes] = {}
@@ -71,9 +71,10 @@ class ReportSender:
 
     @property
     def all_spooled(self) -> bool:
-        """Whether every report that the store lacks is in the spool."""
+        """Whether every report that the store lacks is in the spool, and no large result is being uploaded."""
         with self._lock:
-            return not self._reports and self._spooled == self._numbered
+            is_uploading = self.store_reachable and any(batch.needs_upload for batch in self._batches)
+            return not self._reports and self._spooled == self._numbered and not is_uploading
 
     def _seal(self) -> None:
         """Make a batch of the reports that are in none yet."""
@@ -81,8 +82,8 @@ class ReportSender:
             if self._reports:
                 self._numbered += 1
                 reports, blobs = list(self._reports.values()), list(self._blobs.items())
-                drafts = self._store.files.location
-                self._batches.append(ReportBatch(self._agent, self._numbered, reports, blobs, self._pilot, drafts))
+                origin = self._pilot, self._store.files.location, self._supervisor
+                self._batches.append(ReportBatch(self._agent, self._numbered, reports, blobs, *origin))
                 self._reports, self._blobs = {}, {}
 
     def _send(self, wake_service: Callable[[], object]) -> None:

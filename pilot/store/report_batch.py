@@ -19,6 +19,16 @@ class ReportBatch(Struct, frozen=True):
     blobs: list[tuple[Blob, bytes]]
     pilot: str = ""
     drafts: Location | None = None  # where the agent's workers write large results
+    supervisor: str = ""  # the agent's
+
+    @property
+    def needs_upload(self) -> bool:
+        """Whether it names large results that other hosts may not see until it has been sent."""
+        return self.drafts is not None and self.drafts.is_cache and bool(self._result_files())
+
+    def can_be_sent_whole(self, store: SessionStore) -> bool:
+        """If not, `send` would report a success as a result that is lost."""
+        return not self.needs_upload or all(map(self._files(store).can_commit, self._result_files()))
 
     def send(self, store: SessionStore) -> None:
         """Write the batch to the inbox. The agent and a service may both do so: its number makes it count once."""
@@ -31,9 +41,12 @@ class ReportBatch(Struct, frozen=True):
 
     def sync_drafts(self, store: SessionStore) -> None:
         """Put the large results on the agent's disk, as they must be before the spool names them."""
-        for report in self.reports:
-            if type(report) is Ended and (file := report.outcome.result_file) is not None:
-                self._files(store).sync_draft(file)
+        for file in self._result_files():
+            self._files(store).sync_draft(file)
+
+    def _result_files(self) -> list[Blob]:
+        ran = (each for each in self.reports if type(each) is Ended and each.reused is None)
+        return [file for each in ran if each.cause is Cause.SUCCEEDED and (file := each.outcome.result_file)]
 
     def _files(self, store: SessionStore) -> ValueFiles:
         """A service that reads the spool may keep its own files elsewhere than the agent did."""
@@ -55,7 +68,7 @@ class ReportBatch(Struct, frozen=True):
                     raise
                 report = replace(report, cause=Cause.FAILED, reason=f"its result cannot be stored: {error}")
         if self.drafts is not None:
-            files.discard_drafts(self.pilot, report.uid)
+            files.discard_try(self.pilot, report.uid, report.attempt)
         if report.outcome.result_file is None:
             return report
         return replace(report, outcome=replace(report.outcome, result=None, result_file=None))

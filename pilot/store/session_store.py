@@ -3,6 +3,7 @@
 import os
 
 from pilot.model.errors import DoesNotExist
+from pilot.model.manifest import files_of
 from pilot.model.records import Blob, Outcome
 from pilot.system import linux
 from pilot.system.state_folder import home
@@ -28,9 +29,11 @@ class SessionStore:
     def copy_values(self, other: "SessionStore", outcome: Outcome) -> None:
         """Copy what a Done unit's outcome names from another Session. Raises DoesNotExist if that is being deleted."""
         named = [each for each in (outcome.result, outcome.stdout, outcome.stderr) if isinstance(each, Blob)]
-        self.blobs.write({blob: other.blobs.read(blob) for blob in named})
-        if outcome.result_file is not None:
-            other.files.copy_to(self.files, outcome.result_file)
+        self.blobs.write(copies := {blob: other.blobs.read(blob) for blob in named})
+        # The manifest is asked, since a process of the first release drops `result_file` from a record that it writes.
+        result = copies[outcome.result] if isinstance(outcome.result, Blob) else outcome.result
+        for file in files_of(result or b""):
+            other.files.copy_to(self.files, file)
 
     def erase(self) -> None:
         """Delete everything. The Session's own record goes last, so that an interrupted erase is taken up again."""

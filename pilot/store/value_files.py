@@ -6,6 +6,7 @@ durable.
 """
 
 import contextlib
+import hashlib
 import os
 import shutil
 import time
@@ -28,6 +29,7 @@ CACHE_BYTES = 8 << 30
 _SHARED = "shared"  # Files in this group are named by their content. Each other group has one pilot's results.
 _DRAFTS = "drafts"
 _ALIGNMENT = 64  # Arrow and vector instructions want this of their buffers.
+_LONGEST_UNIT_NAME = 180  # A file's whole name may have 255 bytes.
 _ABANDONED_AFTER = 6 * 3600  # A client's draft that has not grown for this many seconds has lost its writer.
 
 
@@ -83,9 +85,9 @@ class ValueFiles:
             self.write(data, file)
         return file
 
-    def result_draft(self, pilot: str, unit: str) -> Draft:
+    def result_draft(self, pilot: str, unit: str, attempt: int) -> Draft:
         """The draft of a unit's result, which its agent commits or discards."""
-        key = f"{file_name(pilot)}/{file_name(unit)}~{os.urandom(6).hex()}"
+        key = f"{file_name(pilot)}/{_try_name(unit, attempt)}.{os.urandom(6).hex()}"
         return Draft(self._draft_path(key), key)
 
     def commit(self, file: Blob) -> None:
@@ -93,8 +95,12 @@ class ValueFiles:
         try:
             self._commit(self._draft_path(file.key), file)
         except FileNotFoundError:
-            if not self.has(file) and not self._blobs().has(file):
+            if not self._is_committed(file):
                 raise DoesNotExist(f"its file in {self.location.folder} is gone, or on another host") from None
+
+    def can_commit(self, file: Blob) -> bool:
+        """Whether this host sees a result's draft, or needs none."""
+        return os.path.exists(self._draft_path(file.key)) or self._is_committed(file)
 
     def sync_draft(self, file: Blob) -> None:
         """A draft that cannot be synced is deleted, since a second sync would not report the fault again."""
@@ -104,10 +110,13 @@ class ValueFiles:
         except OSError:
             _remove([self._draft_path(file.key)])
 
-    def discard_drafts(self, pilot: str, unit: str | None = None) -> None:
-        """Delete the drafts of a pilot, or those of one of its units."""
-        prefix = f"{file_name(pilot)}~{'' if unit is None else f'{file_name(unit)}~'}"
-        _remove(each.path for each in self._entries(_DRAFTS) if each.name.startswith(prefix))
+    def discard_drafts(self, pilot: str) -> None:
+        _remove(each.path for each in self._entries(_DRAFTS) if each.name.startswith(f"{file_name(pilot)}~"))
+
+    def discard_try(self, pilot: str, unit: str, attempt: int) -> None:
+        """Delete one try's draft. Its report may come late or twice, when a later try is writing its own."""
+        name = f"{file_name(pilot)}~{_try_name(unit, attempt)}"
+        _remove(each.path for each in self._entries(_DRAFTS) if each.name.rpartition(".")[0] == name)
 
     def discard_abandoned_drafts(self) -> None:
         """Delete what killed clients have left half written."""
@@ -183,6 +192,9 @@ class ValueFiles:
     def erase(self) -> None:
         shutil.rmtree(self.location.folder, ignore_errors=True)
 
+    def _is_committed(self, file: Blob) -> bool:
+        return self.has(file) or self._blobs().has(file)
+
     def _path(self, key: str) -> Path:
         return Path(self.location.folder, key)
 
@@ -243,8 +255,14 @@ class ValueFiles:
 
 
 def unit_of(key: str) -> str:
-    """The uid of the unit that wrote a result."""
+    """The uid of the unit that wrote a result. For a very long one this is a text that names no unit."""
     return unquote(key.partition("/")[2].rpartition("~")[0])
+
+
+def _try_name(unit: str, attempt: int) -> str:
+    if len(name := file_name(unit)) > _LONGEST_UNIT_NAME:
+        name = hashlib.blake2b(name.encode(), digest_size=16).hexdigest()
+    return f"{name}~{attempt}"
 
 
 @contextlib.contextmanager

@@ -10,9 +10,8 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import msgspec
-
 from pilot.model.errors import IncorrectState
+from pilot.model.manifest import MARK, Extent, Manifest, manifest_in
 from pilot.model.records import LARGE_BYTES, Blob
 
 from . import worker_state
@@ -21,26 +20,8 @@ from .scope import scope
 Fetch = Callable[[Blob], memoryview]  # It gives a file's bytes, in writable memory that no other reader shares.
 Save = Callable[[memoryview], Blob]
 
-_MARK = b"\x80\x50"  # Pickle reads this as a protocol from the future, so an earlier version of Pilot refuses it.
 _MOST_HELD = 16 << 20
 _FEW_FILES = 16
-
-
-class Extent(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """A part of one of a manifest's files."""
-
-    file: int
-    offset: int
-    size: int
-
-
-class Manifest(msgspec.Struct, array_like=True):
-    """Part of the stored format. A file stands in `files` once for each value that must not share its memory."""
-
-    files: list[Blob] = []
-    stream: list[bytes | Extent] = []  # the pickle, piece by piece
-    buffers: list[Extent] = []  # its out-of-band buffers
-    ahead: int = 0  # This many pickles come first, and only fill the memo.
 
 
 class LongStream(Exception):
@@ -98,7 +79,7 @@ class Writer:
         if len(self._held) > most_inline:
             self._inline = LARGE_BYTES
         self.cut()
-        return _MARK + msgspec.msgpack.encode(self._parts())
+        return self._parts().encoded()
 
     def _parts(self) -> Manifest:
         if self._manifest is None:
@@ -124,17 +105,11 @@ class OneFileWriter(Writer):
         return Extent(0, file.size - len(data), len(data))
 
 
-def files_of(stored: bytes | memoryview) -> list[Blob]:
-    """The value files that a stored pickle needs."""
-    return _manifest(stored).files if stored[:2] == _MARK else []
-
-
 def unpickler(stored: bytes | memoryview) -> pickle.Unpickler:
     """An unpickler for a pickle or a manifest. The files come from `scope.fetch`, or else from the worker."""
-    if stored[:2] != _MARK:
+    if (parts := manifest_in(stored)) is None:
         return pickle.Unpickler(io.BytesIO(stored))
-    parts, fetch = _manifest(stored), scope.fetch or worker_state.fetch
-    if fetch is None:
+    if (fetch := scope.fetch or worker_state.fetch) is None:
         raise IncorrectState("this pilot's agent is of an earlier version of Pilot. Start a new pilot")
     files = list(map(fetch, parts.files))
 
@@ -149,11 +124,7 @@ def unpickler(stored: bytes | memoryview) -> pickle.Unpickler:
 
 def load(stored: bytes) -> Any:
     """Load a pickle or a manifest. Stored arguments name this function."""
-    return unpickler(stored).load() if stored.startswith(_MARK) else pickle.loads(stored)
-
-
-def _manifest(stored: bytes | memoryview) -> Manifest:
-    return msgspec.msgpack.decode(memoryview(stored)[len(_MARK) :], type=Manifest)
+    return unpickler(stored).load() if stored.startswith(MARK) else pickle.loads(stored)
 
 
 class _Joined(io.RawIOBase):

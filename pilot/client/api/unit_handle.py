@@ -1,5 +1,6 @@
 """A live view of a unit, which stays readable after its Session ends."""
 
+import contextlib
 import os
 import time
 from collections.abc import Callable, Generator
@@ -20,14 +21,14 @@ from pilot.client.submit.drafts import chosen_fields
 from pilot.client.views import output
 from pilot.client.views.notebook import unit_html
 from pilot.model import messages
-from pilot.model.errors import BadParameter, IncorrectState, UnitFailed
+from pilot.model.errors import BadParameter, DoesNotExist, IncorrectState, UnitFailed
+from pilot.model.manifest import files_of
 from pilot.model.reasons import label, why_waiting
 from pilot.model.records import Blob, Outcome, Pilot, Unit, Value
 from pilot.model.states import FINAL, State
 from pilot.model.work import TAIL_BYTES, Settings, Work, decode_work, settings_of
 from pilot.staging.local import STREAMS
 from pilot.staging.wildcards import outlasts_scratch
-from pilot.values import large
 from pilot.values.packed import read_packed
 
 from . import calls, futures, staging
@@ -294,13 +295,16 @@ def keep_readable(unit: ComputeUnit, kept: dict[Blob, bytes | memoryview]) -> No
     """
     outcome, work = unit._outcome, unit._work()
     values = record_of(unit).work, work.function, outcome.result, outcome.error, outcome.stdout, outcome.stderr
-    files = [outcome.result_file, *large.files_of(work.call)]
+    files = [*files_of(work.call), *files_of(_kept(outcome.result or b"", unit._read, kept))]
     if work.function is not None:
-        files += large.files_of(read_packed(_kept(work.function, unit._read, kept)).pickle)
-    for named, read in ((values, unit._read), (files, connection_of(unit).read_file)):
-        for value in named:
-            if isinstance(value, Blob):
-                connection_of(unit).mirror.hooks(unit).blobs[value] = _kept(value, read, kept)
+        files += files_of(read_packed(_kept(work.function, unit._read, kept)).pickle)
+    connection = connection_of(unit)
+    for value in values:
+        if isinstance(value, Blob):
+            connection.mirror.hooks(unit).blobs[value] = _kept(value, unit._read, kept)
+    for file in files:
+        with contextlib.suppress(DoesNotExist):  # A file that is lost must not keep the rest from being deleted.
+            connection.mirror.hooks(unit).blobs[file] = _kept(file, connection.read_file, kept)
 
 
 def _kept(value: Value, read: Callable[[Blob], Any], kept: dict[Blob, bytes | memoryview]) -> bytes | memoryview:

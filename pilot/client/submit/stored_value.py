@@ -6,9 +6,11 @@ from typing import Any, Generic, TypeVar, cast
 
 from pilot.client.connection.connection import Connection
 from pilot.model.errors import BadParameter
+from pilot.model.manifest import files_of
 from pilot.model.records import INLINE_BYTES
 from pilot.store.value_files import ValueFiles
 from pilot.values import large, pickling
+from pilot.values.paths import collecting_paths
 from pilot.values.picklers import SCRIPT, CallPickler, References
 from pilot.values.scope import scope
 
@@ -30,7 +32,7 @@ class StoredValue(Generic[T]):
         self._session, self._pickle, self._references, self._connect = session, pickle, references, connect
 
     def __repr__(self) -> str:
-        size = len(self._pickle) + sum(file.size for file in large.files_of(self._pickle))
+        size = len(self._pickle) + sum(file.size for file in files_of(self._pickle))
         return f"<StoredValue of {size:,} bytes in {self._session!r}>"
 
     def result(self) -> T:
@@ -57,7 +59,7 @@ class StoredValue(Generic[T]):
         return self.result() if self._references else self._pickle
 
     def _copy_to(self, files: ValueFiles) -> None:
-        for file in large.files_of(self._pickle):
+        for file in files_of(self._pickle):
             if not files.has(file):
                 self._connect(self._session).store.files.copy_to(files, file)
 
@@ -67,6 +69,8 @@ def store_value(value: Any, connection: Connection, connect: Callable[[str], Con
     writer = large.Writer(connection.store.files.save)
     pickler = CallPickler(writer, 5, writer.keeps_in_band)
     refusing = pickling.refusing(lambda error: BadParameter(f"The value cannot be stored: {error}. Pass plain data."))
-    with refusing, pickling.pickling_units(None):
+    with refusing, pickling.pickling_units(None), collecting_paths() as paths:
         pickler.dump(value)
+    if paths:  # No call would wait for the file's writer, and the cache would not notice a change to it.
+        raise BadParameter(f"pilot.put() cannot store {paths[0]!r}. Pass the path to the call itself.")
     return StoredValue(connection.store.uid, writer.finish(INLINE_BYTES // 2), pickler.references, connect)

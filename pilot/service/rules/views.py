@@ -54,7 +54,7 @@ class UnitView:
         for uid, _ in self._unit.parents:
             parent = self._working_set.units[uid]
             if parent.pilot is not None:
-                result = parent.outcome.result if parent.outcome else None
+                result = parent.outcome and (parent.outcome.result_file or parent.outcome.result)
                 held[parent.pilot] += result.size if isinstance(result, Blob) else 1
         return tuple(pilot for pilot, _ in held.most_common())
 

@@ -130,7 +130,7 @@ class LauncherThread(threading.Thread):
             try:
                 if self._kill or not spool.remote:
                     with contextlib.suppress(DatabaseError, NoAnswer):
-                        reader.read()
+                        reader.read(agents_live=not self._kill)
                 if self._kill:
                     launcher.cancel(job)
                 status = hosting.own_end(self._launch) or launcher.status(job)

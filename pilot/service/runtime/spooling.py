@@ -26,14 +26,19 @@ class SpoolReader:
         self._asked_to_stop: set[str] = set()  # This and the next hold the names of supervisors.
         self._ended: set[str] = set()
 
-    def read(self) -> list[str]:
-        """Move the agents' reports to the inbox, and return the supervisors that had ended before that."""
+    def read(self, agents_live: bool = False) -> list[str]:
+        """Move the agents' reports to the inbox, and return the supervisors that had ended before that.
+
+        With `agents_live`, an agent that goes on is left to send the large results that only its host sees.
+        """
         ended = []
         with self._tolerating_damage():
             ended = [name.removesuffix(spool_folder.ENDED) for name in self._names(spool_folder.ENDED)]
             # One listing could miss a batch that is written just before its supervisor's file.
+            given_up, left = {*ended, *self._asked_to_stop} if agents_live else None, set()
             for name in self._names(spool_folder.BATCH):
-                self._deliver(name)
+                if (agent := name.partition(".")[0]) not in left and not self._deliver(name, given_up):
+                    left.add(agent)  # Its later batches count only after this one.
         return ended
 
     def follow_nodes(self, to_stop: Iterable[str]) -> None:
@@ -42,7 +47,7 @@ class SpoolReader:
             for supervisor in set(to_stop) - self._asked_to_stop:
                 self._spool.touch(supervisor + spool_folder.STOP)
                 self._asked_to_stop.add(supervisor)
-            for supervisor in sorted(set(self.read()) - self._ended):
+            for supervisor in sorted(set(self.read(agents_live=True)) - self._ended):
                 reason = f"its agent {describe_exit(self._code(supervisor))}"
                 self._emit(AgentEnded(self._pilot, supervisor, spool_folder.host_of(supervisor), reason))
                 self._ended.add(supervisor)
@@ -59,14 +64,23 @@ class SpoolReader:
     def _code(self, supervisor: str) -> int:
         return int(self._spool.read(supervisor + spool_folder.ENDED) or 1)
 
-    def _deliver(self, name: str) -> None:
+    def _deliver(self, name: str, given_up: set[str] | None) -> bool:
+        """Return False if the batch is left to its agent, whose supervisor is not `given_up`. None stands for all."""
         self._emit(ReportsFound(self._pilot))
         try:
             if data := self._spool.read(name):
-                ReportBatch.decoded(data).send(self._store)
+                batch = ReportBatch.decoded(data)
+                if (
+                    given_up is not None
+                    and batch.supervisor not in given_up
+                    and not batch.can_be_sent_whole(self._store)
+                ):
+                    return False
+                batch.send(self._store)
         except DecodeError as error:
             log.error("%s in the spool of %s is damaged, so its units run again: %s", name, self._pilot, error)
         self._spool.remove(name)
+        return True
 
     @contextlib.contextmanager
     def _tolerating_damage(self) -> Iterator[None]:

@@ -14,9 +14,8 @@ def is_needed(key: str, pilot: str, unit: Unit) -> bool:
     # A process of the first release drops `result_file` from the records that it writes.
     if outcome and outcome.result is not None and (outcome.result_file is None or outcome.result_file.key == key):
         return True
-    # Another unit may have reused the outcome of an earlier try.
-    succeeded = [each for each in unit.attempts if each.pilot == pilot and each.reason is None]
-    return unit.cache_key is not None and any(each is not unit.attempts[-1] for each in succeeded)
+    # Another unit may have reused an outcome that a retry has since taken from this one.
+    return unit.cache_key is not None and any(each.pilot == pilot and each.reason is None for each in unit.attempts)
 
 
 class Sweeper:
