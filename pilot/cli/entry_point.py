@@ -2,7 +2,6 @@
 
 import atexit
 import gc
-import os
 import signal
 import sys
 import warnings
@@ -12,7 +11,7 @@ from pilot import BadParameter, PilotException
 from .commands.submit import submit
 from .exit_status import Exit
 from .options import with_groups
-from .output.terminal import say
+from .output.terminal import discard_stdout, say
 from .output.wording import for_command_line
 from .quick_parser import parse_plainly
 
@@ -31,7 +30,7 @@ def main() -> None:
         say(f"pilot: {for_command_line(error)}")
         sys.exit(Exit.REFUSED if isinstance(error, BadParameter) else Exit.STUCK)
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard_stdout()
         sys.exit(128 + signal.SIGPIPE)
     except OSError as error:
         say(f"pilot: {error}")

@@ -1,7 +1,6 @@
 """Tells the user how to carry on when a wait stalls or is interrupted."""
 
 import contextlib
-import os
 import signal
 import sys
 from collections.abc import Iterator
@@ -11,9 +10,9 @@ from pilot import FINAL, DoesNotExist, Stalled
 
 from .exit_status import Exit
 from .output.formats import counted, tally
-from .output.terminal import say
+from .output.terminal import discard_stdout, say
 from .output.wording import for_command_line
-from .pilots import pilots_of
+from .pilots import live_pilots, pilots_of
 from .store import Store
 
 if TYPE_CHECKING:
@@ -53,7 +52,7 @@ def stop_on_interrupt(store: Store, session: "Session") -> Iterator[None]:
             say(f"Carry on:  {hint('retry', session.uid)}")
         say(f"Give up:   {hint('cancel', session.uid)}")
         if isinstance(error, BrokenPipeError):
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            discard_stdout()
         sys.exit(Exit.INTERRUPTED if isinstance(error, KeyboardInterrupt) else 128 + signal.SIGPIPE)
 
 
@@ -66,8 +65,7 @@ def _stop_local_pilots(session: "Session", spared: set[str]) -> set[str]:
     for manager in session.get_unit_managers():
         if (rules := manager.scheduler_details["autoscale"]) and all(is_local(rule["resource"]) for rule in rules):
             manager.autoscale(None)
-    live = [pilot for pilot in pilots_of(session) if pilot.state not in FINAL]
-    local = [pilot for pilot in live if pilot.uid not in spared and is_local(pilot.resource)]
+    local = [pilot for pilot in live_pilots(session) if pilot.uid not in spared and is_local(pilot.resource)]
     for pilot in local:
         pilot.cancel()
     for pilot in local:

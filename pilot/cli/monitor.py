@@ -13,8 +13,9 @@ from pilot import FINAL, DoesNotExist, State
 from .exit_status import Exit
 from .output.failures import failure_summary
 from .output.formats import duration, tally
+from .output.rows import unfinished
 from .output.terminal import print_json, say
-from .pilots import pilot_warnings, pilots_of
+from .pilots import live_pilots, pilot_warnings
 from .store import Store
 
 if TYPE_CHECKING:
@@ -89,7 +90,7 @@ class Monitor:
                 # A standing queue may hold old failures that the user does not want again.
                 ids = [each.uid for each in failed if each.uid.isdecimal()]
                 say(f"Try again:    {hint('retry', name, *(ids if len(ids) <= _MOST_IDS else ()))}")
-        if left := sum(count for state, count in counts.items() if state not in FINAL):
+        if left := unfinished(counts):
             is_whole = all(units is None for _, units in self._selections)
             if not is_whole or left > self._session.status()["replicas"]:  # An idle actor holds up no wait.
                 return Exit.TIMEOUT
@@ -108,7 +109,7 @@ class Monitor:
         return Progress(self._counts, self._awaited_pilot, self._quiet)
 
     def _awaited_pilot(self) -> str:
-        live = [pilot for pilot in pilots_of(self._session) if pilot.state not in FINAL]
+        live = live_pilots(self._session)
         if not live:
             return ""
         if active := [pilot for pilot in live if pilot.state == State.ACTIVE]:
@@ -148,5 +149,4 @@ def announce_detached(store: Store, session: "Session", news: str, as_json: bool
 
 def is_finished(session: "Session", but_for_actors: bool = False) -> bool:
     status = session.status()
-    left: int = sum(count for state, count in status["units"].items() if state not in FINAL)
-    return not left - (status["replicas"] if but_for_actors else 0)
+    return not unfinished(status["units"]) - (status["replicas"] if but_for_actors else 0)

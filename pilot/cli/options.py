@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import inspect
 import os
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -142,6 +143,13 @@ def parse_states(given: list[str] | None) -> list[str] | None:
     if unknown := [word for word in words if word not in known]:
         raise BadParameter(f"There is no state {unknown[0]!r}. {suggest(unknown[0], known)}")
     return [str(state) for word in words for state in known[word]] or None
+
+
+def row_limit(given: int | None, as_json: bool) -> int | None:
+    """The most rows that `--limit` allows, or None for all. By default, a table on a terminal has 100."""
+    if given is None and sys.stdout.isatty() and not as_json:
+        return 100
+    return given or None
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:

@@ -21,6 +21,15 @@ def pilots_of(session: "Session") -> list["ComputePilot"]:
     return sorted(found.values(), key=lambda pilot: pilot.state_history[0].timestamp)
 
 
+def live_pilots(session: "Session") -> list["ComputePilot"]:
+    return [pilot for pilot in pilots_of(session) if pilot.state not in FINAL]
+
+
+def last_pilot_fields(session: "Session") -> dict[str, Any]:
+    """The fields that were chosen for the Session's newest pilot, if it has had one."""
+    return pilots[-1].description.chosen() if (pilots := pilots_of(session)) else {}
+
+
 def pilot_warnings(session: "Session") -> list[str]:
     """The latest sentences about nodes that were set aside or lost, and about jobs that could not be cancelled."""
     found = list(dict.fromkeys(text for pilot in session.status()["pilots"] for text in pilot["warnings"]))

@@ -1,19 +1,17 @@
 """`pilot cancel`."""
 
 import time
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument
 
 from pilot import FINAL
 from pilot.cli.options import SessionName
 from pilot.cli.output.formats import counted
+from pilot.cli.output.rows import unfinished
 from pilot.cli.output.terminal import say
 from pilot.cli.pilots import pilots_of
 from pilot.cli.store import Store
-
-if TYPE_CHECKING:
-    from pilot import Session
 
 _TIMEOUT = 60.0
 
@@ -33,20 +31,16 @@ def cancel(
         if which:
             others = [each for each in which if each not in {pilot.uid for pilot in pilots}]
             found = store.find_units(session, others)
-            unfinished = [unit for units in found.values() for unit in units if unit.state not in FINAL]
+            cancelled = [unit for units in found.values() for unit in units if unit.state not in FINAL]
             for manager, units in found.items():
                 session.get_unit_managers(manager).cancel_units(units)
             for pilot in live:
                 pilot.cancel()
-            deadline, count = time.monotonic() + _TIMEOUT, len(unfinished)
-            for handle in list[Any]([*unfinished, *live]):
+            deadline, count = time.monotonic() + _TIMEOUT, len(cancelled)
+            for handle in list[Any]([*cancelled, *live]):
                 handle.wait(timeout=max(0.0, deadline - time.monotonic()))
         else:
-            count = _unfinished(session)
+            count = unfinished(session.status()["units"])
             session.close()
     ended = [counted(number, noun) for number, noun in ((count, "unit"), (len(live), "pilot")) if number]
     say(f"{name}: cancelled {' and '.join(ended)}" if ended else f"{name}: nothing was left to cancel")
-
-
-def _unfinished(session: "Session") -> int:
-    return sum(count for state, count in session.status()["units"].items() if state not in FINAL)

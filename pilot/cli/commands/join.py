@@ -60,13 +60,13 @@ def _note_stop_signals() -> list[int]:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
 
     for number in _STOP_SIGNALS:
-        if (number, signal.getsignal(number)) != (signal.SIGHUP, signal.SIG_IGN):  # `nohup` has its way.
+        if (number, signal.getsignal(number)) != (signal.SIGHUP, signal.SIG_IGN):  # Under `nohup` it stays ignored.
             signal.signal(number, note)
     return received
 
 
 def _take_password_off_command_line(store: Store) -> None:
-    """Other users can read a command line, and this one may stand for days. So the command starts itself anew."""
+    """Restart with the URL in the environment: other users can read a command line, and this one may run for days."""
     try:
         if store.db is None or not urlsplit(store.db).password:
             return

@@ -9,7 +9,7 @@ from pilot import FINAL, BadParameter
 from pilot.cli.options import PilotOptions, session_argument
 from pilot.cli.output.formats import tally
 from pilot.cli.output.terminal import say
-from pilot.cli.pilots import ensure_pilot, pilots_of
+from pilot.cli.pilots import ensure_pilot, last_pilot_fields
 from pilot.cli.store import QUEUE, Store
 
 Name = Annotated[str | None, session_argument(f"Default: {QUEUE}, or without one, all that have work.")]
@@ -42,8 +42,7 @@ def resume(store: Store, name: Name = None, every: Every = False) -> None:
                 manager.resume()
             if busy := [manager for manager in paused if any(state not in FINAL for state in manager.counts())]:
                 session.restart_local_pilots()
-                last = next((pilot.description.chosen() for pilot in reversed(pilots_of(session))), {})
-                ensure_pilot(session, busy, PilotOptions(), last)
+                ensure_pilot(session, busy, PilotOptions(), last_pilot_fields(session))
             say(f"{each}: resumed" if paused else f"{each}: it is not paused")
 
 

@@ -1,17 +1,14 @@
 """`pilot queue`."""
 
 import contextlib
-import sys
 from typing import Annotated
 
 from pilot import FINAL, DoesNotExist
-from pilot.cli.options import Json, option, parse_states
+from pilot.cli.options import Json, option, parse_states, row_limit
 from pilot.cli.output.formats import duration
-from pilot.cli.output.rows import Row, with_datetimes
+from pilot.cli.output.rows import Row, unfinished, with_datetimes
 from pilot.cli.output.terminal import print_json, print_table, say
 from pilot.cli.store import Store
-
-_SCREENFUL = 100
 
 
 def queue(
@@ -22,15 +19,14 @@ def queue(
     as_json: Json = False,
 ) -> None:
     """Show what runs and what waits, in order, across all Sessions."""
-    if limit is None and sys.stdout.isatty() and not as_json:
-        limit = _SCREENFUL
+    limit = row_limit(limit, as_json)
     rows: list[Row] = []
     notes = []
     with store.overview(reworded=not as_json) as overview:
         for session in overview.sessions()[::-1]:
-            name, total = session["uid"], sum(n for state, n in session["units"].items() if state not in FINAL)
+            name, total = session["uid"], unfinished(session["units"])
             with contextlib.suppress(DoesNotExist):  # It may have been deleted since it was listed.
-                rows += overview.queue(name, limit or None) if total else []
+                rows += overview.queue(name, limit) if total else []
             if limit and total > limit:
                 notes.append(f"{name}: these are the first {limit:,} of {total:,}. For all, add --limit 0.")
             if total and not session["served"] and any(each["state"] not in FINAL for each in session["pilots"]):

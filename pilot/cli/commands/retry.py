@@ -11,7 +11,7 @@ from pilot.cli.monitor import Monitor, Selection, announce_detached, is_finished
 from pilot.cli.options import Detach, Json, PilotOptions, Quiet, SessionName, UnitNames, UnitOptions
 from pilot.cli.output.formats import counted
 from pilot.cli.output.terminal import say
-from pilot.cli.pilots import ensure_pilot, pilots_of
+from pilot.cli.pilots import ensure_pilot, last_pilot_fields
 from pilot.cli.store import Store
 
 
@@ -41,7 +41,7 @@ def retry(
         managers, started = session.get_unit_managers(), None
         chosen = None if named is None else [unit for own in named.values() for unit in own]
         failed = chosen or [unit for manager in managers for unit in manager.get_units(state=library.FAILED)]
-        last = next((pilot.description.chosen() for pilot in reversed(pilots_of(session))), {})
+        last = last_pilot_fields(session)
 
         def sizes() -> Iterator[dict[str, Any]]:
             return (unit.description.chosen() | changes for unit in failed)

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 import pilot as library
-from pilot import FINAL, BadParameter, DoesNotExist
+from pilot import BadParameter, DoesNotExist
 from pilot.cli.options import option, session_argument
 from pilot.cli.output.formats import counted, size
+from pilot.cli.output.rows import unfinished
 from pilot.cli.output.terminal import say
 from pilot.cli.store import Store
 
@@ -36,7 +37,7 @@ def rm(
             chosen = [name for name in chosen if name in readable]
         urls = store.urls_of(chosen)
         for name in () if force or age is not None else chosen:
-            if count := sum(count for state, count in overview.session(name)["units"].items() if state not in FINAL):
+            if count := unfinished(overview.session(name)["units"]):
                 raise BadParameter(f"{name} has {counted(count, 'unfinished unit')}. Add --force to cancel them.")
         if not sum(_delete(store, overview, name, age, dry_run) for name in chosen):
             say(f"No Session has finished{f' {older_than} ago or earlier' if older_than else ''}.")

@@ -1,15 +1,12 @@
 """`pilot units`."""
 
-import sys
 from typing import Annotated
 
-from pilot.cli.options import Json, SessionName, States, option, parse_states
+from pilot.cli.options import Json, SessionName, States, option, parse_states, row_limit
 from pilot.cli.output.formats import duration
 from pilot.cli.output.rows import with_datetimes
 from pilot.cli.output.terminal import print_json, print_table, say
 from pilot.cli.store import Store
-
-_SCREENFUL = 100
 
 
 def units(
@@ -22,10 +19,9 @@ def units(
 ) -> None:
     """List a Session's units."""
     wanted = parse_states(states)
-    if limit is None and sys.stdout.isatty() and not as_json:
-        limit = _SCREENFUL
+    limit = row_limit(limit, as_json)
     with store.overview(reworded=not as_json) as overview:
-        rows = overview.units(store.require(name), wanted, search, limit or None)
+        rows = overview.units(store.require(name), wanted, search, limit)
         total = overview.count_units(name, wanted, search) if len(rows) == limit else len(rows)
     if as_json:
         print_json(list(map(with_datetimes, rows)))

@@ -28,7 +28,7 @@ _START_TIMEOUT = 45  # The pilot runs nothing else, so a unit that waits this lo
 _UNIT_TIMEOUT = 120
 _SHARE = "Put PILOT_HOME, or `sandbox`, on a file system that all nodes share."
 # Each unit leaves a file in the folder $1, and waits until it sees those of all $2 units.
-_MEET = """mkdir -p "$1" && : >"$1/$PILOT_UNIT_ID" || exit
+_SEE_EACH_OTHER = """mkdir -p "$1" && : >"$1/$PILOT_UNIT_ID" || exit
 for _ in {1..300}; do files=("$1"/*); [ ${#files[@]} -ge $2 ] && exec uname -n; sleep 0.2; done
 echo "$(uname -n) sees the files of only ${#files[@]} of $2 nodes in $1" >&2; exit 1"""
 _LOOK_AT_GPUS = """echo "${CUDA_VISIBLE_DEVICES:-$ROCR_VISIBLE_DEVICES}"
@@ -117,7 +117,7 @@ class _Trial:
         return units
 
     def _folder(self) -> Finding:
-        arguments = ["-c", _MEET, "doctor", f"{self._root}/doctor", len(self._nodes)]
+        arguments = ["-c", _SEE_EACH_OTHER, "doctor", f"{self._root}/doctor", len(self._nodes)]
         # Each takes a whole node, and the largest goes first, so no two share one.
         sizes = sorted((node["cores"] for node in self._nodes), reverse=True)
         units = self._run(*({"executable": "bash", "arguments": arguments, "cores": each} for each in sizes))
@@ -177,7 +177,7 @@ class _Trial:
             yield Finding("MPI", "absent", "not checked: the pilot has one core")
 
     def _failure(self, *units: "ComputeUnit") -> str | None:
-        """What the first unit that is not Done has to say."""
+        """Why the first unit that is not Done failed or did not start."""
         for unit in units:
             if unit.uid in self._never_started:
                 return self._never_started[unit.uid]

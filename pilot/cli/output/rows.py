@@ -9,6 +9,11 @@ from pilot import FINAL, State
 Row = Mapping[str, Any]
 
 
+def unfinished(counts: Mapping[Any, int]) -> int:
+    """How many of the units in these counts by state have not ended."""
+    return sum(count for state, count in counts.items() if state not in FINAL)
+
+
 def session_phase(session: Row) -> str:
     """One word for the whole Session: running, queued, paused, stopped, failed, canceled, done or empty."""
     counts, pilots = session["units"], {pilot["state"] for pilot in session["pilots"]}

@@ -44,6 +44,11 @@ def write_output(stream: TextIO, data: bytes) -> None:
     stream.buffer.flush()
 
 
+def discard_stdout() -> None:
+    """Call this after a broken pipe, or Python's flush at exit would fail too and print a complaint."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def say(message: str) -> None:
     """Tell the user something on stderr, so that stdout holds only data."""
     print("\n".join(map(plain, message.split("\n"))), file=sys.stderr, flush=True)
