@@ -101,7 +101,7 @@ class PilotLoopBackend(AutoBatchingMixin, PilotBackend):  # type: ignore[misc]
                 calls = [arrays.replaced(*call) for call in batch.items]
                 return executor.submit(task, calls, (self.nesting_level or 0) + 1)
 
-        # If the pilots cannot exceed `n_jobs` anyway, further batches had better wait there.
+        # Batches are held back only if the pilots could run more than `n_jobs` of them at once.
         most = self.effective_n_jobs(self.parallel.n_jobs)
         is_limited = self.parallel.n_jobs != -1 and most * options.get("cores", 1) < _cores_of(manager)
         self._batches = _Batches(manager, send, most if is_limited else sys.maxsize)

@@ -82,12 +82,12 @@ def run_node(node: Any, updatehash: bool, lock_file: str | None) -> None:
     """The node's result stays in its folder, where nipype looks for it."""
     if getattr(node.interface, "terminal_output", "") == "stream":  # MultiProc does the same.
         node.interface.terminal_output = "allatonce"
-    with _alone_in(node.output_dir(), lock_file):
+    with _folder_lock(node.output_dir(), lock_file):
         node.run(updatehash=updatehash)
 
 
 @contextlib.contextmanager
-def _alone_in(folder: str, lock_file: str | None) -> Iterator[None]:
+def _folder_lock(folder: str, lock_file: str | None) -> Iterator[None]:
     """Units outlive a killed script, and nipype empties a node's folder to run it. So the next run's unit waits.
 
     Each folder has one byte of the lock file, since a file in the folder itself would be removed.

@@ -104,7 +104,7 @@ class PilotDispatcher(Dispatcher):  # type: ignore[misc]
             fields["environment"][_SCRIPT_VARIABLE] = version
             if (size := (manager.uid, *(fields.get(each) for each in _SIZE_FIELDS))) in self._accepted:
                 return pilot.Executor(manager, options=fields).submit(runner, calls).unit
-            # Like sbatch, this refuses a job that is too large. It waits for the disk, which later ones need not.
+            # The first job of each size waits for the service's answer, so that one that is too large is refused.
             fields |= {"function": runner, "args": [calls]}
             unit = manager.submit_units(fields)
             self._accepted.add(size)

@@ -70,11 +70,11 @@ class Executor(RealExecutor):  # type: ignore[misc]
 
     def run_jobs(self, jobs: list[Any]) -> None:
         """Submit the jobs that are ready, with one write to the store."""
-        self._spare_the_solver()
+        self._skip_needless_selections()
         for job in jobs:
             self.run_job_pre(job)
         with _as_workflow_error():
-            self._pilots.make_room(self._needs_to_come(jobs))
+            self._pilots.size_for(self._expected_needs(jobs))
             self._submit([(job, self._description(job)) for job in jobs])
 
     def cancel(self) -> None:
@@ -112,7 +112,7 @@ class Executor(RealExecutor):  # type: ignore[misc]
         """Return the mode of a job's own Snakemake."""
         return ExecMode.REMOTE
 
-    def _spare_the_solver(self) -> None:
+    def _skip_needless_selections(self) -> None:
         """With brief jobs, most of Snakemake's time goes into choosing the next ones."""
         if "job_selector" in vars(scheduler := self.workflow.scheduler):
             return
@@ -123,7 +123,7 @@ class Executor(RealExecutor):  # type: ignore[misc]
         if (limit := scheduler.job_rate_limiter) is not None and (limit.max_jobs, limit.timespan) == _DEFAULT_RATE:
             scheduler.job_rate_limiter, scheduler.resources["_job_count"] = None, sys.maxsize
 
-    def _needs_to_come(self, ready: list[Any]) -> Iterator[dict[str, Any]]:
+    def _expected_needs(self, ready: list[Any]) -> Iterator[dict[str, Any]]:
         """The first batch job is sized for the whole workflow, as far as that is known."""
         later = [job for job in self.dag.needrun_jobs() if not job.is_local] if self._pilots.awaits_size else []
         most = self.workflow.resource_settings.max_threads or sys.maxsize

@@ -45,10 +45,10 @@ class Pilots:
 
     @property
     def awaits_size(self) -> bool:
-        """Whether its pilots are batch jobs, and `make_room` has not been told of any unit yet."""
+        """Whether its pilots are batch jobs, and `size_for` has not been told of any unit yet."""
         return self._kind == "job" and not self._needs
 
-    def make_room(self, needs: Iterable[dict[str, Any]]) -> None:
+    def size_for(self, needs: Iterable[dict[str, Any]]) -> None:
         """Have further batch jobs be large enough for units with these fields, in what the settings leave open."""
         if self._kind != "job":
             return

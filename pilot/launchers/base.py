@@ -71,7 +71,7 @@ class Launcher(ABC):
     A new service makes a new launcher for a running pilot, so all that it needs must follow from `launch` and the job.
     """
 
-    local: ClassVar[bool] = False  # its agents run on this host, so SQLite serves them
+    local: ClassVar[bool] = False  # its agents run on this host, so they can use SQLite
     batch: ClassVar[bool] = False  # it submits to a batch queue, which may refuse the job
     poll_interval: float = 5.0  # seconds between calls of `status`
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 @contextlib.contextmanager
 def taking_turns(path: Path) -> Iterator[None]:
-    """Hold a lock on the file for the block. Some file systems have no locks, so this must only save work."""
+    """Hold a lock on the file for the block. Some file systems have no locks, so it must not be needed for safety."""
     with open(path, "ab") as file:
         with contextlib.suppress(OSError):
             fcntl.flock(file, fcntl.LOCK_EX)

@@ -8,7 +8,7 @@ from pilot.model.errors import BadParameter, suggest
 
 @cache
 def _entry_points() -> Any:
-    """Those of every group, since each search reads the metadata of all installed packages."""
+    """The entry points of all groups at once, since each search reads the metadata of all installed packages."""
     from importlib.metadata import entry_points  # slow to import, and agents never need it
 
     return entry_points()
@@ -16,7 +16,7 @@ def _entry_points() -> Any:
 
 @cache
 def installed(kind: str) -> dict[str, Any]:
-    """Another package's wins over Pilot's own of that name, which may be newer than that package."""
+    """The entry points by name. Another package's overrides Pilot's own, which may have been added after it."""
     points = _entry_points().select(group=f"pilot.{kind}s")
     return {point.name: point for point in sorted(points, key=lambda point: not point.module.startswith("pilot."))}
 

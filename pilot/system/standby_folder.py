@@ -10,7 +10,7 @@ import socket
 from collections.abc import Iterator
 
 HOST_VARIABLE = "PILOT_STANDBY_OF"  # In a service that a standby has started, it holds the uid of the job's pilot.
-_STANDBYS = 2  # A job has one to spare, for when a node fails.
+_STANDBYS = 2  # The second takes over if the node of the first fails.
 
 
 class StandbyFolder:

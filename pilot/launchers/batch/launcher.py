@@ -21,7 +21,7 @@ from .system import BatchSystem
 
 _YOUNG = 60.0  # For this many seconds a job is asked about often, since most failures come early.
 _CANCEL_INTERVAL = 5.0
-_NO_ENTRY = re.compile("Permission denied|Host key verification failed")
+_LOGIN_REFUSED = re.compile("Permission denied|Host key verification failed")
 
 
 class BatchLauncher(ShellLauncher):
@@ -50,14 +50,14 @@ class BatchLauncher(ShellLauncher):
             self._write_scripts()
             site = self._run(survey) if (survey := self.system.survey(self.request.spec)) else ""
         except NoAnswer as error:
-            raise (error if _NO_ENTRY.search(str(error)) else TryLater(str(error))) from None
+            raise (error if _LOGIN_REFUSED.search(str(error)) else TryLater(str(error))) from None
         except Refused as error:
             raise self._refusal(error) from None
         try:
             try:
                 return self._submit(self.request, site)
             except Refused as error:
-                if not self.request.avoid or re.search(self.system.passing, str(error), re.IGNORECASE):
+                if not self.request.avoid or self._is_temporary(error):
                     raise
                 # The system may know those hosts by other names, or have too few others.
                 return self._submit(self.request._replace(avoid=()), site)
@@ -107,13 +107,13 @@ class BatchLauncher(ShellLauncher):
         may_be_older = bool(self._ssh or self.request.spec.python)
         prologue = scripts.for_older_pilot(self.system, f"{self.folder}/ticket") if may_be_older else ""
         self.prepare(scripts.head_command(self.system), prologue, on_nodes=True)
-        if not self.system.tends_jobs:
+        if not self.system.manages_jobs:
             text = scripts.job_script(self.system, self.folder, {} if self._ssh else self._shell.environment)
             data = base64.b64encode(os.fsencode(text)).decode()
             self._run(f"umask 077; printf %s {data} | base64 -d >{self.file(scripts.JOB)}")
 
     def _submit(self, request: Launch, site: str) -> str:
-        line = self.system.submit(request, self.folder, "start" if self.system.tends_jobs else scripts.JOB, site)
+        line = self.system.submit(request, self.folder, "start" if self.system.manages_jobs else scripts.JOB, site)
         # A site's filter may print its refusal on either stream.
         script = f"""cd {shlex.quote(self.folder)} || exit
             {{ {line}; }} >job 2>job.said && exec cat job
@@ -128,7 +128,10 @@ class BatchLauncher(ShellLauncher):
         return self._job_in(answer) or self._await_listing(f"{self.system.title} named no job: {answer}")
 
     def _refusal(self, error: Refused) -> PilotException:
-        return TryLater(str(error)) if re.search(self.system.passing, str(error), re.IGNORECASE) else error
+        return TryLater(str(error)) if self._is_temporary(error) else error
+
+    def _is_temporary(self, error: Refused) -> bool:
+        return re.search(self.system.temporary_refusal, str(error), re.IGNORECASE) is not None
 
     def _await_listing(self, problem: str) -> str:
         """The system may have taken the job without answering. It is never submitted again."""
@@ -147,7 +150,7 @@ class BatchLauncher(ShellLauncher):
     def _unlisted(self, job: str) -> JobStatus:
         self._unlisted_since = self._unlisted_since or time.monotonic()
         try:
-            exited, how = (False, "is no longer listed") if self.system.tends_jobs else self._recorded_end()
+            exited, how = (False, "is no longer listed") if self.system.manages_jobs else self._recorded_end()
         except NoAnswer as error:
             return JobStatus(JobState.UNKNOWN, str(error))
         if exited or time.monotonic() - self._unlisted_since >= self.unlisted_timeout:
@@ -166,7 +169,7 @@ class BatchLauncher(ShellLauncher):
     def _ended(self, job: str, how: str, crashed: bool = False) -> JobStatus:
         self._listing.forget(job)
         with contextlib.suppress(PilotException):  # These hold the submitter's environment.
-            if not self.system.tends_jobs:
+            if not self.system.manages_jobs:
                 self._shell.run(f"rm -f {self.file(scripts.JOB)} {self.file(scripts.NODE)}")
         return self.gone(f"its {self.system.title} job {job} {how.replace('{folder}', self.folder)}", crashed)
 

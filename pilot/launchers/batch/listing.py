@@ -14,7 +14,7 @@ class Answer(NamedTuple):
 
 
 class Listing:
-    """A watcher takes the latest answer unless it has had that one. So the quickest watcher sets the rate for all."""
+    """Asks the batch system only for a launcher that has had the latest answer, or whose job that answer lacks."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

@@ -32,7 +32,9 @@ class Lsf(BatchSystem):
     of_the_site = ("LSF_",)
     job_id = r"^(?:Job <(?=\d+> is submitted))?(\d+)(?:>|$)"
     joins_words = True
-    passing = "threshold reached|has been closed|LSF is down|daemon (\\(LIM\\) )?not responding|Cannot connect to LSF"
+    temporary_refusal = (
+        "threshold reached|has been closed|LSF is down|daemon (\\(LIM\\) )?not responding|Cannot connect to LSF"
+    )
     lost_reply = "Failed in an LSF library call|timed? ?out"
 
     def current_job(self, environment: Mapping[str, str]) -> str | None:

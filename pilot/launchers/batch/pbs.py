@@ -31,7 +31,9 @@ class Pbs(BatchSystem):
     of_a_job = "PBS_(?!CONF_FILE$|DEFAULT$|SERVER$|EXEC$|HOME$)|(NCPUS|ENVIRONMENT)$"
     of_the_site = ("PBS_",)
     job_id = r"^(\d+(\.\S+)?)$"
-    passing = "would exceed|Maximum number of jobs|Queue is not enabled|cannot connect to server|Connection refused"
+    temporary_refusal = (
+        "would exceed|Maximum number of jobs|Queue is not enabled|cannot connect to server|Connection refused"
+    )
     lost_reply = "End of File|Premature end of message|timed out"
 
     def submit(self, launch: Launch, folder: str, script: str, site: str) -> str:

@@ -1,7 +1,7 @@
 """The shell scripts in a batch pilot's folder.
 
 The system runs `job.sh`, which runs `start`, which becomes the process of `job.py`. That runs `node.sh` on each node,
-which becomes the agent's supervisor. A system that tends its jobs runs `start` itself.
+which becomes the agent's supervisor. A system that manages its jobs runs `start` itself.
 """
 
 import re
@@ -29,7 +29,7 @@ for _ in 1 2 3; do kill -KILL $(grep -lsxzF "$1" /proc/[0-9]*/environ | cut -d/ 
 
 
 def for_another_node(environment: Mapping[str, str]) -> dict[str, str]:
-    """A job must not take the submitter's GPUs, or its place in a pilot, for its own."""
+    """The environment without the variables that name the submitter's GPUs and its node in a pilot."""
     return {name: value for name, value in environment.items() if name not in (*_OF_A_PILOT, *_GPU_MASKS)}
 
 
@@ -48,7 +48,7 @@ def for_older_pilot(system: BatchSystem, ticket: str) -> str:
 
 
 def job_script(system: BatchSystem, folder: str, environment: Mapping[str, str]) -> str:
-    """It survives the signals that warn of the job's end, so that the system waits for the agents to leave."""
+    """The text of `job.sh`. It survives the signals that warn of the job's end, so that the agents can finish."""
     return f"""#!/bin/bash
 cd {shlex.quote(folder)} && exec >>agent.log 2>&1 && echo {RUNNING} >exit || exit
 {_exports(system, environment)}
@@ -59,16 +59,16 @@ code=$?; echo $code >exit; exit $code
 
 
 def read_end(folder: str) -> str:
-    """A shell line that prints what `job_script` recorded, and then the system's last word on a limit."""
+    """A shell line that prints what `job_script` recorded, and then the system's last message about a limit."""
     said = f"grep -sE 'PBS: job killed|^TERM_[A-Z_]+:' {SYSTEM_LOG} | tail -n 1"
     return f"cd {shlex.quote(folder)}; cat exit 2>/dev/null || echo none; {said}"
 
 
 def node_script(system: BatchSystem, folder: str, environment: Mapping[str, str], agent: Sequence[str]) -> str:
-    """Its argument is the node's name, unless the system's variable has that."""
+    """The text of `node.sh`. Its argument is the node's name, unless the system's variable has that."""
     name = f"${{1:-${system.node_variable}}}" if system.node_variable else "$1"
     lines = [f"export {LAYOUT_VARIABLE}={shlex.quote(f'{folder}/layout')} {NODE_VARIABLE}={name}"]
-    if not system.tends_jobs:
+    if not system.manages_jobs:
         tag = f"{TAG_VARIABLE}={shlex.quote(folder)}:$1"
         lines += [
             f"cd {shlex.quote(folder)} && exec >>agent.log 2>&1 || exit",
@@ -80,7 +80,7 @@ def node_script(system: BatchSystem, folder: str, environment: Mapping[str, str]
 
 
 def remote_script(system: BatchSystem, folder: str, nodes: Sequence[JobNode]) -> str:
-    """`mpiexec` starts its daemons through this. The command gets the caller's folder and environment."""
+    """The stand-in for `rsh` that starts `mpiexec`'s daemons. They get the caller's folder and environment."""
     cases = "\n".join(f"  {shlex.quote(node.name)}) start=({shlex.join(node.start)});;" for node in nodes)
     task = '$(printf %q "$task")' if system.joins_words else "$task"
     return f"""#!/bin/bash

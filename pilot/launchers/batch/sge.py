@@ -36,7 +36,7 @@ class GridEngine(BatchSystem):
     )
     of_the_site = ("SGE_",)
     job_id = r"^(?:job_number: *)?(\d+)$"
-    passing = "jobs are allowed per|unable to (contact|send message to) qmaster|Connection refused"
+    temporary_refusal = "jobs are allowed per|unable to (contact|send message to) qmaster|Connection refused"
     lost_reply = "failed receiving gdi request"
 
     def current_job(self, environment: Mapping[str, str]) -> str | None:

@@ -78,13 +78,13 @@ class Slurm(BatchSystem):
     of_a_job = "SLURM_(?!CONF|JWT)|SLURMD_|SRUN_|PMI_|PMIX_(?!MCA_)"
     of_the_site = ("SLURM_",)
     job_id = r"^(\d+(;\S+)?)$"  # A job that went to another cluster has that cluster's name.
-    passing = (
+    temporary_refusal = (
         r"(QOS|Assoc|Max)\w*SubmitJob|inactive or drain|down, drained or reserved|Unable to contact slurm controller"
         "|temporarily (unavailable|unable)|submissions disabled|in standby mode"
     )
     lost_reply = "timed out|Zero Bytes were transmitted|connection failure|(send|receive) failure"
     unlisted_timeout = 60.0  # Slurm lists ended jobs for minutes, so an absent one is suspect.
-    tends_jobs = True
+    manages_jobs = True
 
     def submit(self, launch: Launch, folder: str, script: str, site: str) -> str:
         # --export beats a site's SBATCH_EXPORT, and with --no-kill the job goes on when one of its nodes fails.

@@ -24,12 +24,12 @@ class BatchSystem(ABC):
     of_a_job: ClassVar[str]  # This matches the names of the variables that describe one job or task.
     of_the_site: ClassVar[tuple[str, ...]]  # These prefixes mark the variables that choose a cluster.
     job_id: ClassVar[str]  # Its first group finds a job's id in the output of `submit` and `find`.
-    passing: ClassVar[str]  # This matches a refusal that may pass.
+    temporary_refusal: ClassVar[str]  # This matches a refusal after which a later try may succeed.
     lost_reply: ClassVar[str]  # This matches a failure after which the job may exist.
     unlisted_timeout: ClassVar[float] = 5.0  # A job that has not been listed for this many seconds counts as gone.
-    # Such a system passes the environment to the job and its tasks, writes the log as the job runs, ends all the
-    # job's processes and says how the job ended. For any other, Pilot's scripts do that.
-    tends_jobs: ClassVar[bool] = False
+    # Whether the system passes the environment to the job and its tasks, writes the log as the job runs, ends all the
+    # job's processes and says how the job ended. If not, Pilot's scripts do that.
+    manages_jobs: ClassVar[bool] = False
     joins_words: ClassVar[bool] = False  # A shell reads the words that follow a node's `start`, as with rsh.
     node_variable: ClassVar[str] = ""  # It holds the node's name, for a line of `steps` that covers several nodes.
 
@@ -67,7 +67,7 @@ class BatchSystem(ABC):
 
     @abstractmethod
     def cancel(self, job: str) -> str:
-        """A shell line."""
+        """A shell line that asks the system to end the job."""
 
     @abstractmethod
     def layout(self, environment: Mapping[str, str], spec: PilotSpec) -> Layout:

@@ -35,7 +35,7 @@ class Relay:
 
     def run(self) -> None:
         while True:
-            self._offer_room()
+            self._adjust_accepting()
             ready = dict(self._poll.poll())
             if 0 in ready and not os.read(0, 1):
                 return
@@ -45,9 +45,9 @@ class Relay:
             if self._listener.fileno() in ready:  # This comes last, since it may reuse a descriptor of `ready`.
                 self._accept()
 
-    def _offer_room(self) -> None:
+    def _adjust_accepting(self) -> None:
         if len(self._peers) >= self._most and not self._has_successor:
-            with contextlib.suppress(OSError):  # New connections wait until there is room, or a fork succeeds.
+            with contextlib.suppress(OSError):  # New connections wait until others close, or a fork succeeds.
                 self._has_successor = os.fork() != 0
                 if not self._has_successor:
                     self._poll.close()

@@ -23,7 +23,7 @@ _SSH_OPTIONS += ("ClearAllForwardings=yes", "ForwardX11=no", "RemoteCommand=none
 # By default sshd allows ten commands on a shared connection, and ten logins at once. Transfers and the user need some.
 _MOST_COMMANDS = 4
 _NO_SESSION_FREE = "Session open refused by peer"
-# The login script must not read Pilot's script, so that waits on another descriptor.
+# Pilot's script moves from stdin to descriptor 27, so that the user's login script cannot consume it.
 _KEEP_STDIN = ("bash", "--norc", "-c", 'PILOT_SCRIPT=1 exec bash "$@" 27<&0 </dev/null', "bash")
 _RUN_STDIN = 'eval "$(cat <&27)"'
 _ONLY_IN_OUR_SHELL = 'test -n "$PILOT_SCRIPT" || exit\nunset PILOT_SCRIPT; exec 27<&-\n'

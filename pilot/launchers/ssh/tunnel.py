@@ -97,7 +97,7 @@ class Tunnel:
                     last.truncate(0)
                     last.write(b"%d" % port)
                     write_private(self._plan_file, msgspec.json.encode(plan))
-                    self._start_keeping(plan, use)
+                    self._start_watching(plan, use)
                     return port + relayed
                 use.close()
         raise PilotException(
@@ -109,7 +109,7 @@ class Tunnel:
         """Keep the pilot's tunnel open from now on, if it has one."""
         with self._resuming:
             if self._thread is None and self._plan_file.exists():
-                self._start_keeping(plan := self._plan(), self._use(plan))
+                self._start_watching(plan := self._plan(), self._use(plan))
 
     def close(self) -> None:
         self._closed.set()
@@ -126,7 +126,7 @@ class Tunnel:
         """The tunnel lasts while this file is open."""
         return _lock(self._file(plan).with_suffix(".users"), fcntl.LOCK_SH)
 
-    def _start_keeping(self, plan: Forwarding, use: BinaryIO) -> None:
+    def _start_watching(self, plan: Forwarding, use: BinaryIO) -> None:
         self._thread = threading.Thread(target=self._keep_open, args=(plan, use), daemon=True)
         self._thread.start()
 
