@@ -1,6 +1,7 @@
 """Descriptions, the values that their fields take, and the limits on them."""
 
 import copy
+import enum
 import itertools
 import pickle
 import signal
@@ -35,6 +36,12 @@ def test_keywords_assignment_items_and_dicts_are_alike():
     assert assigned == ComputeUnitDescription(fields) == ComputeUnitDescription(**assigned.as_dict())
     assert assigned == copy.deepcopy(assigned) == pickle.loads(pickle.dumps(assigned))
     assert (assigned["cores"], assigned.retries) == (4, 0)
+
+
+def test_a_member_of_an_enum_of_text_arrives_as_its_value():
+    fast = enum.Enum("Mode", {"FAST": "fast"}, type=str).FAST
+    chosen = ComputeUnitDescription(arguments=[fast], environment={"MODE": fast}, name=fast).chosen()
+    assert chosen == {"arguments": ["fast"], "environment": {"MODE": "fast"}, "name": "fast"}
 
 
 @pytest.mark.parametrize("kind", [ComputeUnitDescription, ComputePilotDescription])

@@ -26,9 +26,11 @@ MOST_SECONDS = 10**9
 
 
 def _text(value: object) -> str:
-    if isinstance(value, bytes | os.PathLike):
+    if isinstance(value, str):
+        text = str.__str__(value)  # `str` would give "Mode.FAST" for a member of `class Mode(str, Enum)`.
+    elif isinstance(value, bytes | os.PathLike):
         text = os.fsdecode(value)
-    elif isinstance(value, str | numbers.Number | Decimal):
+    elif isinstance(value, numbers.Number | Decimal):
         text = str(value)
     else:
         raise ValueError(f"expected text, a number or a path, not a {type(value).__name__}")
@@ -69,7 +71,7 @@ def _image(value: object) -> str:
 
 def _label(value: object) -> str:
     # A label is never passed to a program, so the locale need not be able to encode it.
-    text = str(value) if isinstance(value, str) and "\0" not in value else _text(value)
+    text = str.__str__(value) if isinstance(value, str) and "\0" not in value else _text(value)
     if len(text) > MOST_NAME_LENGTH:
         raise ValueError(f"it is longer than {MOST_NAME_LENGTH} characters")
     return text.encode(errors="backslashreplace").decode()
