@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from pilot import Session
-from tests.faults.tools import agent_of
+from pilot import ACTIVE, PilotManager, Session, UnitManager
+from tests.faults.tools import Gate, agent_of
 from tests.support import end_processes_of, eventually, is_running
 
 
@@ -27,3 +27,15 @@ def test_a_detached_run_finishes_in_its_own_environment(url, cli, name, pilot_ho
     (cli.folder / "go").touch()
     assert cli.json("wait", name)["units"] == {"Done": 2}
     assert (cli.folder / "said").read_text() == "kept\nkept\n"
+
+
+def test_no_lost_pilot_is_replaced_once_its_manager_has_been_given_another(session, tmp_path):
+    pilots, manager = PilotManager(session), UnitManager(session)
+    manager.add_pilots(lost := pilots.submit_pilots([{"cores": 1}] * 2))
+    for pilot in lost:
+        pilot.wait(ACTIVE)
+        agent_of(pilot).terminate()
+        pilot.wait()
+    manager.add_pilots(pilots.submit_pilots({"cores": 1}))
+    manager.submit_units(Gate(tmp_path).unit())
+    assert session.restart_local_pilots() == []

@@ -28,7 +28,7 @@ def restart_local_pilots(connection: Connection) -> list[str]:
 
     # A pilot that died with its host is Active on record until the service has looked for it.
     waits.wait_until(connection, lambda: all(pilot.state in FINAL or _runs(pilot) for pilot in local()), _TIMEOUT)
-    pilots, new = mirror.pilot_records(), []
+    pilots, new = list(mirror.pilot_records()), []
     for lost in filter(_was_lost, local()):
         *_, (_, _, ended) = history.steps(lost.history)
         # A manager that has been given a pilot since then needs no other.
