@@ -85,7 +85,8 @@ def _part(given: Any) -> Any:
     """One checked part of an index: a number, text, a range, or a slice without an end."""
     try:
         if not isinstance(given, slice):
-            return given if isinstance(given, str) else operator.index(given)
+            # A name is made with `repr`, which differs for a subclass of str such as NumPy's.
+            return str.__str__(given) if isinstance(given, str) else operator.index(given)
         start, step = operator.index(given.start or 0), operator.index(1 if given.step is None else given.step)
         span = range(start, 0 if given.stop is None else given.stop, step)
     except (TypeError, ValueError):
@@ -139,12 +140,11 @@ class TaskName:
 
     def result(self, timeout: Duration | None = None) -> Any:
         """Wait until its unit has been spawned and has ended, and return the result. `timeout` covers both waits."""
-        seconds, began = timeout_seconds(timeout), time.monotonic()
-        unit = self.unit(seconds)
-        return unit.result(None if seconds is None else max(0.0, seconds - (time.monotonic() - began)))
+        deadline = waits.Deadline(seconds := timeout_seconds(timeout))
+        return self.unit(seconds).result(deadline.left)
 
     def _await_spawn(self, connection: SessionConnection, seconds: float | None) -> ComputeUnit:
-        mirror, deadline = connection.mirror, None if seconds is None else time.monotonic() + seconds
+        mirror, deadline = connection.mirror, waits.Deadline(seconds)
 
         def stall_reason() -> str | None:
             managers = [each for each in list(mirror.managers.values()) if not each.hidden]
@@ -159,7 +159,7 @@ class TaskName:
             seen = mirror.position
             if (unit := connection.units([self.uid]).get(self.uid)) is not None:
                 return unit
-            left = None if deadline is None else max(0.0, deadline - time.monotonic())
+            left = deadline.left
             if left == 0 or not waits.wait_until(connection, lambda: mirror.position > seen, left, stall_reason):  # noqa: B023
                 raise TimeoutError(f"{self.name} has not been spawned after {seconds} s.")
             time.sleep(_POLL_INTERVAL)

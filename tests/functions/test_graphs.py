@@ -124,6 +124,7 @@ def test_names_and_slices():
     T = TaskSpace("T")
     assert [str(name) for name in T[0:2, 1, 4:9:4]] == ["T[0,1,4]", "T[0,1,8]", "T[1,1,4]", "T[1,1,8]"]
     assert T[numpy.int64(1)] == T[1] != TaskSpace("T")[1] and T[1] != T["1"]
+    assert T[numpy.str_("a")] == T["a"]
     assert T[:] == T[3:3] == []
     with pytest.raises(BadParameter, match=r"1\.5"):
         T[1.5]
