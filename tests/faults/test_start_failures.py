@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from pilot import FAILED, PilotManager, Session
+from pilot import ACTIVE, FAILED, PilotManager, Session
 from pilot.launchers.start_failure import start_failure
 from pilot.store.address import Address
 
@@ -54,6 +54,12 @@ def test_neither_the_reason_nor_the_log_holds_a_password(session, monkeypatch):
     assert pilot.wait() == FAILED
     assert "https://me:***@example.invalid" in pilot.reason
     assert not re.search("hunter2|abc123", f"{pilot.reason} {pilot.log}")
+
+
+def test_the_log_of_a_live_pilot_holds_no_password(session):
+    pilot = PilotManager(session).submit_pilots({"cores": 1, "pre_bootstrap": ["echo API_TOKEN=abc123"]})
+    assert pilot.wait(ACTIVE) == ACTIVE
+    assert "API_TOKEN=***" in pilot.stderr
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,7 @@ from pilot.client.connection import stalls
 from pilot.client.describe import lazy
 from pilot.client.describe.hints import Directives
 from pilot.client.views.notebook import pilot_html
-from pilot.client.views.pilots import resource_label
-from pilot.launchers import launcher_for
+from pilot.client.views.pilots import capacity, live_log, resource_label, time_left
 from pilot.model import messages
 from pilot.model.records import Pilot
 from pilot.model.states import FINAL
@@ -31,7 +30,7 @@ class ComputePilot(Handle[Pilot]):
 
     def __repr__(self) -> str:
         record = self._record
-        cores = sum(node.cores for node in record.nodes) or record.spec.cores
+        cores = capacity(record).cores or record.spec.cores
         facts = [
             record.uid,
             self.name and repr(self.name),
@@ -72,16 +71,16 @@ class ComputePilot(Handle[Pilot]):
             | {"gpus": list(node.gpus), "gpu_memory": list(node.gpu_memory)}
             for node in record.nodes
         ]
-        running = record.ends_at is not None and record.state not in FINAL
+        total = capacity(record)
         return {
             "nodes": nodes,
-            "cores": sum(node.cores for node in record.nodes),
+            "cores": total.cores,
             "cores_per_node": max((node.cores for node in record.nodes), default=None),
-            "memory": sum(node.memory for node in record.nodes),
-            "gpus": sum(len(node.gpus) for node in record.nodes),
+            "memory": total.memory,
+            "gpus": total.gpus,
             "slots_per_gpu": record.spec.slots_per_gpu,
             "job": record.job,
-            "time_left": max(0.0, (record.ends_at or 0) - time.time()) if running else None,
+            "time_left": time_left(record),
             "cores_requested": record.spec.cores,
         }
 
@@ -104,7 +103,7 @@ class ComputePilot(Handle[Pilot]):
     def stderr(self) -> str:
         """The end of what its agents and set-up lines printed."""
         record = self._record
-        return record.log if record.state in FINAL else launcher_for(staging.launch_of(self._connection, record)).log()
+        return record.log if record.state in FINAL else live_log(staging.launch_of(self._connection, record))
 
     @property
     def stdout(self) -> str:

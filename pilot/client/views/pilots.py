@@ -1,10 +1,13 @@
 """What is shown of a pilot."""
 
+import contextlib
 import json
 import time
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from pilot.launchers import Launch, launcher_for
+from pilot.launchers.start_failure import conceal
 from pilot.model import history
 from pilot.model.records import Manager, Pilot
 from pilot.model.states import FINAL
@@ -32,6 +35,12 @@ def warnings_of(pilot: Pilot) -> list[str]:
     if pilot.abandoned:
         found.append(f"The job {pilot.job} of {pilot.uid} may still run. It is cancelled as soon as it can be reached.")
     return found
+
+
+def live_log(launch: Launch) -> str:
+    """The end of the log of a pilot that has not ended. Secrets are concealed, as in the log that is stored later."""
+    with contextlib.closing(launcher_for(launch)) as launcher:
+        return conceal(launcher.log(), launch.address)
 
 
 def stop_time(pilot: Pilot) -> float | None:

@@ -8,9 +8,8 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, TypedDict
 
-from pilot.launchers import Launch, launcher_for
+from pilot.launchers import Launch
 from pilot.launchers.file_systems import file_system_of
-from pilot.launchers.start_failure import conceal
 from pilot.model import history
 from pilot.model.errors import PilotException
 from pilot.model.phrases import Wording
@@ -24,7 +23,7 @@ from pilot.store.session_store import SessionStore
 from . import output
 from .activity import TryRow, tries_of
 from .commands import command_line
-from .pilots import capacity, is_served, next_description, stop_time, time_left
+from .pilots import capacity, is_served, live_log, next_description, stop_time, time_left
 from .status import live_service
 from .tables import UnitCosts, unit_costs
 
@@ -150,8 +149,8 @@ def _pilot_row(pilot: Pilot) -> PilotRow:
 def pilot_details(pilot: Pilot, launch: Launch) -> PilotDetails:
     log = pilot.log
     if pilot.state not in FINAL:
-        with contextlib.suppress(PilotException), contextlib.closing(launcher_for(launch)) as launcher:
-            log = conceal(launcher.log(), launch.address)
+        with contextlib.suppress(PilotException):
+            log = live_log(launch)
     return {**_pilot_row(pilot), "history": _history_rows(pilot.history), "log": log}
 
 
