@@ -65,7 +65,7 @@ class _Stream:
 
     def __init__(self, connection: Connection, name: str, unit: Unit, tries: int) -> None:
         self._connection, self._name, self._first = connection, name, unit.tries - tries + 1
-        # An earlier run's file keeps the plain name while the agent checks the unit's inputs. It is told by its age.
+        # An earlier run's file keeps the plain name while the agent checks the unit's inputs, so old files are skipped.
         earlier = unit.attempts[: self._first - 1]
         began = unit.attempts[len(earlier)].started if len(unit.attempts) > len(earlier) else unit.start_time
         self._since = (earlier[-1].stopped + began) / 2 if earlier and began else 0.0

@@ -51,7 +51,7 @@ class Joined(NamedTuple):
 
 
 class Joiner:
-    """It attaches to the Session only for moments, since an attached client reads the whole journal."""
+    """Runs one joined pilot. It attaches to the Session only briefly, since an attached client reads every entry."""
 
     def __init__(self, address: Address, session: str, fields: Mapping[str, Any]) -> None:
         """Check the Session and the description, and record the pilot."""

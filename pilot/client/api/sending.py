@@ -1,4 +1,4 @@
-"""Sends calls on their way, through the `batch` and `finish` blocks that are open."""
+"""Submits calls, and hands them to the `batch` and `finish` blocks that are open."""
 
 from collections.abc import Iterable
 from contextvars import ContextVar

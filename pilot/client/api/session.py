@@ -371,7 +371,7 @@ def compact_store(database_url: str | None = None, database_name: str | None = N
 
 
 def state_of(session: Session) -> SessionState:
-    """Return the inside of a Session. Raises BadParameter for anything else."""
+    """Return a Session's private state. Raises BadParameter for anything else."""
     if not isinstance(session, Session):
         raise BadParameter(f"session must be a Session, not {session!r:.80}.")
     return session._state

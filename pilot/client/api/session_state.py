@@ -1,4 +1,4 @@
-"""The inside of an open Session, which its managers share. `Session` is the public face of this."""
+"""The private state of an open Session, which `Session` and its managers share."""
 
 import os
 import socket

@@ -39,14 +39,14 @@ def _wait_for_all(state: SessionState) -> bool:
     """Return False as soon as another script opens the Session."""
     connection = state.connection
 
-    def has_company() -> bool:
+    def was_reopened() -> bool:
         return state.seen_reopening not in (None, connection.mirror.session.reopened)
 
-    while (state.count_unfinished() or not connection.outbox.empty) and not has_company():
+    while (state.count_unfinished() or not connection.outbox.empty) and not was_reopened():
         for manager in connection.mirror.manager_records():
             if manager.scheduler:
-                unit_waits.wait_for_all(connection, manager.uid, waits.Deadline(None), False, unless=has_company)
-    return not has_company()
+                unit_waits.wait_for_all(connection, manager.uid, waits.Deadline(None), False, unless=was_reopened)
+    return not was_reopened()
 
 
 def _wait_for_own(connection: SessionConnection) -> None:

@@ -91,9 +91,8 @@ class Connection(Generic[U, P]):
         self._serial, self.uid_prefix = itertools.count(), f"unit.{self.uid}."
         self.is_owner = False
         self.session: Callable[[], Any] = lambda: None  # A weak reference to the `Session` that opened this.
-        self.named_uids: set[str] = (
-            set()
-        )  # An owner's units that lack its `uid_prefix`: cached, named and retried ones.
+        # These are an owner's units that lack its `uid_prefix`: cached, named and retried ones.
+        self.named_uids: set[str] = set()
         self.inherited = False  # Whether this is a copy in a forked child.
         self._sends_at_once = forks.may_skip_exit_handlers()
         self._wakeup = Wakeup(self.uid)
@@ -317,7 +316,7 @@ class Connection(Generic[U, P]):
                     self._ensure_service()
 
     def set_owner(self, is_owner: bool) -> None:
-        """Say from now on whether this script has the Session open by name, and still has use for it."""
+        """Set whether the heartbeats say that this script has opened the Session by name and still uses it."""
         changed, self.is_owner = self.is_owner != is_owner, is_owner
         if changed and self._attached:
             self._retry(self._send_heartbeat)
@@ -356,7 +355,7 @@ class Connection(Generic[U, P]):
 
     @contextlib.contextmanager
     def exiting(self) -> Iterator[None]:
-        """For exit handlers, whose exceptions Python only prints. An error that is news makes the exit status 1."""
+        """Wrap an exit handler, whose exceptions Python only prints. An unreported error makes the exit status 1."""
         known = self.health.reported
         try:
             yield

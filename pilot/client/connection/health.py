@@ -14,7 +14,7 @@ _RESTART_SECONDS = 4.0
 
 
 class Health:
-    """An outage passes. The loss of the store or of a thread is final, and `check` raises it from then on."""
+    """An outage is only logged. The loss of the store or of a thread is final, and `check` raises it from then on."""
 
     def __init__(self, session: str, restarts: bool = False) -> None:
         """With `restarts`, a short outage is routine, as when a managed server opens its port to other hosts."""

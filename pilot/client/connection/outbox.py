@@ -58,9 +58,8 @@ class Outbox:
         self._held_lock = threading.Lock()
         self._due = threading.Event()
         self._held: list[tuple[RunningTry | None, Drafts]] = []  # Each pair has the units of one spawner.
-        self._taken: tuple[
-            tuple[RunningTry | None, Drafts], ...
-        ] = ()  # These have left `_held`, and are not yet a batch.
+        # These have left `_held`, and are not yet a batch.
+        self._taken: tuple[tuple[RunningTry | None, Drafts], ...] = ()
         self._unsent: list[tuple[list[Request], dict[Blob, bytes]]] = []  # The first is batch `sent + 1`.
         self._written: set[Blob] = set()
         self._thread: threading.Thread | None = None
@@ -115,7 +114,7 @@ class Outbox:
             self._drain()
 
     def _prepared(self, drafts: Drafts, spawner: RunningTry | None) -> SubmitUnits | None:
-        """Only the store's errors are worth another try. Any other would hold up all later units."""
+        """Make the request. An error that is not the store's fails these units, so that later ones are not held up."""
         try:
             return self.submission(drafts, spawner, True)
         except DatabaseError:

@@ -85,7 +85,7 @@ class Peers:
         return self._remote
 
     def _may_run(self, heartbeat: Heartbeat) -> bool:
-        """Whether a service on another host counts as running. Only one that lacks a feature is worth waiting for."""
+        """Whether a service on another host counts as running. If it lacks a feature, wait for a new heartbeat."""
         if heartbeat.uid in self._running or not missing_features(SUPPORTED, heartbeat.features):
             return True
         deadline = time.monotonic() + _HEARTBEAT_TIMEOUT

@@ -50,7 +50,7 @@ def estimate(ended: list[tuple[float, float]], running: list[float], unfinished:
     if not ended:
         return None
     typical = statistics.fmean(stop - start for start, stop in ended)
-    if typical < 1:  # Most of the time passes between such units, so only their rate tells.
+    if typical < 1:  # The gaps between such brief units outweigh their durations, so go by their rate.
         stops = sorted(stop for _, stop in ended)
         # A pause, such as the night before a retry, is no part of the rate.
         gaps = [gap for earlier, later in itertools.pairwise(stops) if (gap := later - earlier) < 10]

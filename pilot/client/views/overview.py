@@ -169,10 +169,6 @@ class Overview:
         _check_count("limit", limit, 1)
         return tries_between(self._open(session)[0], limit, since, until)
 
-    def _launch(self, session: Session, pilot: Pilot) -> Launch:
-        address = self._stores.open(session.uid)[2]
-        return Launch(session.uid, pilot.uid, pilot.spec, address, Path(session.folder, "pilots", pilot.uid))
-
     def queue(self, session: str, limit: int | None = 100) -> list[QueueRow]:
         """The first `limit` unfinished units, or all: those that run, and then those that wait, by priority and age.
 
@@ -189,6 +185,10 @@ class Overview:
     def finish_time(self, session: str) -> float | None:
         """When the Session's last unit ended. None while it has unfinished units, or a script that may submit more."""
         return finish_time(*self._open(session))
+
+    def _launch(self, session: Session, pilot: Pilot) -> Launch:
+        address = self._stores.open(session.uid)[2]
+        return Launch(session.uid, pilot.uid, pilot.spec, address, Path(session.folder, "pilots", pilot.uid))
 
     def _open(self, session: str, units: bool = True) -> tuple[SessionStore, Session]:
         return self._stores.open(session, units)[:2]
