@@ -45,22 +45,29 @@ def fill(session):
     first = manager.submit_units({"name": "waiting", "command": "echo $WORD", "environment": {"WORD": "one"}})
     manager.get_units()  # folds the journal, so that the records have all up to here
     manager.submit_units({"name": "in the journal", "command": "echo two", "depends_on": [done, first]})
+    paused = pause_service(session)
+    total.distribute(found)  # stays in the inbox
+    session._connection.outbox.flush()
+    return paused
+
+
+def pause_service(session):
     service = psutil.Process(session.status()["service"]["pid"])
     both = service.parent(), service
     for process in both:
         process.suspend()
-    total.distribute(found)  # stays in the inbox
-    session._connection.outbox.flush()
     return both
 
 
-if __name__ == "__main__":
+def main(fill):
     os.environ["PILOT_HOME"] = "home"
     target, url = Path(sys.argv[1]), sys.argv[2] if sys.argv[2:] else "sqlite:///pilot.db"
     paused = fill(Session(url, name="stored"))
     if url.startswith("sqlite"):
         apsw.Connection("pilot.db").execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
         shutil.copyfile("pilot.db", target)
+        if os.path.exists("pilot.db-values"):
+            shutil.copytree("pilot.db-values", f"{target}-values")
     else:
         database = pymongo.MongoClient(url).pilot
         dump = {name: list(database[name].find()) for name in sorted(database.list_collection_names())}
@@ -68,3 +75,7 @@ if __name__ == "__main__":
     for each in paused:
         each.kill()
     os._exit(0)
+
+
+if __name__ == "__main__":
+    main(fill)

@@ -1,4 +1,4 @@
-"""Stores that a released Pilot wrote. `make_store.py` says what is in them. Never write them anew."""
+"""Stores that a released Pilot wrote. The `make_` scripts say what is in them. Never write them anew."""
 
 import shutil
 import sys
@@ -13,21 +13,28 @@ from pilot import CANCELED, DONE, FAILED, Overview, PilotManager, Session
 STORES = Path(__file__).with_name("stores")
 
 
-@pytest.fixture(params=["format-1.sqlite", "format-1.mongo.json"])
-def stored(request, tmp_path, name):
-    """The URL of a copy."""
-    if request.param.endswith("sqlite"):
-        return f"sqlite:///{shutil.copyfile(STORES / request.param, tmp_path / 'pilot.db')}"
-    url = request.getfixturevalue("mongod").url
-    with pymongo.MongoClient(url) as client:
-        for collection, documents in json_util.loads((STORES / request.param).read_text()).items():
-            if documents:
-                client[name][collection].insert_many(documents)
-    return f"{url}/{name}"
+@pytest.fixture(params=["sqlite", "mongo.json"])
+def copy_of(request, tmp_path, name):
+    """Gives the URL of a copy of a stored Session."""
+
+    def copy(stem):
+        source = STORES / f"{stem}.{request.param}"
+        if request.param == "sqlite":
+            if Path(f"{source}-values").exists():
+                shutil.copytree(f"{source}-values", tmp_path / "pilot.db-values")
+            return f"sqlite:///{shutil.copyfile(source, tmp_path / 'pilot.db')}"
+        url = request.getfixturevalue("mongod").url
+        with pymongo.MongoClient(url) as client:
+            for collection, documents in json_util.loads(source.read_text()).items():
+                if documents:
+                    client[name][collection].insert_many(documents)
+        return f"{url}/{name}"
+
+    return copy
 
 
-def test_a_stored_session_is_read_whole_and_its_work_finishes(stored):
-    with Overview(stored) as overview:
+def test_a_stored_session_is_read_whole_and_its_work_finishes(copy_of):
+    with Overview(stored := copy_of("format-1")) as overview:
         assert overview.session("stored")["units"] == {"Unscheduled": 2, "Done": 2, "Failed": 2, "Canceled": 1}
     session = Session(stored, uid="stored")
     (manager,) = session.get_unit_managers()
@@ -62,4 +69,24 @@ def test_a_stored_session_is_read_whole_and_its_work_finishes(stored):
         assert (total.state, total.result()) == (DONE, sum(n * n for n in range(2000)))
     else:
         assert total.state == FAILED and "Python 3.11" in total.reason
+    session.close()
+
+
+def test_stored_large_values_modules_and_actors_are_read_and_their_work_finishes(copy_of):
+    session = Session(copy_of("format-1-features"), uid="stored")
+    (manager,) = session.get_unit_managers()
+    units = {unit.name: unit for unit in manager.get_units()}
+    assert manager.paused and units["large"].result() == b"ab" * 140_000
+    assert units["stored value"].result()[0].result() == b"c" * 270_000
+    if sys.version_info[:2] == (3, 11):  # The rest holds bytecode.
+        with pytest.raises(Exception, match="too odd") as raised:
+            units["raised"].result()
+        assert (type(raised.value).__name__, raised.value.number) == ("Odd", 7)
+
+        manager.add_pilots(PilotManager(session).submit_pilots({"cores": 2}))
+        manager.resume()
+        assert units["lengths"].result() == [280_000 * 3, 270_000 * 3]
+        assert units["initialized"].result() == "set up"
+        assert units["through the handle"].result() == 111
+        assert manager.get_actor("counter").add.distribute_and_wait(1000) == 1111
     session.close()
