@@ -46,7 +46,7 @@ class Search:
         self.starts = 0
         self._job, self._lock = batch_job.job_on_this_node(), site.FolderLock(folder)
         job, shared = self._job and self._job.id, site.locks_are_shared(folder)
-        self._me = Holder("", socket.gethostname(), job, _LEASE_SECONDS, shared, boot=site.boot_id())
+        self._me = Holder("", socket.gethostname(), job, _LEASE_SECONDS, shared, boot=linux.boot_id())
         self._seeker = Seeker(self._me)
         self._supervisor: list[linux.Process] = []
         self._started_at = self._asked_at = -_QUERY_INTERVAL

@@ -38,12 +38,6 @@ def _resolve(name: str) -> str | None:
     return None
 
 
-def boot_id() -> str:
-    with contextlib.suppress(OSError):
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return ""
-
-
 def locks_are_shared(folder: Path) -> bool:
     """Whether, by the way that the folder is mounted, a lock in it shows on other hosts."""
     mounts = [each for each in psutil.disk_partitions(all=True) if folder.is_relative_to(each.mountpoint)]
