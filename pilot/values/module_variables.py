@@ -5,6 +5,7 @@ import ast
 import contextlib
 import dataclasses
 import io
+import marshal
 import sys
 from collections.abc import Collection, Iterable
 from functools import cached_property, lru_cache
@@ -125,10 +126,9 @@ class VariableFollower:
     def _describes_machine(self, paths: list[Path], own: object) -> bool:
         if own is _UNSET or _holds_settings(own):
             return False  # Such a value holds settings of the work too.
-        loaders = (getattr(getattr(each, "__spec__", None), "loader", None) for each in list(sys.modules.values()))
-        texts = tuple(each.text for each in loaders if isinstance(each, SnapshotLoader))
-        found = machine_variables(texts, self._own_environment)
-        return any(len(path) == 2 and path[1] in found for path in paths)
+        loaders = ((name, getattr(members(name).get("__spec__"), "loader", None)) for name in list(sys.modules))
+        sources = tuple((name, each.text) for name, each in loaders if isinstance(each, SnapshotLoader))
+        return not machine_variables(sources, self._own_environment).isdisjoint(paths)
 
 
 def of_imported_modules(variables: list[Variable]) -> list[Variable]:
@@ -169,28 +169,43 @@ def _owner(path: Path) -> Any:
 
 
 @lru_cache(maxsize=8)
-def machine_variables(sources: tuple[bytes, ...], environment: frozenset[str]) -> frozenset[str]:
-    """The names of the variables that describe the machine, in these modules, which are in the order of `sys.modules`.
+def machine_variables(sources: tuple[tuple[str, bytes], ...], environment: frozenset[str]) -> frozenset[Path]:
+    """The module and name of each variable that describes the machine.
 
-    A module moves to the end of that once it has run, so those that it imports come before it.
+    `sources` are modules' names and texts in the order of `sys.modules`. A module moves to the end of that once it has
+    run, so those that it imports come before it.
     """
-    found: set[str] = set()
-    for text in sources:
+    found: set[Path] = set()
+    earlier: set[str] = set()
+    for module, text in sources:
         with contextlib.suppress(SyntaxError):  # The file was edited after it was imported.
-            _add_machine_variables(ast.parse(text).body, _MACHINE_WORDS | environment, found)
+            names = _machine_names(ast.parse(text).body, _MACHINE_WORDS | environment, earlier)
+            found.update((module, name) for name in names)
+            earlier |= names
     return frozenset(found)
 
 
-def _add_machine_variables(statements: list[ast.stmt], words: frozenset[str], found: set[str]) -> None:
+def _machine_names(statements: list[ast.stmt], words: frozenset[str], earlier: set[str]) -> set[str]:
+    """`earlier` are such names in other modules. They count only where they are imported or taken as attributes."""
+    found: set[str] = set()
     for statement in statements:
         nodes = list(ast.walk(statement))
+        for alias in (each for node in nodes if isinstance(node, ast.ImportFrom) for each in node.names):
+            if alias.name == "*":
+                found |= earlier
+            elif alias.name in earlier:
+                found.add(alias.asname or alias.name)
         used = {word for node in nodes for word in _words_in(node, found)}
+        takes_earlier = any(isinstance(node, ast.Attribute) and node.attr in earlier for node in nodes)
+        uses_machine = takes_earlier or not used.isdisjoint(words | found)
         imports = [node.asname or node.name for node in nodes if isinstance(node, ast.alias)]
+        probes_library = imports and isinstance(statement, ast.Try)
         if isinstance(statement, ast.FunctionDef):
-            found.update([statement.name] if used & (words | found) else [])
-        elif not isinstance(statement, ast.ClassDef) and (used & (words | found) or (imports and _is_try(statement))):
+            found.update([statement.name] if uses_machine else [])
+        elif (uses_machine or probes_library) and not isinstance(statement, ast.ClassDef) and "__main__" not in used:
             stored = (node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
-            found.update([] if "__main__" in used else [*stored, *imports])
+            found.update(stored, imports)
+    return found
 
 
 def _words_in(node: ast.AST, found: set[str]) -> list[str]:
@@ -204,11 +219,6 @@ def _words_in(node: ast.AST, found: set[str]) -> list[str]:
     if isinstance(node, ast.Constant) and isinstance(node.value, str):
         return [] if node.value in _MACHINE_WORDS and node.value.islower() else [node.value]
     return []
-
-
-def _is_try(statement: ast.stmt) -> bool:
-    """An import inside `try` finds out whether this host has a library."""
-    return isinstance(statement, ast.Try)
 
 
 class _Comparer(VariablePickler):
@@ -226,10 +236,17 @@ class _Comparer(VariablePickler):
         if not isinstance(value, _SHARED_BY_CHANCE) and _holds_settings(value):
             self._parts.add(id(value))
         if kind is CodeType:
-            return hash(value)
+            return _without_place(value)
         if kind in (set, frozenset):
             return b"".join(sorted(map(_canonical, value)))
         return 0 if _is_unseeded_generator(value) else None
+
+
+def _without_place(code: CodeType) -> bytes:
+    """Code without its file and lines. Its hash would not do, since that of -1 equals that of -2."""
+    constants = tuple(_without_place(each) if isinstance(each, CodeType) else each for each in code.co_consts)
+    bare = code.replace(co_consts=constants, co_filename="", co_firstlineno=1, co_linetable=b"")
+    return marshal.dumps(bare, 2)  # Later versions mark shared and interned objects.
 
 
 def _is_unseeded_generator(value: Any) -> bool:

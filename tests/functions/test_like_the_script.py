@@ -76,14 +76,17 @@ def test_a_queued_call_runs_the_code_as_it_was_and_a_retry_the_mended_code(url, 
 
 def test_a_file_that_was_edited_before_the_first_call_runs_as_it_was_imported(run):
     source = """
-        import lib
+        import lib, rows
         pathlib.Path("lib.py").write_text(pathlib.Path("lib.py").read_text().replace("2", "7"))
+        pathlib.Path("rows.py").write_text("def last(row): return row[-2]")  # The code's hash stays the same.
         start()
         same(lib.Model().cost)
+        same(rows.last, "abc")
     """
     run(
         source,
         lib="RATE = 2\ndef twice(x=2): return 2 * x\nclass Model:\n    def cost(self): return twice() + RATE + 2",
+        rows="def last(row): return row[-1]",
     )
 
 
@@ -409,6 +412,42 @@ def test_a_change_in_place_is_seen_by_the_next_call(run):
         def look(): return repr((TABLE, ROW, GRID.sum()))
     """
     run(source, lib=lib)
+
+
+def test_a_built_in_method_follows_the_object_that_it_is_bound_to(run):
+    source = """
+        import lib
+        start()
+        for rate in (1, 2, 3):
+            lib.TABLE["rate"] = rate
+            same(lib.look)
+    """
+    run(source, lib="TABLE = {}\nlookup = TABLE.get\ndef look(): return lookup('rate')")
+
+
+def test_a_variable_is_not_taken_for_its_namesake_that_describes_the_machine(run):
+    source = """
+        import host, model, user
+        start()
+        model.resize(5)
+        same(lambda: (host.SIZE > 0, model.size()))
+        assert os.getpid() not in submit(user.look).result()
+    """
+    model = """
+        SIZE = 1
+        def resize(new):
+            global SIZE
+            SIZE = new
+        def size(): return SIZE
+    """
+    user = """
+        import host
+        from host import SIZE, SIZE as RENAMED
+        COPY = SIZE
+        OTHER = host.SIZE
+        def look(): return SIZE, RENAMED, COPY, OTHER
+    """
+    run(source, host="import os\nSIZE = os.getpid()", model=model, user=user)
 
 
 def test_a_module_that_only_the_call_imports_sees_the_scripts_values(run):

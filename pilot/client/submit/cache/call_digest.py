@@ -128,7 +128,7 @@ class CallDigest:
         state = self.packed.state
         data = [(module, name) for module, name in state.reached if _is_data(members(module).get(name, len))]
         own = self._sources.machine_variables([*_SET_FOR_WORKERS, *environment]) if data else frozenset()
-        modules = state.left_behind | {module for module, name in data if name in own}
+        modules = state.left_behind | {module for module, name in data if (module, name) in own}
         return sorted(self._sources.digests(modules).values())
 
 

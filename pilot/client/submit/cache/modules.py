@@ -17,6 +17,7 @@ from pilot.client.submit.code.sources import modules_in
 from pilot.values.code_names import absolute_names, names_in
 from pilot.values.module_variables import machine_variables
 from pilot.values.own_modules import is_installed, members
+from pilot.values.packed import Path
 from pilot.values.picklers import SCRIPT
 from pilot.values.snapshot import Source, read_snapshot
 
@@ -60,9 +61,9 @@ class Sources:
         script = os.path.basename(members(SCRIPT).get("__file__") or "").removesuffix(".py")
         return list({*self._modules, *(name for folder in folders for name in modules_in(folder))} - {script})
 
-    def machine_variables(self, environment: Iterable[str]) -> frozenset[str]:
-        """The names of variables that a worker with these variables in its environment computes for itself."""
-        loaded = tuple(self._modules[name].text for name in list(sys.modules) if name in self._modules)
+    def machine_variables(self, environment: Iterable[str]) -> frozenset[Path]:
+        """The variables that a worker with these variables in its environment computes for itself."""
+        loaded = tuple((name, self._modules[name].text) for name in list(sys.modules) if name in self._modules)
         return machine_variables(loaded, frozenset(environment))
 
     def is_as_written(self, module: str, name: str, value: Any) -> bool:

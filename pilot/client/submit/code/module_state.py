@@ -33,6 +33,7 @@ from pilot.values.picklers import (
     is_importable,
     is_singledispatch,
     mentions,
+    shared_generator_name,
     wrapper_attributes,
 )
 from pilot.values.secrets import ConcealingPickler, Secrets, secrets_in_environment
@@ -278,8 +279,10 @@ def _is_flat(value: Any) -> bool:
 def _is_unchanging(value: object) -> bool:
     if type(value) in (tuple, frozenset):
         return all(map(_is_unchanging, value))  # type: ignore[call-overload]
+    if isinstance(value, BuiltinFunctionType):  # A method such as `TABLE.get` is pickled with its object.
+        return _is_unchanging(value.__self__) or shared_generator_name(value.__self__) is not None
     plain = type(value) in pickling.SCALARS or isinstance(value, _UNCHANGING)
-    return plain or isinstance(value, BuiltinFunctionType) or (callable(value) and is_importable(value))
+    return plain or (callable(value) and is_importable(value))
 
 
 _left_behind: dict[Path, object] = {}  # These values were too large, and are not pickled again for each call.
