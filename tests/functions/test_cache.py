@@ -1,3 +1,4 @@
+import functools
 import os
 import signal
 import time
@@ -6,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from pilot import COPY, LINK, MOVE, TRANSFER, Input, Session, shell, task
+from pilot import COPY, LINK, MOVE, TRANSFER, IncorrectState, Input, Session, shell, task
 from tests.support import eventually, manager_with, run_script, start_script
 
 SWEEP = """
@@ -181,6 +182,45 @@ def test_a_retry_of_a_function_that_holds_a_retried_unit_is_not_taken_for_the_or
         assert holder.result() == ["changed"]
     with Session(name=f"{name}-other") as session:
         assert submit(manager_with(session))[1].result() == []
+
+
+def test_a_unit_that_an_unfinished_function_holds_is_not_retried_as_other_work(name):
+    with Session(name=name) as session:
+        manager = manager_with(session)
+        (held := manager.submit_units({"command": f"echo {name} $WORD", "cache": True})).wait()
+        gate = manager.submit_units({"command": "sleep 600", "cache": True})
+        holder = task(lambda: held.result().split()[1:], cache=True).wait_for(gate).distribute()
+        with pytest.raises(IncorrectState, match="holds that unit"):
+            manager.retry_units(held, environment={"WORD": "changed"})
+        manager.retry_units(held).wait()
+        gate.cancel()
+        assert holder.result() == []
+
+
+def test_an_input_inside_a_wrapped_function_is_declared(manager, tmp_path):
+    source = Input(tmp_path / "source")
+
+    def read(prefix, path=source):
+        return prefix + path.read_text()
+
+    def positional(prefix="<", path=source, /):
+        return prefix + path.read_text()
+
+    class Reader:
+        def __call__(self, path=source):
+            return "<" + path.read_text()
+
+    forms = {
+        "decorated": functools.wraps(read)(lambda: read("<")),
+        "partial": functools.partial(read, "<"),
+        "bound": functools.partial(lambda path: "<" + path.read_text(), source),
+        "positional": positional,
+        "object": Reader(),
+    }
+    for text in ("one", "two"):
+        source.write_text(text)
+        units = {form: task(function, cache=True).distribute() for form, function in forms.items()}
+        assert {form: unit.result() for form, unit in units.items()} == dict.fromkeys(forms, f"<{text}")
 
 
 def test_an_input_that_is_a_default_is_declared_unless_the_call_replaces_it(manager, tmp_path):

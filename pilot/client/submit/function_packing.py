@@ -5,8 +5,9 @@ import functools
 import inspect
 import pickle
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import FunctionType, MethodType
+from typing import Any, NamedTuple
 
 from pilot.client.connection.connection import Connected, Connection, connection_of
 from pilot.model.errors import BadParameter, DatabaseError
@@ -18,6 +19,8 @@ from pilot.values.picklers import CallPickler, References
 from pilot.values.scope import Inputs
 
 from .code.packer import PackedFunction, packer
+
+_MOST_WRAPPERS = 20  # A proxy may have a `__wrapped__` at any depth.
 
 
 class BadCall(BadParameter, TypeError):
@@ -57,26 +60,55 @@ def packed_function(
         ) from error.__cause__
 
 
-def bound_paths(function: "functools.partial[Any]") -> Sequence[DeclaredPath]:
-    """The declared paths among the arguments that a partial holds."""
-    with collecting_paths() as paths, contextlib.suppress(Exception):  # Packing the function reports that.
-        pickling.dumps((function.args, function.keywords))
-    return paths
+class HeldPath(NamedTuple):
+    """An `Input` or `Output` that a function has as a default, or that a partial holds."""
+
+    path: DeclaredPath
+    position: int = sys.maxsize  # A positional argument there replaces it.
+    keyword: str | None = None  # A keyword argument of this name replaces it.
+    can_be_passed: bool = False  # As that keyword, it would reach its parameter. A decorator may not pass it on.
 
 
-def default_paths(function: Any) -> list[tuple[int, str, DeclaredPath]]:
-    """The position, name and value of each parameter whose default is an `Input` or `Output`."""
-    body = getattr(function, "__wrapped__", function)  # A task has its function there.
-    positional, keywords = getattr(body, "__defaults__", None), getattr(body, "__kwdefaults__", None)
-    defaults = (*(positional or ()), *keywords.values()) if keywords else positional
-    if not defaults or not any(isinstance(each, DeclaredPath) for each in defaults):
-        return []
-    parameters = inspect.signature(body_of(function)[0], follow_wrapped=False).parameters.values()
-    return [
-        (position if each.kind is each.POSITIONAL_OR_KEYWORD else sys.maxsize, each.name, each.default)
-        for position, each in enumerate(parameters)
-        if isinstance(each.default, DeclaredPath) and each.kind is not each.POSITIONAL_ONLY
-    ]
+def held_paths(function: Any) -> list[HeldPath]:
+    """The declared paths in a function, and in those that it wraps as a task, partial, method or decorator."""
+    found: list[HeldPath] = []
+    bound, keywords, direct = 0, set[str](), True
+    for _ in range(_MOST_WRAPPERS):
+        if type(function) is FunctionType:
+            if function.__defaults__ or function.__kwdefaults__:
+                found += _default_paths(function, bound, keywords, direct)
+            if (function := function.__dict__.get("__wrapped__")) is None:
+                break
+            direct = False
+        elif hasattr(type(function), "__pilot_function__"):
+            function = function.__wrapped__
+        elif isinstance(function, functools.partial):
+            with collecting_paths() as paths, contextlib.suppress(Exception):  # Packing the function reports that.
+                pickling.dumps((function.args, function.keywords))
+            found += map(HeldPath, paths)
+            bound, keywords, function = bound + len(function.args), {*keywords, *function.keywords}, function.func
+        elif isinstance(function, MethodType):
+            bound, function = bound + 1, function.__func__
+        elif (wrapped := getattr(function, "__wrapped__", None)) is not None:
+            function, direct = wrapped, False
+        else:
+            function = getattr(function, "__init__" if isinstance(function, type) else "__call__", None)
+            if not isinstance(function, FunctionType | MethodType):
+                break
+            bound, direct = bound + isinstance(function, FunctionType), False
+    return found
+
+
+def _default_paths(function: FunctionType, bound: int, keywords: set[str], direct: bool) -> Iterator[HeldPath]:
+    """Wrappers supply the first `bound` arguments and these `keywords`."""
+    defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
+    if not any(isinstance(each, DeclaredPath) for each in defaults):
+        return
+    for index, each in enumerate(inspect.signature(function, follow_wrapped=False).parameters.values()):
+        position = sys.maxsize if each.kind is each.KEYWORD_ONLY else index - bound
+        keyword = None if each.kind is each.POSITIONAL_ONLY else each.name
+        if isinstance(each.default, DeclaredPath) and position >= 0 and keyword not in keywords:
+            yield HeldPath(each.default, position, keyword, direct and keyword is not None)
 
 
 def pickled_arguments(

@@ -24,8 +24,8 @@ from .code.packer import PackedFunction
 from .containers import check_container
 from .dedication import DedicatedWorkers
 from .drafts import Template, chosen_fields
-from .function_packing import bound_paths, default_paths, packed_function, pickled_arguments
-from .retries import dropped_inputs, ended_replicas, may_be_other_work
+from .function_packing import held_paths, packed_function, pickled_arguments
+from .retries import dropped_inputs, ended_replicas, may_be_other_work, refuse_if_held
 
 _FIRST_PART, _LARGEST_PART = 5000, 20_000  # A small first part starts soon. Large ones keep many agents busy.
 _OF_THE_CALL = ("function", "args", "kwargs")
@@ -37,13 +37,12 @@ class Drafter:
 
     __slots__ = (
         "_connection",
-        "_defaults",
         "_function",
+        "_held",
         "_keys",
         "_manager",
         "_needed",
         "_packed",
-        "_paths",
         "_template",
         "_workers",
     )
@@ -59,8 +58,7 @@ class Drafter:
         self._connection, self._manager, self._template, self._function = connection, manager, template, function
         self._packed: PackedFunction | None = None
         self._needed: frozenset[tuple[str, str]] = frozenset()
-        self._paths = bound_paths(function) if isinstance(function, partial) else ()
-        self._defaults = default_paths(function) if function is not None else ()
+        self._held = held_paths(function) if function is not None else ()
         if template.image is not None:
             check_container(connection, manager, template)
         self._keys = None
@@ -97,11 +95,15 @@ class Drafter:
         if self._function is None:
             work, inputs = Work(template.settings), []
         else:
-            if self._defaults:  # As arguments, they are declared like any other.
-                kwargs = {name: path for position, name, path in self._defaults if position >= len(args)} | dict(kwargs)
+            held: Sequence[DeclaredPath] = ()
+            if self._held:
+                used = [each for each in self._held if each.position >= len(args) and each.keyword not in kwargs]
+                # As an argument, a path arrives as an absolute one.
+                kwargs = {each.keyword or "": each.path for each in used if each.can_be_passed} | dict(kwargs)
+                held = [each.path for each in used if not each.can_be_passed]
             work, inputs, paths = self._call(self._function, drafts, args, kwargs)
-            if paths or self._paths:
-                template = Template(template.chosen, template.folder, [*self._paths, *paths])
+            if paths or held:
+                template = Template(template.chosen, template.folder, [*held, *paths])
                 work = replace(work, settings=template.settings)
         if keys is not None:
             counted = args if self._workers is None else (*args, *self._workers.cache_arguments)
@@ -222,4 +224,5 @@ def draft_retries(connection: Connection, units: list[Unit], changes: Mapping[st
             unit.cache_key = renewed[record.uid] = key
         elif not replaced and work.function == stored and stored not in unknown:
             del renewed[record.uid]
+    refuse_if_held(connection, [each for each in units if each.cache_key and each.cache_key != renewed[each.uid]])
     return drafts
