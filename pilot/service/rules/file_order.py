@@ -37,9 +37,10 @@ class FileOrder:
         self._working_set = working_set
         self._recent, self._loaded = _Index(), _Index()
         self._by_age: deque[tuple[int, str]] = deque()  # the serial and path of each write in `_recent`
-        # These have the uids of unfinished units: by the path that they read, and by each folder around that.
-        self._readers: defaultdict[str, set[str]] = defaultdict(set)
-        self._readers_within: defaultdict[str, set[str]] = defaultdict(set)
+        # These have the uids of unfinished units: by each path that they read or write, and by each folder around that.
+        # A path's last writer waits for its earlier users, and so replaces them in `_users`.
+        self._users: defaultdict[str, set[str]] = defaultdict(set)
+        self._users_within: defaultdict[str, set[str]] = defaultdict(set)
 
     def paths_to_load(self, submissions: Iterable[SubmitUnits | RetryUnits]) -> tuple[set[str], set[str]]:
         """The paths whose writers these requests need, and those of them within which all writers are needed."""
@@ -64,24 +65,34 @@ class FileOrder:
                 self._recent.remove(path)
 
     def register(self, unit: Unit, files: Files) -> None:
-        for path in files.reads:
-            self._readers[path].add(unit.uid)
+        for path in (*files.reads, *files.writes):
+            self._users[path].add(unit.uid)
             for folder in folders_of(path):
-                self._readers_within[folder].add(unit.uid)
+                self._users_within[folder].add(unit.uid)
 
     def unregister(self, unit: Unit, files: Files) -> None:
-        _discard(self._readers, files.reads, unit.uid)
-        _discard(self._readers_within, (folder for path in files.reads for folder in folders_of(path)), unit.uid)
+        paths = (*files.reads, *files.writes)
+        _discard(self._users, paths, unit.uid)
+        _discard(self._users_within, (folder for path in paths for folder in folders_of(path)), unit.uid)
+        self.restore_users(unit, files)
+
+    def restore_users(self, unit: Unit, files: Files) -> None:
+        """A writer that will not run waits for the earlier users of its outputs no more, so later writers must."""
+        written = set(files.writes)
+        for parent in self._unfinished_parents(unit) if written else ():
+            if parent.files is not None:
+                for path in written.intersection(parent.files.reads + parent.files.writes):
+                    self._users[path].add(parent.uid)
 
     def record_writes(self, unit: Unit, files: Files) -> None:
-        """Make the unit the last writer of its outputs. Later writers wait for it, and so for the readers before it."""
+        """Make the unit the last writer of its outputs. Later writers wait for it, and so for the users before it."""
         outputs = self._working_set.step.entry.outputs
         for path in (*files.writes, *(_STAGED + path for path in files.delivers)):
             serial = write_serial(self._working_set.number, len(outputs))
             outputs.append((path, unit.uid))
             self._recent.add(path, serial, unit.uid)
             self._by_age.append((serial, path))
-            self._readers.pop(path, None)
+            self._users.pop(path, None)
 
     def writers(self, paths: Iterable[str]) -> list[Unit]:
         """The units that last write these paths: as such, as part of a folder, or a part of them."""
@@ -104,9 +115,7 @@ class FileOrder:
         `earlier` is the record that it replaces, from an earlier run of the script.
         """
         needs = {each.uid: Need.FINAL for each in self.writers(files.writes) if each.state not in FINAL}
-        for path in files.writes:
-            readers = (self._readers.get(each, ()) for each in (path, *folders_of(path)))
-            needs |= dict.fromkeys(sorted(set(self._readers_within.get(path, ())).union(*readers)), Need.FINAL)
+        needs |= dict.fromkeys(self._users_of(files.writes), Need.FINAL)
         for writer in self.writers(files.reads):
             # In the earlier run, a unit that updates the same file in place may have come after this one.
             came_later = earlier is not None and writer.state in FINAL and (earlier.uid, Need.DONE) in writer.parents
@@ -115,9 +124,30 @@ class FileOrder:
         excluded, named = {unit.uid, *self._ancestors(spawner)}, set(unit.parents)
         return tuple(edge for edge in needs.items() if edge[0] not in excluded and edge not in named)
 
-    def _ancestors(self, spawner: Unit | None) -> Iterator[str]:
-        """The running units that a nested unit comes from. They may be waiting for it."""
-        pending, seen = [spawner] if spawner else [], set()
+    def edges_past(self, unit: Unit, files: Files, ended: Unit) -> tuple[Edge, ...]:
+        """The edges that a waiting writer needs if its parent `ended` has left earlier users of its outputs running."""
+        if not (files.writes and ended.state in FINAL and ended.files is not None and ended.files.writes):
+            return ()
+        if ended.state is not State.CANCELED and not any(self._unfinished_parents(ended)):
+            return ()
+        users = (self._working_set.units[uid] for uid in self._users_of(files.writes))
+        # Any unit that waits for this one is deeper or later, so these edges close no cycle.
+        earlier = dict.fromkeys(each.uid for each in users if each.depth < unit.depth and each.order < unit.order)
+        excluded = {*self._ancestors(unit), *(uid for uid, need in unit.parents if need is not Need.STARTED)}
+        return tuple((uid, Need.FINAL) for uid in earlier if uid not in excluded)
+
+    def _users_of(self, paths: Iterable[str]) -> Iterator[str]:
+        for path in paths:
+            around = (self._users.get(each, ()) for each in (path, *folders_of(path)))
+            yield from sorted(set(self._users_within.get(path, ())).union(*around))
+
+    def _unfinished_parents(self, unit: Unit) -> Iterator[Unit]:
+        parents = (self._working_set.units.get(uid) for uid, _ in unit.parents)
+        return (parent for parent in parents if parent is not None and parent.state not in FINAL)
+
+    def _ancestors(self, start: Unit | None) -> Iterator[str]:
+        """A unit, and the running units that it comes from. They may be waiting for it."""
+        pending, seen = [start] if start else [], set()
         while pending:
             if (unit := pending.pop()).uid not in seen:
                 seen.add(unit.uid)

@@ -1,7 +1,7 @@
 """Which unfinished units wait for which. All of it follows from the records, so none of it is stored."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from pilot.model.reasons import DependencyStatus, dependency_status
 from pilot.model.records import Edge, Need, Unit
@@ -31,14 +31,16 @@ class Graph:
         Return whether there are any.
         """
         own = set(unit.parents)
-        predecessors = [edge for edge in ended.parents if edge[1] is Need.SAME_NAME and edge not in own]
-        if predecessors := [
-            edge for edge in predecessors if edge[0] in self._units and self._units[edge[0]].state not in FINAL
-        ]:
-            unit.parents = (*unit.parents, *predecessors)
-            self.dependents.update(uid for uid, _ in predecessors)
-            self._link(unit, predecessors)
-        return bool(predecessors)
+        edges = [edge for edge in ended.parents if edge[1] is Need.SAME_NAME and edge not in own]
+        if edges := [edge for edge in edges if edge[0] in self._units and self._units[edge[0]].state not in FINAL]:
+            self.add_parents(unit, edges)
+        return bool(edges)
+
+    def add_parents(self, unit: Unit, edges: Sequence[Edge]) -> None:
+        """Make a linked unit wait for these unfinished units too."""
+        unit.parents = (*unit.parents, *edges)
+        self.dependents.update(uid for uid, _ in edges)
+        self._link(unit, edges)
 
     def _link(self, unit: Unit, edges: Iterable[Edge]) -> Unit | None:
         unmet = []

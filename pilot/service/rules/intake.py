@@ -59,6 +59,8 @@ class Intake:
                 )
                 (refresh.add if outdated else refresh.discard)(unit.uid)
             if earlier is not None and self._keeps_existing(earlier, unit.uid in refresh, spawner):
+                if unit.files is not None:
+                    lifecycle.file_order.restore_users(unit, unit.files)
                 if earlier.files is not None and earlier.state is State.DONE:
                     earlier.files = replace(earlier.files, reused_at_once=True)
                 continue

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from pilot.model.messages import Cancel, Recall
 from pilot.model.reasons import DependencyStatus, label
-from pilot.model.records import CLOSED, ORPHANED, ActorPart, Need, Unit
+from pilot.model.records import CLOSED, ORPHANED, ActorPart, Files, Need, Unit
 from pilot.model.states import FINAL, State
 
 from . import reuse
@@ -72,7 +72,7 @@ class Lifecycle:
             self._cancel_for_parent(unit, parent)
             self.wake_children(unit)
         else:
-            self._offer(unit)
+            self.offer(unit)
 
     def run_again(self, unit: Unit) -> None:
         """Queue a unit whose try has failed or been lost. It starts once the units of that try have ended."""
@@ -153,14 +153,22 @@ class Lifecycle:
                     if child.files is not None and child.files.traced:
                         reuse.add_candidate(child, parent.outcome, self._working_set.sandbox(parent))
                         self._working_set.touch_unit(child)
-                        self._offer(child)
+                        self.offer(child)
                     else:
                         self.reuse_outcome(child, parent)
                         changed.append(child)
                 elif need is Need.SAME_NAME and self.graph.inherit_predecessors(child, parent):
                     self._working_set.touch_unit(child)
                 else:
-                    self._offer(child)
+                    if child.files is not None:
+                        self._await_earlier_users(child, child.files, parent)
+                    self.offer(child)
+
+    def _await_earlier_users(self, unit: Unit, files: Files, ended: Unit) -> None:
+        if edges := self.file_order.edges_past(unit, files, ended):
+            unit.files = replace(files, added=(*files.added, *edges))
+            self.graph.add_parents(unit, edges)
+            self._working_set.touch_unit(unit)
 
     def forget(self, mark: int) -> None:
         """Drop from memory the final units that are folded, up to the entry `mark`, and that no child needs."""
@@ -177,7 +185,8 @@ class Lifecycle:
             if unit.cache_key is not None and self.by_cache_key.get(unit.cache_key) is unit:
                 del self.by_cache_key[unit.cache_key]
 
-    def _offer(self, unit: Unit) -> None:
+    def offer(self, unit: Unit) -> None:
+        """Pass an unbound unit on to its scheduler, unless it waits for its parents, its actor or a twin."""
         if not (self._dispatch.actors and unit.needs.is_actor_call) and not self.is_blocked(unit):
             if unit.joins is None:
                 self._dispatch.offer(unit)
@@ -192,7 +201,7 @@ class Lifecycle:
         if event.outcome is None or (unit.files is not None and unit.files.traced):
             reuse.add_candidate(unit, event.outcome, event.sandbox or "")  # Its agent compares the files.
             self._leave_twin(unit)
-            self._offer(unit)
+            self.offer(unit)
         else:
             self._close(unit, State.DONE)
             unit.outcome, unit.cached, unit.sandbox = event.outcome, True, event.sandbox or None
@@ -214,7 +223,7 @@ class Lifecycle:
         for spawner in filter(None, map(self._working_set.units.get, spawners)):
             waits = spawner.state not in FINAL and spawner.pilot is None
             if waits and spawner not in self._dispatch.ready[spawner.manager]:
-                self._offer(spawner)
+                self.offer(spawner)
 
     def _end_orphans(self, spawner: Unit, how: str, runs_again: bool = False) -> None:
         for unit in self.nesting.orphans_of(spawner, runs_again):
