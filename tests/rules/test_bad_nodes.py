@@ -7,9 +7,10 @@ import pytest
 
 from pilot.model import messages as m
 from pilot.model.reasons import why_stalled
-from pilot.model.records import PilotSpec, ScalingRule
+from pilot.model.records import Need, PilotSpec, ScalingRule
 from pilot.service.rules.bad_nodes import MAX_EXTRA_TRIES, PAUSE, REMEMBERED_FOR
 from pilot.service.rules.events import JobGone, Launched
+from tests.simulation.machine import new_unit
 
 from .harness import MANAGER, Harness
 
@@ -229,3 +230,19 @@ def test_failures_are_not_kept_from_the_user_for_long_by_a_job_that_stays_queued
     queue = Queue(site, 2, hosts=("only",))
     site.many(100)
     assert site.run(PAUSE + 30, queue) == {"Failed": 100} and site.tries.total() == 100
+
+
+def test_a_unit_that_avoids_a_host_does_not_wait_again_for_a_parent_that_was_retried():
+    site = Site(["a", "b"], cores=1)
+    site.submit("parent")
+    site.end("parent", m.Cause.FAILED)
+    site.wait(PAUSE)
+    site.submit("child", retries=1, parents=(("parent", Need.FINAL),))
+    site.request(m.RetryUnits([new_unit("parent", MANAGER)]))
+    site.end("child", m.Cause.FAILED)
+    assert site["child"].needs.avoid
+    site.restart()
+    site.wait(PAUSE)
+    site.end("parent")
+    site.end("child")
+    assert site.states("parent", "child") == ["Done", "Done"]

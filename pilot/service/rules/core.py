@@ -62,6 +62,8 @@ class Rules:
                 continue
             if unit.pilot is not None:
                 self.dispatch.restore(unit)
+            elif unit.needs.avoid:  # It has run, so it waits for no parent, even one that has been reopened since.
+                self.lifecycle.offer(unit)
             elif unit.state not in FINAL:
                 self.lifecycle.queue(unit)
 
