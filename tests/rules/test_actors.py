@@ -60,3 +60,13 @@ def test_a_stopped_actor_that_is_retried_with_a_call_ends_after_that_call():
     assert rules.end("call") == [m.Recall(replica, rules[replica].attempt)]
     rules.end(replica)
     assert rules.states("call", replica) == [State.DONE, State.DONE]
+
+
+def test_a_long_unit_runs_once_an_actor_has_left_the_only_pilot_with_time_for_it():
+    rules = Harness()
+    rules.add_pilot("long")
+    (replica,), _ = start_actor(rules)
+    rules.add_pilot("short", seconds=60)
+    assert rules.submit("unit", estimate=100) == []
+    rules.request(m.StopActor("actor"))
+    assert ran(rules.end(replica)) == ["unit"]

@@ -100,3 +100,12 @@ def test_an_update_that_fits_no_pilot_changes_nothing():
     assert "would fit no pilot" in rules.refusal.message
     assert [(rules[uid].needs.cores, rules[uid].priority) for uid in "ab"] == [(1, 0)] * 2
     assert rules.states("a") == [State.PENDING_EXECUTION]
+
+
+def test_a_unit_that_was_too_long_for_every_pilot_runs_with_a_shorter_estimate():
+    rules = Harness(raise_insufficient=False)
+    rules.add_pilot("pilot", seconds=60)
+    rules.submit("running")
+    rules.submit("a", "b", estimate=100)
+    rules.request(update("b", estimate=5))
+    assert ran(rules.end("running")) == ["b"]

@@ -29,6 +29,7 @@ class PilotLoad:
         self.node_loads: list[NodeLoad] = []
         self._held: list[NodeLoad] = []
         self._replicas: dict[str, Unit] = {}  # actors' replicas that are booked here, and stay until they are stopped
+        self.replicas_ended = 0  # Each may let the pilot suit more units.
         self.last_busy_at = now  # when a unit last left it
         self.last_needed_at = now  # when work or an attached script last kept it from idling out
         self.ending_since = now  # when it was told to stop, or later when its job was cancelled
@@ -273,7 +274,7 @@ class PilotLoad:
         if assignment.replica is not None:
             return
         if self._replicas and self._replicas.pop(unit.uid, None) is not None:
-            self._fits = {}
+            self._fits, self.replicas_ended = {}, self.replicas_ended + 1
         for place in assignment.places:
             if assignment.queued and assignment.started is None:
                 self.node_loads[place.node].unqueue()

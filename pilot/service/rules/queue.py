@@ -190,6 +190,7 @@ class UnitQueue:
         self._kinds: dict[bytes, _Kind] = {}
         self._families: _Lines[_Family] = _Lines()
         self._walked: list[_Kind] = []
+        self._just_shelved: set[int] = set()  # the keys that the present walk has shelved
         self._size = 0
 
     def __len__(self) -> int:
@@ -250,6 +251,7 @@ class UnitQueue:
         """Leave the unit that the walk has just given out of later walks. It still counts as waiting."""
         kind = self._kinds[unit.profile]
         kind.shelved.append(kind.passed[-1])
+        self._just_shelved.add(kind.passed[-1])
 
     def unshelve(self) -> None:
         self._rewind()
@@ -300,9 +302,9 @@ class UnitQueue:
             self._families.push(family, key)
 
     def _rewind(self) -> None:
+        shelved = self._just_shelved
         for kind in self._walked:
             passed, kind.passed, kind.skips = kind.passed, [], 0
-            shelved = set(kind.shelved[-len(passed) :])
             for key in passed:
                 if key in kind.units and key not in shelved:
                     heappush(kind.heap, key)
@@ -315,3 +317,4 @@ class UnitQueue:
                 if (first := family.next_key()) is not None:
                     self._families.push(family, first)
         self._walked = []
+        shelved.clear()

@@ -43,7 +43,8 @@ class _PluginState:
         self.scheduler: Scheduler | None = None
         self.stepped: SteppedScheduler | None = None  # the same object, if it is of that class
         self.views: dict[str, PilotView] = {}
-        self.end_times: list[tuple[str, float | None]] = []  # of the pilots that the shelved units are too long for
+        # Each pilot's uid, end and `replicas_ended`. A shelved unit can come to fit only if one of these changes.
+        self.shelved_for: list[tuple[str, float | None, int]] = []
         self.failed_at: float | None = None
         self.undecided = False  # Its latest call bound nothing and goes on, so an earlier problem still stands.
         self.excused_at = now  # when the scheduler last had a reason to place nothing
@@ -147,8 +148,9 @@ class Scheduling:
         scheduler, queue = plugin.scheduler, self._dispatch.ready[manager.uid]
         if scheduler is not None and ((plugin.views and queue) or (plugin.stepped is not None and plugin.stepped.busy)):
             views = list(plugin.views.values())
-            if (end_times := [(view.uid, load_behind(view).pilot.ends_at) for view in views]) != plugin.end_times:
-                plugin.end_times = end_times
+            pilots = [(each.pilot.uid, each.pilot.ends_at, each.replicas_ended) for each in map(load_behind, views)]
+            if pilots != plugin.shelved_for:
+                plugin.shelved_for = pilots
                 queue.unshelve()
             yield from scheduler.schedule(WaitingUnits(queue, self._working_set, views), views.copy()) or ()
 
