@@ -155,3 +155,14 @@ def test_an_abandoned_job_keeps_the_service_until_it_is_gone(harness):
     assert harness["p"].state == "Canceled" and "may still run" in harness["p"].reason and not harness.rules.is_idle
     harness.handle_event(JobGone("p", "cancelled"))
     assert not harness["p"].abandoned and "may still run" not in harness["p"].reason and harness.rules.is_idle
+
+
+def test_memory_grows_no_further_than_the_nodes_that_are_left():
+    harness = Harness()
+    harness.add_pilot("p", cores=4, memory=200, hosts=["a", "b"])
+    harness.handle_event(died("b"))
+    harness.submit("unit", cores=2, mpi=True, memory=80, memory_growth=2, retries=1)
+    report = harness.ending("unit", m.Cause.FAILED)
+    report.out_of_memory = True
+    assert ran(harness.report(report)) == ["unit"]
+    assert harness["unit"].needs.memory == 100

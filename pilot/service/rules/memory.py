@@ -44,7 +44,7 @@ def _shapes(unit: Unit, working_set: WorkingSet) -> Iterator[_Shape]:
     """The pilots of known size that the unit's manager has or can launch."""
     for pilot in working_set.pilots.values():
         if pilot.live and unit.manager in pilot.serves and len(pilot.nodes) == pilot.node_count:
-            yield pilot.uid, pilot.spec, pilot.nodes
+            yield pilot.uid, pilot.spec, [node for node in pilot.nodes if node.usable]
     for rule in working_set.managers[unit.manager].rules:
         if rule.can_launch and rule.nodes:
             yield None, rule.spec, rule.nodes
