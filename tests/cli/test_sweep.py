@@ -221,6 +221,15 @@ def test_a_placeholder_that_fits_no_column_is_refused(sweep, word):
         'printf %s "`printf %s {}`"',
         "tr -d '\\n' <<END\n{}\nEND",
         "f() { printf %s {}; }; f x",
+        "# use 'this' one\nprintf %s {}",
+        ': `# it is 12"`; : # or 14"\nprintf %s {}',
+        "x=; : ${x%% #*}; printf %s '{}'",
+        "printf %s \"`printf %s '{}'`\"",
+        'printf %s "$(case a in a) printf %s {};; esac)"',
+        ": <<A <<-B\nit's\nA\n\t12\"\n\tB\nprintf %s '{}'",
+        "sed \"s/^'//; s/'$//\" <<END | tr -d '\\n'\n'{}'\nEND",
+        "tr -d '\\n' <<END\n$(printf %s '{}')\nEND",
+        ": $((1<<2))\nprintf %s '{}'",
     ],
 )
 def test_a_shell_never_reads_a_value(tmp_path, shell, script):
@@ -230,6 +239,18 @@ def test_a_shell_never_reads_a_value(tmp_path, shell, script):
     words, variables = [unit["executable"], *unit["arguments"]], unit["environment"] | {"PATH": "/usr/bin:/bin"}
     assert subprocess.check_output(words, env=variables, cwd=tmp_path, text=True) == value
     assert [path.name for path in tmp_path.iterdir()] == ["list"]
+
+
+def test_a_value_stands_in_and_after_bashs_escaped_quotes(tmp_path):
+    (tmp_path / "list").write_text("a  b")
+    (unit,) = Sweep(lines=str(tmp_path / "list")).descriptions(["bash", "-c", r"printf %s $'{}\t\'' {}"])
+    assert subprocess.check_output(["/bin/bash", *unit["arguments"]], env=unit["environment"]) == b"a  b\t'a  b"
+
+
+def test_a_backslash_before_a_placeholder_is_refused(sweep):
+    with pytest.raises(BadParameter, match="backslash before"):
+        sweep("lines", "1\n", "bash", "-c", r'echo "C:\{}"')
+    assert sweep("lines", "1\n", "bash", "-c", r"""echo "C:\\{}" 'C:\{}'""")
 
 
 def test_where_a_shell_would_evaluate_a_value_it_is_refused(sweep):
