@@ -35,6 +35,6 @@ def fit_to_host(descriptions: Descriptions, pilot: dict[str, Any], chose_folder:
 
 def _file_named(fields: dict[str, Any], folder: str) -> str | None:
     """The first word of the command that is a relative path to a file in the folder."""
-    program, *words = fields["command"].split() if "command" in fields else [fields["executable"], *fields["arguments"]]
+    program, *words = fields.get("command", "").split() or [fields.get("executable", ""), *fields["arguments"]]
     paths = (word for word in ([program] if "/" in program else []) + words if not os.path.isabs(word))
     return next((path for path in paths if os.path.isfile(os.path.join(folder, path))), None)

@@ -5,8 +5,10 @@ import sys
 
 import pytest
 
-from pilot import ACTIVE
+from pilot import ACTIVE, BadParameter
 from pilot.cli.doctor import resource
+from pilot.cli.remote_folder import fit_to_host
+from pilot.cli.sweep import Descriptions
 from tests.servers import require, sshd
 
 
@@ -65,6 +67,14 @@ def test_a_run_from_a_folder_that_the_host_lacks(cli, serve_ssh, mongo_url, tmp_
     assert ran.stdout.startswith(f"{server.home}/") and f"has no folder {folder}, so each unit runs in" in ran.stderr
     assert "would not find 'data'" in cli(*there, "--", "wc", "data", status=2).stderr
     assert "give another --cwd" in cli(*there, "--cwd", folder, "--", "pwd", status=2).stderr
+
+
+def test_a_kernels_arguments_are_checked_for_files_that_the_host_lacks(tmp_path, monkeypatch):
+    monkeypatch.setattr("pilot.hosts.lacks_folder", lambda *_: True)
+    (tmp_path / "data").touch()
+    units = Descriptions([{"kernel": "count", "arguments": ["data"], "cwd": str(tmp_path)}])
+    with pytest.raises(BadParameter, match="would not find 'data'"):
+        fit_to_host(units, {"resource": "ssh://testhost"}, chose_folder=False)
 
 
 def test_doctor_names_what_keeps_a_unit_from_starting(manager, monkeypatch):
