@@ -92,7 +92,7 @@ def print_fields(fields: Mapping[str, object]) -> None:
 
 
 def print_heading(title: str, shown: int = 0, total: int = 0) -> None:
-    print("\n" + styled(plain(title), bold=True) + (f" (the first {shown:,} of {total:,})" if total > shown else ""))
+    print("\n" + styled(plain(title), bold=True) + (f" ({shown:,} of {total:,})" if total > shown else ""))
 
 
 def styled(text: str, bold: bool = False) -> str:
