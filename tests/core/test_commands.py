@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from pilot import DONE, FAILED, UnitFailed, UnitManager
+from pilot import DONE, FAILED, DoesNotExist, UnitFailed, UnitManager
 from tests.support import eventually, manager_with
 
 ODD = ["", " two  spaces ", "'", '"', "'both\"", "$HOME", "`id`", "*", "a;b", "new\nline", "é ü 漢", "\\", "-n"]
@@ -152,3 +152,15 @@ def test_cleanup_keeps_a_result_that_the_store_has_only_the_end_of(manager):
     long, short = manager.submit_units({"command": f"touch junk; seq {n}", "cleanup": True} for n in (30000, 3))
     assert long.result().split() == [str(n + 1) for n in range(30000)] and short.result() == "1\n2\n3\n"
     assert os.listdir(long.sandbox) == ["STDOUT"] and not os.path.exists(short.sandbox)
+
+
+def test_a_long_output_is_never_taken_from_a_file_that_another_unit_has_overwritten(manager, tmp_path):
+    shared = {"stdout": str(tmp_path / "log")}
+    first, expected = manager.submit_units(shared | {"command": "seq 30000"}), [str(n + 1) for n in range(30000)]
+    assert first.result().split() == expected
+    manager.submit_units({"command": f"echo more >> {shared['stdout']}"}).result()
+    assert first.output().decode().split() == expected
+    for command in ("seq 2 40000", "echo short"):
+        manager.submit_units(shared | {"command": command}).result()
+        with pytest.raises(DoesNotExist, match="overwritten"):
+            first.output()

@@ -178,12 +178,19 @@ class ComputeUnit(Handle[Unit], Generic[T]):
     def output(self, stream: str = "stdout") -> bytes:
         """Return all of "stdout" or "stderr", byte for byte, once the unit has ended.
 
-        Output above 64 KiB is read from its file on the pilot's host. Raises DoesNotExist if that cannot be read.
+        Output above 64 KiB is read from its file on the pilot's host. Raises DoesNotExist if that is gone or changed.
         """
         outcome = self._outcome
-        if getattr(outcome, f"{_checked(stream)}_size") <= TAIL_BYTES:
-            return self._read(getattr(outcome, stream))
-        return staging.read_output(self._connection, self._record, stream, self.output_path(stream))
+        size, tail = getattr(outcome, f"{_checked(stream)}_size"), self._read(getattr(outcome, stream))
+        if size <= TAIL_BYTES:
+            return tail
+        whole = staging.read_output(self._connection, self._record, stream, path := self.output_path(stream))[:size]
+        if len(whole) < size or not whole.endswith(tail):
+            raise DoesNotExist(
+                f"{path} has been overwritten since {self.uid} ended. `{stream}` has the end of that unit's output. "
+                "Give each unit a file of its own."
+            )
+        return whole
 
     def output_path(self, stream: str = "stdout") -> str | None:
         """Return the file, on its pilot's host, that holds all of "stdout" or "stderr". None while that is unknown."""
