@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import released  # noqa: F401 (it makes the released module paths importable)
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # These names load only their own module, so that the `pilot` command starts quickly, and a script without
 # descriptions never imports Pydantic.

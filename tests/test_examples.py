@@ -100,8 +100,14 @@ def test_tutorial_can_be_run_twice(tmp_path):
 def test_links_in_the_docs_lead_somewhere():
     for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
         prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
-        for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", prose):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+        for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", prose):
+            assert (path := page.parent / target if target else page).exists(), f"{page.name} links to {target}"
+            assert not anchor or anchor in anchors_of(path), f"{page.name} links to {target}#{anchor}"
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
 def test_the_architecture_page_names_files_that_exist():
