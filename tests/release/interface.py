@@ -16,6 +16,8 @@ from pilot.dashboard import serve
 from pilot.dashboard.app import create_app
 from pilot.managed_db import control
 
+from .pickled import pickled_names
+
 PINNED = Path(__file__).with_name("interface.txt")
 
 
@@ -39,6 +41,7 @@ def facts():
         module = import_module(f"pilot.integrations.{tool}")
         for name in module.__all__:
             yield from _describe(f"integrations.{tool}.{name}", getattr(module, name))
+    yield from (f"pickled {name}" for name in pickled_names())
     yield from _describe("dashboard.serve", serve)
     yield from _commands("pilot", typer.main.get_command(app))
     for route in create_app(None, None, None, "token").routes:

@@ -3,13 +3,15 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import urllib.request
+import zipfile
 from pathlib import Path
 
 from tests.test_examples import ROOT, blocks, output_of
 
-from .installing import install
+from .installing import OFFLINE, PIP, copy_checkout, install
 
 OWN_MODULES = """
 import agent, pilot, schedulers
@@ -17,17 +19,37 @@ print(pilot.task(agent.answer).distribute_and_wait(), schedulers.NAME, pilot.__f
 """
 
 
-def test_the_wheel_runs_the_main_job_the_command_and_the_dashboard(tmp_path, todays_wheel):
+def test_the_wheel_runs_the_main_job_the_command_the_dashboard_and_the_integrations(tmp_path, todays_wheel):
     site = install(todays_wheel, environment := tmp_path / "environment")
     installed = {path.name for path in site.iterdir() if path.suffix not in (".dist-info", ".pth")}
     assert installed == {"pilot", "snakemake_executor_plugin_pilot"}
     assert (site / "pilot/py.typed").exists()
     (tmp_path / "work").mkdir()
     check_installation(environment, tmp_path / "work")
+    check_integrations(environment, tmp_path)
 
-    (tmp_path / "Snakefile").write_text('rule one:\n  output: "one"\n  shell: "echo $PILOT_ATTEMPT > {output}"\n')
-    output_of([environment / "bin/python", "-m", "snakemake", "--executor", "pilot", "--jobs", "1"], tmp_path)
-    assert (tmp_path / "one").read_text() == "1\n"
+
+def test_an_install_from_git_has_the_files_of_the_wheel(tmp_path, todays_wheel):
+    copy_checkout(repository := tmp_path / "repository")
+    for name in (".gitignore", "setup.py"):
+        shutil.copy(ROOT / name, repository)
+    git = ["git", "-c", "user.name=Test", "-c", "user.email=test@localhost"]
+    for words in (["init"], ["add", "."], ["commit", "--message", "All"]):
+        output_of([*git, *words], repository)
+    output_of([*PIP, "wheel", *OFFLINE, "--no-build-isolation", f"git+file://{repository}"], tmp_path)
+    assert contents(*tmp_path.glob("*.whl")) == contents(todays_wheel)
+
+
+def contents(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        return {each.filename: each.CRC for each in archive.infolist()}
+
+
+def check_integrations(environment, folder):
+    for tool in ("joblib", "nipype", "slurminade", "snakemake"):
+        (work := folder / tool).mkdir()
+        script = shutil.copy(ROOT / f"benchmarks/steps/{tool}_steps.py", work)
+        assert output_of([environment / "bin/python", script, "Pilot", "3"], work).splitlines()[-1] == "[0, 1, 4]"
 
 
 def check_installation(environment, folder):
