@@ -33,11 +33,9 @@ class LauncherThread(threading.Thread):
         self, pilot: Pilot, address: Address, store: SessionStore, folder: Path, emit: Callable[[e.Event], None]
     ) -> None:
         super().__init__(name=pilot.uid, daemon=True)
-        self.fresh = (
-            False  # Unless this is set, an earlier service may have launched it and died before recording that.
-        )
-        self.resource_worked = False  # If so, a host that does not answer has only been cut off.
-        self.abandoned_jobs: Callable[[], list[str]] = list  # those on its resource that may still run units
+        self.fresh = False  # Unless the pilot is new, an earlier service may have launched it without recording that.
+        self.resource_worked = False  # If the resource has run units, a launch that gets no answer is tried again.
+        self.abandoned_jobs: Callable[[], list[str]] = list  # the jobs on its resource that may still run units
         self._launch = Launch(store.uid, pilot.uid, pilot.spec, address, folder / "pilots" / pilot.uid, pilot.avoid)
         self._store, self._emit, self._job = store, emit, pilot.job
         self._autoscaled = pilot.rule is not None or pilot.after is not None
@@ -80,9 +78,10 @@ class LauncherThread(threading.Thread):
                 break
             except Exception as error:  # A failed query does not mean that there is no job.
                 self._emit(e.JobSeen(uid, False, _describe(error)))
-                self._changed.wait(launcher.poll_interval)
+                if self._changed.wait(launcher.poll_interval):
+                    self._changed.clear()
         try:
-            if job := job or self._launch_patiently(launcher):
+            if job := job or self._launch_with_retries(launcher):
                 self._emit(e.Launched(uid, job, launcher.root(), _is_kept_by_batch_system(launcher)))
             else:
                 self._emit(e.JobGone(uid, "it was never launched"))
@@ -91,8 +90,8 @@ class LauncherThread(threading.Thread):
             self._kill = self._final = True  # The job may exist despite the error, so it is cancelled.
         return job
 
-    def _launch_patiently(self, launcher: Launcher) -> str | None:
-        """Return None if the pilot ends first. A user waits for a pilot that is not autoscaled, so that has one try."""
+    def _launch_with_retries(self, launcher: Launcher) -> str | None:
+        """Return None if the pilot ends first. Only an autoscaled pilot is tried again, since no user waits for it."""
         backoff = _FIRST_BACKOFF
         while not (self._kill or self._final):
             try:
@@ -162,8 +161,7 @@ class LauncherThread(threading.Thread):
 
     def _job_gone(self, launcher: Launcher, status: JobStatus, reader: SpoolReader) -> None:
         ended = reader.read()
-        if self._launch.spec.cleanup:
-            clear_delivered(self._launch)
+        clear_delivered(self._launch)
         reason = status.reason or "its agent ended unasked"
         output, store = launcher.log(), self._launch.address
         why = start_failure(output, reason, store)
