@@ -32,8 +32,8 @@ class Backfilling(Scheduler):
 
     def schedule(self, units: WaitingUnits, pilots: Sequence[PilotView]) -> Iterator[tuple[UnitView, PilotView]]:
         active = [pilot for pilot in pilots if pilot.state is State.ACTIVE]
-        # Room only shrinks during a call, so a pilot that is full for a kind of unit is not asked again.
         by_uid = {pilot.uid: pilot for pilot in active}
+        # Room only shrinks during a call, so a pilot that is full for a kind of unit is not asked again.
         with_room: dict[bytes, _Heap] = {}
         queueing: dict[bytes, deque[PilotView]] = {}
         blocked: set[bytes] = set()
@@ -41,10 +41,8 @@ class Backfilling(Scheduler):
         for unit in units if active else ():
             kind = unit.kind
             if kind not in with_room:
-                with_room[kind], queueing[kind] = (
-                    [(-2.0, turn, pilot) for turn, pilot in enumerate(active)],
-                    deque(active),
-                )
+                with_room[kind] = [(-2.0, turn, pilot) for turn, pilot in enumerate(active)]
+                queueing[kind] = deque(active)
             pilot = (_nearest(unit, by_uid) or _idlest(unit, with_room[kind])) if with_room[kind] else None
             if pilot := pilot or _next_queueing(unit, queueing[kind]):
                 yield unit, pilot

@@ -270,9 +270,7 @@ class Run(Message):
     printed: dict[int, Printed] = {}  # the positions in `inputs` that hold a command's stdout, not a pickle
     files: Files | None = None
     replica: tuple[str, int] | None = None  # For an actor's call: the uid and attempt of the replica that runs it.
-    awaits: tuple[
-        tuple[int, str, int], ...
-    ] = ()  # The position, uid and attempt of each input that the agent fills in.
+    awaits: tuple[tuple[int, str, int], ...] = ()  # the position, uid and attempt of each input that the agent fills in
 
 
 class Cancel(Message):

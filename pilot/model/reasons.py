@@ -104,8 +104,7 @@ def gpu_holders(pilot: Pilot) -> str | None:
 
 
 def _waits_for_gpu(unit: Unit, pilots: Iterable[Pilot]) -> str | None:
-    needs = unit.needs
-    if needs.gpu_optional or not (needs.gpus or needs.gpu_slots or needs.gpu_memory):
+    if unit.needs.gpu_optional or not unit.needs.uses_gpus:
         return None
     held = [found for pilot in pilots if unit.manager in pilot.serves and (found := gpu_holders(pilot))]
     return f"waits for a GPU: {listed(held)}" if held else None

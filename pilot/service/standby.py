@@ -1,7 +1,7 @@
 """`python -m pilot.service.standby TICKET`: carries a Session on inside a pilot's job, when no other host does.
 
 It starts the managed store if that has no live holder, and the service if none sends heartbeats. Once its stdin
-can be read, the agent on this node has ended. It then sees that the Session is in good hands, and lets go of both.
+can be read, the agent on this node has ended. It then stops both, once the Session no longer needs them here.
 """
 
 import contextlib
@@ -170,5 +170,5 @@ if __name__ == "__main__":
     for _number in linux.STOP_SIGNALS:  # The batch system signals all of a job. The agent's last reports need a store.
         signal.signal(_number, lambda *_: None)
     logging.basicConfig(format="%(asctime)s %(levelname)s Standby: %(message)s", level=logging.INFO)
-    with contextlib.suppress(FileNotFoundError):  # The pilot has been written off, or its Session deleted.
+    with contextlib.suppress(FileNotFoundError):  # The pilot has been given up, or its Session deleted.
         Standby(Path(sys.argv[1]).absolute()).run()

@@ -27,7 +27,7 @@ def serve(folder: str) -> None:
     threading.excepthook = _exit_for_thread
     from .runtime.loop import Service  # heavy; clients would start more services until the socket is bound
 
-    # In a pilot's job, the standby sees to the store.
+    # In a pilot's job, the standby restarts the store.
     if (managed := ticket.address.managed_folder) is not None and HOST_VARIABLE not in os.environ:
         from pilot.managed_db.seeking import revive_when_lost  # loads PyMongo
 

@@ -17,7 +17,7 @@ class Sent:
         self.attempt = attempt
         self.sizes: dict[str, int] = {}  # the bytes that the agent fetches for each call, by uid
         self.size = 0
-        self.may_repeat = False  # The latest has a retry left, which must come before the next call.
+        self.may_repeat = False  # The latest call has a retry left, which must come before the next call.
 
 
 class Actor:

@@ -1,7 +1,7 @@
 """Launches pilots under a manager's scaling rules while units that fit them wait, and cancels jobs that none need."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from pilot.model.booking import DEVICE, PARTS, demand_of
 from pilot.model.fit import expected_nodes
@@ -91,7 +91,7 @@ class Autoscaler:
             for pilot in ended:
                 if pilot.rule == rule.uid:
                     self._count_ended(manager, rule, pilot, needed[rule.uid] > 0)
-        if ended:  # A rule may have stopped, or no longer believe in bound units.
+        if ended:  # A rule may have stopped, or a failure may have changed which units `_waiting` counts.
             needed = _pilots_needed(manager, loads, self._waiting(manager))
         for rule in manager.rules:
             # While the scheduler places nothing, new pilots would only idle, end and be replaced.
@@ -112,7 +112,7 @@ class Autoscaler:
         scheduler = self._scheduling.scheduler_of(manager) if loads else None
         return loads if scheduler is not None and not scheduler.late_binding else []
 
-    def _waiting(self, manager: Manager) -> Iterator[tuple[int, Iterable[Unit]]]:
+    def _waiting(self, manager: Manager) -> _Kinds:
         for count, samples in self._dispatch.ready[manager.uid].kinds():
             yield count, (unit for unit in samples if not self._dispatch.actors.restarts_unasked(unit))
         # A scheduler may keep its units from a new pilot. Once one has gone unused, only those of queued jobs count.

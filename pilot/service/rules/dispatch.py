@@ -37,7 +37,7 @@ class Dispatch:
         # These are each manager's unbound units whose dependencies are met. Scheduling drops empty queues.
         self.ready: defaultdict[str, UnitQueue] = defaultdict(UnitQueue)
         self.paused: defaultdict[str, dict[str, Unit]] = defaultdict(dict)  # likewise, while the manager is paused
-        self.link_again: Callable[[Unit], None] = self.offer  # It has an early order wait for its parents again.
+        self.link_again: Callable[[Unit], None] = self.offer  # Lifecycle sets this to relink a returned early order.
         self.actors = ActorTable()  # An actor's unbound calls wait here, and not in `ready`.
         # These units wait for a transfer worker. A pool of workers is named by its manager and whether it stages in.
         # A plain dict would get slower with each item that is taken from its front.

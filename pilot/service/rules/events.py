@@ -48,7 +48,7 @@ class JobUnreachable(NamedTuple):
 
 
 class AgentEnded(NamedTuple):
-    """A supervisor has left word that its agent and all its units have ended, while the job goes on."""
+    """A supervisor has reported that its agent and all its units have ended, while the job goes on."""
 
     pilot: str
     supervisor: str
@@ -76,8 +76,8 @@ class ReportsFound(NamedTuple):
 class Hosted(NamedTuple):
     """What of the service and its store runs inside batch jobs."""
 
-    pilot: str | None  # whose job the service ends with
-    memory: dict[str, int]  # that they need, by host
+    pilot: str | None  # the pilot in whose job the service runs
+    memory: dict[str, int]  # the bytes that the service and the store need, by host
 
 
 class Transferred(NamedTuple):

@@ -68,13 +68,9 @@ class Intake:
                 unit.parents = (*unit.parents, (original.uid, Need.SAME_WORK))
             if unit.uid in singletons:
                 unit.parents = (*unit.parents, *((uid, Need.SAME_NAME) for uid in self._predecessors(unit.name)))
-            found = (
-                unit
-                if unit.cached
-                else original
-                if original and reusable(original) and unit.uid not in refresh
-                else None
-            )
+            found = unit if unit.cached else None
+            if found is None and original and reusable(original) and unit.uid not in refresh:
+                found = original
             unit.order = order
             if spawner is not None:
                 unit.spawners = (spawner.uid,)
@@ -209,7 +205,7 @@ class Intake:
         unit.profile = self._shared.setdefault(unit.profile, unit.profile)
         unit.name = self._shared.setdefault(unit.name, unit.name)
         unit.rank = unit.order
-        if spawner is not None and not unit.priority:  # Otherwise all of its spawner's like would start before it.
+        if spawner is not None and not unit.priority:  # Otherwise units like its spawner would all start first.
             unit.priority = max(0, spawner.priority)
         if unit.parents or spawner is not None:
             for parent in (spawner, *(working_set.units.get(uid) for uid, _ in unit.parents)):

@@ -40,7 +40,7 @@ class NodeLoad:
         self.watchers: list[dict[NodeLoad, None]] = []
         self.may_queue_more: dict[NodeLoad, None] = {}
         self.brief_families: dict[bytes, tuple[float, float]] = {}  # a decaying count of brief units, and its time
-        self._large_result = b"", -math.inf  # the kind and time of the latest
+        self._large_result = b"", -math.inf  # the profile and time of the latest unit with a large result
         self._forecasts: dict[Demand, tuple[float, FreeResources]] = {}
 
     def admits(self, unit: Unit) -> bool:

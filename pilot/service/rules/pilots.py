@@ -39,7 +39,7 @@ def _longest_grace(pilot_load: PilotLoad) -> float:
 
 
 def _late_nodes(pilot: Pilot) -> str:
-    """Stands for the agents that have yet to report. It changes whenever one does, which renews its lease."""
+    """One uid for all the agents that have yet to report. It changes whenever one does, which renews their lease."""
     return f"{LATE_NODES}{pilot.uid} after {len(pilot.nodes)}"
 
 
@@ -61,7 +61,7 @@ class Pilots:
         }
         self.abandoned = {uid: pilot for uid, pilot in working_set.pilots.items() if pilot.abandoned}
         self._began = working_set.now
-        self.activated: list[Pilot] = []  # The autoscaler collects these and the next.
+        self.activated: list[Pilot] = []  # The autoscaler empties this list and `ended`.
         self.ended: list[Pilot] = []
 
     def launch(self, pilot: Pilot) -> None:
@@ -216,7 +216,7 @@ class Pilots:
                 assert_never(event)
 
     def expected(self) -> Iterator[str]:
-        """Those whose silence counts: the agents, and the rest of a job in which some have reported."""
+        """The uids that must keep their leases: the agents, and the late nodes of a job that has begun to report."""
         yield from self.agents
         for pilot_load in self._pilot_loads.values():
             if pilot_load.pilot.nodes and not pilot_load.node_loads and not self._is_excused(pilot_load):
@@ -267,7 +267,7 @@ class Pilots:
         return pilot_load.suspended or self._working_set.now < until
 
     def _end_silent(self, pilot_load: PilotLoad, silent: Collection[str]) -> None:
-        """A batch job may have been suspended since its launcher last looked, so that must look once more."""
+        """A batch job may have been suspended since its launcher last looked, so wait for its next look."""
         pilot, now = pilot_load.pilot, self._working_set.now
         nodes = [node for node in pilot.nodes if node.agent in silent and not self._is_excused(pilot_load)]
         pilot_load.silent_since = {node.agent: pilot_load.silent_since.get(node.agent, now) for node in nodes}

@@ -28,12 +28,8 @@ class Reports:
     def __init__(
         self, working_set: WorkingSet, dispatch: Dispatch, lifecycle: Lifecycle, scheduling: Scheduling
     ) -> None:
-        self._working_set, self._dispatch, self._lifecycle, self._scheduling = (
-            working_set,
-            dispatch,
-            lifecycle,
-            scheduling,
-        )
+        self._working_set, self._dispatch = working_set, dispatch
+        self._lifecycle, self._scheduling = lifecycle, scheduling
         self._failed_tries = FailedTries(dispatch, lifecycle)
         self.bad_nodes = BadNodes(working_set, dispatch, self._failed_tries)
 
@@ -66,7 +62,7 @@ class Reports:
     def _confirm_early(
         self, unit: Unit, assignment: Assignment, pilot_load: PilotLoad, report: Started | Lending | Ended | Returned
     ) -> bool:
-        """Return whether an early order has started on the right inputs. Any other run of it is as if it never was."""
+        """Return whether an early order has started on the right inputs. Any other run of it is discarded."""
         if isinstance(report, Started | Ended) and had_right_inputs(assignment, self._working_set.units):
             assignment.awaits = ()
             time = report.time if isinstance(report, Started) else report.started

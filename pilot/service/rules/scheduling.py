@@ -46,7 +46,7 @@ class _PluginState:
         # Each pilot's uid, end and `replicas_ended`. A shelved unit can come to fit only if one of these changes.
         self.shelved_for: list[tuple[str, float | None, int]] = []
         self.failed_at: float | None = None
-        self.undecided = False  # Its latest call bound nothing and goes on, so an earlier problem still stands.
+        self.undecided = False  # The latest call bound nothing and goes on, so an earlier problem still stands.
         self.excused_at = now  # when the scheduler last had a reason to place nothing
         self.synced_at = 0  # the entry in which `views` was last compared with the pilots
         self.resting = False

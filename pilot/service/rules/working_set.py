@@ -47,7 +47,7 @@ class WorkingSet:
         # Each of these units may be dropped from memory once the entry with that number is folded.
         self.finished: deque[tuple[int, str]] = deque()
         self.pilots_changed_at = last_entry + 1  # the latest entry that has changed a pilot's record
-        self.lending = 0  # the sum of the managers'
+        self.lending = 0  # the sum of the managers' `lending`
         self._begin(Entry(last_entry + 1, author))
 
     def _begin(self, entry: Entry) -> None:

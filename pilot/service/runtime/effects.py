@@ -47,7 +47,7 @@ class Effects:
             threading.Thread(target=self._transfer, args=(transfer,), daemon=True).start()
 
     def cancel_pilots(self) -> None:
-        """Cancel every pilot's job without a word in the journal, and wait a while for the launchers to confirm."""
+        """Cancel every pilot's job without recording that, and wait a while for the launchers to confirm."""
         deadline = time.monotonic() + _CANCEL_TIMEOUT
         for thread in self._launchers.values():
             thread.cancel()

@@ -35,7 +35,7 @@ class Housekeeping:
             thread.start()
 
     def stop(self) -> None:
-        """Return once both threads have ended."""
+        """Return once the threads have ended."""
         self._stopping.set()
         for thread in self._threads:
             thread.join()
