@@ -190,7 +190,8 @@ def test_rm_chooses_only_sessions_that_have_finished(cli):
     cli("run", "--name", "busy", "--detach", "sleep", 300)
     with Session(name="script") as session:
         assert "takes a time with its unit" in cli("rm", "--older-than", 30, status=2).stderr
-        assert "No Session has finished" in cli("rm", "--older-than", "30d").stderr
+        assert "minutes or months" in cli("rm", "--older-than", "6M", status=2).stderr
+        assert "No Session has finished" in cli("rm", "--older-than", "30min").stderr
         assert cli("rm", "--older-than", "1ms", "--dry-run").stdout == "failed\n"
         cli("rm", status=2)
         cli("rm", "--done")

@@ -1,6 +1,7 @@
 """`pilot rm`."""
 
 import contextlib
+import re
 import time
 from typing import TYPE_CHECKING, Annotated
 
@@ -65,7 +66,9 @@ def _delete(store: Store, overview: "Overview", name: str, age: float | None, dr
 
 
 def _seconds(text: str) -> float:
-    """A bare number is refused, since `30` would mean seconds and delete nearly everything."""
+    """`30` and `6m` are refused. Meant as days or months, and read as seconds or minutes, they would delete all."""
+    if re.fullmatch(r"[\d. ]+m", text.strip(), re.IGNORECASE):
+        raise BadParameter(f"--older-than {text} could mean minutes or months. Write the time as 30min or as 180d.")
     with contextlib.suppress(BadParameter):
         if text.strip() == "0" or not text.strip().replace(".", "").isdecimal():
             return library.timeout_seconds(text) or 0.0

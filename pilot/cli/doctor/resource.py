@@ -50,7 +50,8 @@ def examine(store: Store, given: dict[str, Any], timeout: float | None) -> Gener
     fields = library.ComputePilotDescription(small | given)
     url = store.db or os.environ.get("PILOT_DB_URL") or (None if kind == "local" else "managed")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    signal.signal(signal.SIGHUP, signal.default_int_handler)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under `nohup` it stays ignored.
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
     session = library.Session(url, store.db_name, name=f"doctor-{secrets.token_hex(3)}")
     try:
         manager, began = library.UnitManager(session), time.monotonic()
