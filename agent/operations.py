@@ -55,6 +55,7 @@ class Operations:
         self._news: queue.SimpleQueue[int | None] = queue.SimpleQueue()  # An exit code, or None to wake the watcher.
         self._thread_lock = threading.Lock()
         signal.signal(_INTERRUPT, lambda *_: None)
+        threading.excepthook = self._on_thread_death  # The link's threads start before the loop does.
 
     def submit(
         self,
@@ -105,7 +106,6 @@ class Operations:
 
     def run_loop(self, loop: Callable[[], None]) -> int:
         """Run `loop` on one thread after another until it returns, and return the exit code for the process."""
-        threading.excepthook = self._on_thread_death
         self._start_loop(loop)
         seen = -1
         while True:

@@ -263,7 +263,9 @@ class MongoBackend:
         notices = self._listen(agent, seconds)
         try:
             while found := self._next_notice(notices):
-                self._verify_interval = seconds  # Dropping the database would break the read.
+                if found[0] is None:  # The read has just begun. From here on, dropping the database would break it.
+                    self.verify()
+                    self._verify_interval = seconds
                 yield found[0]
         finally:
             self._verify_interval = _VERIFY_INTERVAL
