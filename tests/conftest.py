@@ -1,6 +1,7 @@
 import contextlib
 import os
 import re
+import signal
 import uuid
 
 import pytest
@@ -12,6 +13,7 @@ from tests.servers.mongo import Mongod
 from tests.support import end_processes_of, manager_with
 
 os.environ["NO_ET"] = "1"  # nipype would ask its makers' server for the latest version.
+signal.signal(signal.SIGINT, signal.default_int_handler)  # In a shell's background job, all scripts would ignore it.
 SERVER_FIXTURES = {"mongod", "serve_ssh", "_slurm", "site", "chromium", "images"}
 
 

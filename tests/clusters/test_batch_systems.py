@@ -244,8 +244,10 @@ def test_a_campaign_finishes_over_successive_jobs_and_a_qdel(cluster, as_user, u
     as_user(
         """
         manager = UnitManager(Session("managed", name="campaign"))
-        manager.autoscale({"resource": "sge", "cores": 2, "runtime": "30s", "idle_timeout": 1}, max_pilots=1)
-        line = "echo $JOB_ID >>jobs; [ $(sort -u jobs | wc -l) -gt {} ] || sleep 99; echo $PILOT_UNIT_ID >>finished"
+        manager.autoscale({"resource": "sge", "cores": 2, "runtime": "25s", "idle_timeout": 1}, max_pilots=1)
+        # Each takes a while, since a unit that is cut off would fail if it had run for nearly all of its job's time.
+        line = "echo $JOB_ID >>jobs; [ $(sort -u jobs | wc -l) -gt {} ] || sleep 99; "
+        line += "sleep 2; echo $PILOT_UNIT_ID >>finished"
         manager.submit_units([{"command": line.format(index // 4), "cwd": "."} for index in range(12)])
         """,
         host="login2",  # where qconf is refused
@@ -257,7 +259,7 @@ def test_a_campaign_finishes_over_successive_jobs_and_a_qdel(cluster, as_user, u
     as_user(
         """
         manager = Session("managed", uid="campaign").get_unit_managers()[0]
-        assert manager.wait_units() == [DONE] * 12
+        assert manager.wait_units() == [DONE] * 12, [unit.reason for unit in manager.get_units()]
         assert set(Path("finished").read_text().split()) == set(manager.list_units())
         eventually(lambda: all(pilot.state in (DONE, FAILED, CANCELED) for pilot in manager.get_pilots()))
         deleted, timed_out, *_ = manager.get_pilots()

@@ -55,7 +55,7 @@ def test_cpu_work_goes_on_without_nvml(session, tmp_path, monkeypatch):
         assert manager.submit_units({"executable": "true"}).wait() == DONE
         (pilot,) = manager.get_pilots()
         assert pilot.resource_detail["gpus"] == 0
-        assert [said in line for line in pilot.log if "NVML" in line] == [True]
+        assert [said in line for line in pilot.log if "NVML reports" in line] == [True]
 
 
 def test_devices_that_nvml_reports(monkeypatch):
@@ -137,7 +137,7 @@ def test_capacity_is_the_smallest_limit(version, tmp_path, monkeypatch):
     monkeypatch.setattr(linux, "capacity", lambda: capacity(tmp_path))
     for mask, cores in ([9004, 9005, 9006, 9007], 2), ([9003], 1):
         monkeypatch.setattr(linux, "affinity", mask.copy)
-        found = machine.survey(PilotSpec(), SimpleNamespace(node=0, cores=None, memory=None, gpus=0))
+        found = machine.survey(PilotSpec(), SimpleNamespace(node=0, cores=None, memory=None, gpus=0, job=None))
         assert (found.node.cores, found.node.memory, found.cores) == (cores, 256 << 20, mask)
 
 

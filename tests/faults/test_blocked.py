@@ -145,14 +145,17 @@ def test_a_stalled_file_system_holds_up_only_the_units_that_use_it(tmp_path):
     assert done.stdout.startswith("Canceled") and "could not confirm" not in done.stdout
 
 
-# The store's reads or writes of large values wait for a file.
+# The store's reads or writes of the test's values wait for a file. Much larger values would pass the agent by.
 SLOW_BLOBS = """
     import os, time
+    from pilot.agent.link import link
     from pilot.store.blobs import Blobs
+
+    link._SMALL_FETCH = 100_000
 
     def slow(method, size):
         def slowed(self, value, *more):
-            while size(value) > 2_000_000 and not os.path.exists({key!r}):
+            while 200_000 <= size(value) < 201_000 and not os.path.exists({key!r}):
                 open({key!r} + ".awaited", "w").close()
                 time.sleep(0.05)
             return method(self, value, *more)
@@ -174,16 +177,16 @@ def test_a_large_value_holds_up_neither_heartbeats_nor_other_orders(url, short_l
     gate = Gate(tmp_path)
     running = manager.submit_units(gate.unit())
     gate.await_try()
-    kept, dropped = manager.submit_units([{"function": len, "args": [bytes([n]) * 3_000_000]} for n in (1, 2)])
+    kept, dropped = manager.submit_units([{"function": len, "args": [bytes([n]) * 200_000]} for n in (1, 2)])
     eventually((tmp_path / "key.awaited").exists)
     manager.cancel_units([running, dropped])
     assert manager.wait_units([running, dropped]) == [CANCELED, CANCELED]
     assert manager.submit_units({"function": abs, "args": [-1]}).result() == 1
-    large_result = manager.submit_units({"function": bytes, "args": [3_000_000]})
+    large_result = manager.submit_units({"function": bytes, "args": [200_000]})
     before = heartbeats_of(session)
     eventually(lambda: heartbeats_of(session) > before + 4)
     (tmp_path / "key").touch()
-    assert (kept.result(), len(large_result.result()), dropped.attempts) == (3_000_000, 3_000_000, [])
+    assert (kept.result(), len(large_result.result()), dropped.attempts) == (200_000, 200_000, [])
 
 
 BROKEN_PART = """
