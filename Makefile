@@ -8,7 +8,7 @@ BIN := .venv/bin
 QUICK := tests/rules tests/simulation tests/core tests/typing tests/cli/test_sweep.py tests/functions/test_tasks.py \
 	tests/staging/test_files.py tests/release/test_interface.py tests/release/test_names.py
 # The suite's servers and programs that are not installed on the machine itself.
-TOOLS := $(addprefix .tools/,compose gridengine images mpich openmpi)
+TOOLS := $(addprefix .tools/,compose gridengine images mpich openmpi python)
 
 .PHONY: demo test quick lint chaos bench mongod compiled tools $(TOOLS)
 
@@ -48,6 +48,7 @@ $(TOOLS): %: %/.complete
 .tools/compose/.complete: PACKAGE := docker-compose
 .tools/mpich/.complete: PACKAGE := mpich >=4.3
 .tools/openmpi/.complete: PACKAGE := openmpi 5.*
+.tools/python/.complete: PACKAGE := python 3.13.*
 .tools/%/.complete: | .venv/.installed-test
 	rm -rf $(@D)
 	$(BIN)/python -m pilot.managed_db.fetch '$(PACKAGE)' "$$(realpath -m $(@D))"

@@ -1,11 +1,12 @@
 """An agent's private folders on its node's own disk, which are removed however the agent ends.
 
-The agent lists them in a file in memory that its supervisor has too, and the supervisor removes them last of all. If
+The agent lists them in memory that it shares with its supervisor, and the supervisor removes them last of all. If
 both are killed at once, the next agent that uses the same disk finds the folders unlocked, and removes them.
 """
 
 import contextlib
 import fcntl
+import mmap
 import os
 import shutil
 import stat
@@ -14,9 +15,9 @@ from functools import cache
 
 
 @cache
-def open_list() -> int:
+def open_list() -> mmap.mmap:
     """The supervisor calls this before it forks the agent."""
-    return os.memfd_create("temporary folders")
+    return mmap.mmap(-1, 1 << 16)
 
 
 def make_folder(disk: str) -> str:
@@ -24,7 +25,7 @@ def make_folder(disk: str) -> str:
     prefix = f"pilot-{os.uname().nodename}@"  # The disk may be shared after all, and its locks may not be.
     os.makedirs(disk, exist_ok=True)
     folder = tempfile.mkdtemp(prefix=prefix, dir=disk)
-    os.write(open_list(), os.fsencode(folder) + b"\0")
+    open_list().write(os.fsencode(folder) + b"\0")
     with contextlib.suppress(OSError):  # Some file systems have no locks.
         # The descriptor stays open for the agent's life. The file gets its name once it is locked.
         fcntl.flock(os.open(f"{folder}/.new", os.O_CREAT | os.O_RDWR, 0o600), fcntl.LOCK_EX)
@@ -44,7 +45,7 @@ def _remove_if_abandoned(folder: str) -> None:
 
 
 def remove_all() -> None:
-    for folder in os.pread(open_list(), 1 << 20, 0).split(b"\0")[:-1]:
+    for folder in filter(None, open_list()[:].split(b"\0")):
         remove_tree(os.fsdecode(folder))
 
 
