@@ -71,7 +71,7 @@ class Audit:
         allowed = [[right.state]]
         if unit.spawner and not self.succeeded(*unit.spawner):
             allowed.append([CANCELED])
-        if right.state == CANCELED and len(unit.pilots) == LOSSES and all(map(self.is_lost, unit.pilots)):
+        if right.state == CANCELED and self.has_lost_too_many(unit):
             allowed.append([FAILED])
         # A cached child that was cancelled with its parent's try is opened again by the next.
         finals = unit.finals
@@ -150,6 +150,11 @@ class Audit:
         for uid, pilot in self.evidence.pilots.items() if self.evidence.struck is not None else ():
             if uid not in self.evidence.struck and (pilot.state == FAILED or pilot.lost_nodes):
                 yield f"{uid} was given up for no fault of its own: {pilot.reason}, {pilot.lost_nodes}"
+
+    def has_lost_too_many(self, unit):
+        """A unit that logs no start cannot be spared. A loss also counts if its agent had not yet reported the try."""
+        lost = set(filter(self.is_lost, self.evidence.pilots))
+        return len(lost) >= LOSSES and lost >= {*unit.pilots, unit.pilot} and f"{LOSSES} pilots lost" in str(unit.log)
 
     def is_lost(self, uid):
         pilot, struck = self.evidence.pilots[uid], self.evidence.struck

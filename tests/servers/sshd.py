@@ -1,5 +1,6 @@
 """A private sshd that lets the current user in with a throwaway key."""
 
+import contextlib
 import os
 import shlex
 import shutil
@@ -70,8 +71,12 @@ class Sshd(Server):
         return subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True, check=True).stdout
 
     def sessions(self):
-        """The server's process for each open connection."""
-        return [child for child in self._descendants() if _is_live_sshd(child)]
+        """The server's process for each open connection. For a user who is not root, it has a parent that only waits."""
+        found = {child.pid: child for child in self._descendants() if _is_live_sshd(child)}
+        for child in list(found.values()):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                found.pop(child.ppid(), None)
+        return list(found.values())
 
     def drop_connections(self):
         """Break every open connection and tunnel. Detached commands and the server go on."""
