@@ -71,7 +71,7 @@ class Sshd(Server):
         return subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True, check=True).stdout
 
     def sessions(self):
-        """The server's process for each open connection. For a user who is not root, it has a parent that only waits."""
+        """The server's process for each open connection. For a user who is not root, its parent only waits."""
         found = {child.pid: child for child in self._descendants() if _is_live_sshd(child)}
         for child in list(found.values()):
             with contextlib.suppress(psutil.NoSuchProcess):
