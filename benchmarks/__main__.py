@@ -52,6 +52,7 @@ VALUE_TURNS = {
     "Ray": "ray",
     "Dask": "dask",
     "bare insert, MongoDB": "insert",
+    "bare write": "write",
 }
 VALUE_COLUMNS = {"chain": "chain, s", "readers": "100 readers, s", "cholesky": "Cholesky, s", "actor": "actor, s"}
 _LOOPBACK_ONLY = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]

@@ -153,6 +153,19 @@ def inserts() -> dict[str, float]:
     return figures
 
 
+def writes() -> dict[str, float]:
+    """What the disk alone needs for the same bytes, with each value in a synced file."""
+    figures, array = {}, np.arange(ELEMENTS, dtype=float)
+    for workload, count in (("chain", STEPS + 1), ("readers", 1)):
+        began = time.perf_counter()
+        for number in range(count):
+            with open(f"{workload}.{number}", "wb") as file:
+                file.write(array)
+                os.fsync(file.fileno())
+        figures[workload] = time.perf_counter() - began
+    return figures
+
+
 def turn(name: str) -> dict[str, float]:
     system = {"pilot": Pilot, "ray": Ray, "dask": Dask}[name]()
     for _ in range(3):  # Both workers start, and import NumPy and SciPy.
@@ -168,4 +181,5 @@ def turn(name: str) -> dict[str, float]:
 if __name__ == "__main__":
     from . import values  # Workers then import the functions, as they would a user's module.
 
-    print("\n" + json.dumps(values.inserts() if sys.argv[1] == "insert" else values.turn(sys.argv[1])))
+    bare = {"insert": values.inserts, "write": values.writes}.get(sys.argv[1])
+    print("\n" + json.dumps(bare() if bare else values.turn(sys.argv[1])))

@@ -1,5 +1,6 @@
 """Carries out units' TRANSFER directives, and removes the sandboxes that have been emptied that way."""
 
+import contextlib
 import json
 import logging
 import os
@@ -111,7 +112,8 @@ class _UnitTransfer:
                 raise
         if settings.cleanup or transfer.pilot.spec.cleanup:
             with open_private_log(private_folder(self._own.folder) / _RECEIPTS) as receipts:
-                receipts.write(json.dumps(receipt).encode() + b"\n")
+                # A full disk may have cut the last line short, so this one starts a line of its own.
+                receipts.write(f"\n{json.dumps(receipt)}\n".encode())
             if settings.cleanup or not transfer.pilot.live:
                 _clear(self._own, [transfer.sandbox])
 
@@ -178,7 +180,11 @@ def _receipts(launch: Launch) -> list[list[Any]]:
         lines = (launch.folder / _RECEIPTS).read_bytes().splitlines()
     except FileNotFoundError:
         return []
-    return [json.loads(line) for line in lines if line.endswith(b"]")]
+    receipts = []
+    for line in lines:
+        with contextlib.suppress(ValueError):
+            receipts.append(json.loads(line))
+    return receipts
 
 
 def _clear(launch: Launch, sandboxes: list[str]) -> None:
