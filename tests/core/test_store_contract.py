@@ -1,7 +1,9 @@
 """What every back end must do, and the protocol that is written over them."""
 
 import contextlib
+import gc
 import random
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import mongomock
@@ -216,3 +218,16 @@ def test_sessions_are_kept_apart_and_erased_whole(store):
 def test_a_closed_back_end_opens_again_when_it_is_used(store):
     store.backend.close()
     assert store.records.session().uid == store.uid
+
+
+def test_a_refused_insert_does_not_keep_its_row_in_memory(mongo_url, name):
+    """An agent and its service may upload one large result at once, and the slower is refused every chunk."""
+    with contextlib.ExitStack() as stack:
+        stack.callback((backend := connect(resolve_address(mongo_url))).close)
+        assert backend.insert("blobs", name, ("key/0", 0, bytes(CHUNK)))
+        stack.callback(gc.enable)
+        stack.callback(tracemalloc.stop)
+        gc.disable()
+        tracemalloc.start()
+        assert not any(backend.insert("blobs", name, ("key/0", 0, bytes(CHUNK))) for _ in range(5))
+        assert tracemalloc.get_traced_memory()[0] < CHUNK

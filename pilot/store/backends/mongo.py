@@ -340,7 +340,8 @@ class MongoBackend:
     def _insert(self, table: str, document: Document) -> bool:
         try:
             self._db[table].insert_one(document)
-        except DuplicateKeyError:
+        except DuplicateKeyError as error:
+            error.__traceback__ = None  # PyMongo's frames hold the error, and that cycle would keep a large document.
             # The first copy may be from a write that timed out, and PyMongo hides this write's own timeout.
             self._connection.await_durable()
             return False
