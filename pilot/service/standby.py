@@ -52,7 +52,7 @@ class Standby:
         self._heartbeats: set[tuple[str, int]] | None = None
         self._replaced: set[tuple[str, int]] = set()
         self._silent_since = linux.steady_time()
-        self._heard_at = self._started_at = self._agents_seen_at = -_RESTART_INTERVAL
+        self._heard_at = self._asked_at = self._started_at = self._agents_seen_at = -_RESTART_INTERVAL
         self._agent_ended_at: float | None = None
         self._logged = ""
 
@@ -110,13 +110,14 @@ class Standby:
         if now - asked_at > LEASE / 4:  # The store was away, though it gave no error.
             self._silent_since = now
         if self._heartbeats is not None and heartbeats - self._heartbeats:
-            self._silent_since = self._heard_at = now
+            # A new heartbeat shows only that its service lived after the last look, which may precede an outage.
+            self._silent_since, self._heard_at = now, self._asked_at
             # The next job would wait for the dead services that this one has replaced. A live one writes again.
             if dead := [uid for uid, _ in self._replaced & heartbeats]:
                 store.records.drop_heartbeats(dead)
         if ended_here := [each.uid for each in services if (each.uid, each.counter) not in heartbeats]:
             store.records.drop_heartbeats(ended_here)
-        self._heartbeats = heartbeats
+        self._heartbeats, self._asked_at = heartbeats, asked_at
         # The store's holder goes first, so that both are in one place and many jobs do not start a service at once.
         goes_first = self._search is not None and self._search.holds()
         timeout = (LEASE / 2 if heartbeats else 0.0) + (0.0 if goes_first else LEASE / 4)
