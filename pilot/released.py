@@ -130,7 +130,8 @@ def _name_as_released(module: ModuleType) -> None:
         if getattr(origin.__spec__, "origin", None) is None:  # `inspect` and `typing` look here for source and globals
             vars(origin).update(vars(module) | vars(origin))
         vars(origin)[released_name] = member
-        line = vars(member).get("__firstlineno__")  # `inspect` needs it, and Python 3.13 drops it with `__module__`.
+        # Python 3.13 deletes a class's first line number when its `__module__` is set, and `inspect` needs that number.
+        line = vars(member).get("__firstlineno__")
         for each in (*(vars(member).values() if isinstance(member, type) else ()), member):
             if each is member or (isinstance(each, FunctionType) and each.__qualname__.startswith(f"{name}.")):
                 each.__module__, each.__qualname__ = path, released_name + each.__qualname__.removeprefix(name)

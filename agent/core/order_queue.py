@@ -19,7 +19,7 @@ def _needs_gpu(encoded: bytes) -> bool:
     profile = profile_of(encoded)
     if profile.is_actor_call:  # It books nothing, whatever its fields have been changed to.
         return False
-    return bool(profile.gpus or profile.gpu_slots or profile.gpu_memory) and not profile.gpu_optional
+    return profile.uses_gpus and not profile.gpu_optional
 
 
 class OrderQueue:

@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 
 from pilot.model.errors import DatabaseError
+from pilot.system.mounts import mount_of
 
 _MOST_ADDRESSES = 6
 _WHOLE_FILE = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
@@ -40,8 +41,7 @@ def _resolve(name: str) -> str | None:
 
 def locks_are_shared(folder: Path) -> bool:
     """Whether, by the way that the folder is mounted, a lock in it shows on other hosts."""
-    mounts = [each for each in psutil.disk_partitions(all=True) if folder.is_relative_to(each.mountpoint)]
-    mount = max(reversed(mounts), key=lambda each: len(each.mountpoint), default=None)
+    mount = mount_of(folder)
     return mount is not None and not (
         mount.fstype.startswith(_LOCAL_LOCK_TYPES) or _LOCAL_LOCK_OPTIONS.intersection(mount.opts.split(","))
     )

@@ -66,7 +66,7 @@ def _delete(store: Store, overview: "Overview", name: str, age: float | None, dr
 
 
 def _seconds(text: str) -> float:
-    """`30` and `6m` are refused. Meant as days or months, and read as seconds or minutes, they would delete all."""
+    """Refuse `30` and `6m`. A user who means days or months would otherwise lose nearly every finished Session."""
     if re.fullmatch(r"[\d. ]+m", text.strip(), re.IGNORECASE):
         raise BadParameter(f"--older-than {text} could mean minutes or months. Write the time as 30min or as 180d.")
     with contextlib.suppress(BadParameter):

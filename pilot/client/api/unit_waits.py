@@ -123,7 +123,7 @@ def _size_decides(spec: PilotSpec, needs: Profile) -> bool:
     return spec.local and bool(
         (needs.cores > 1 and spec.cores is None)
         or (needs.memory and spec.memory is None)
-        or ((needs.gpus or needs.gpu_slots or needs.gpu_memory) and spec.gpus is None)
+        or (needs.uses_gpus and spec.gpus is None)
         or (needs.gpu_memory and spec.gpu_memory is None)
     )
 
