@@ -24,6 +24,7 @@ class Handler(ABC):
     in_use: str | None = None  # What the present operation waits for, unless that is the sandbox or one of its streams.
     spawning: ProcessTree | None = None  # The tree that the present operation starts.
     given_up = False
+    may_overlap = False  # Its operations are long enough to be worth another thread, if the loop has many.
     has_operation = False  # This stays set while an operation waits to be tried again.
     _operation: Operation | None = None
 
@@ -55,7 +56,7 @@ class Handler(ABC):
             self._discard()
         else:
             self._operation = self.context.operations.submit(
-                work, partial(self._on_operation_done, work, then, pause), self._on_stuck
+                work, partial(self._on_operation_done, work, then, pause), self._on_stuck, self.may_overlap
             )
 
     def _on_operation_done(

@@ -11,6 +11,7 @@ import resource
 import signal
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 from pilot.system import libc, linux
 
@@ -21,6 +22,7 @@ from .reactor import Reactor
 log = logging.getLogger(__name__)
 _TAG_VARIABLE = "PILOT_TREE"  # Its value tells the tree of a process that has left its session.
 _FEW_PIDS = 200
+_DOUBT_TIMEOUT = 0.1
 _CONTAINER_RUNTIME = (
     "starter",
     "starter-suid",
@@ -78,9 +80,10 @@ class Processes:
         self._trees: dict[int, ProcessTree] = {}
         self._tags = map(str, itertools.count())
         self._spawning: set[ProcessTree] = set()
-        self._early_exits: dict[
-            int, tuple[float, int, resource.struct_rusage]
-        ] = {}  # These were reaped during a spawn.
+        # These were reaped during a spawn.
+        self._early_exits: dict[int, tuple[float, int, resource.struct_rusage]] = {}
+        # These trees have ended, if the agent's unknown children turn out to be from spawns that are under way.
+        self._in_doubt: dict[ProcessTree, set[int]] = {}
         self._left_behind: set[tuple[int, float]] = set()
         self._terminating = False
         self.descriptor_limit = DescriptorLimit()
@@ -112,7 +115,7 @@ class Processes:
         self._spawning.add(tree)
         narrowed = 0 < len(cores) < len(self._mask)
         if narrowed:  # posix_spawn cannot set the affinity, but the child inherits it from this thread.
-            linux.pin(cores)
+            libc.pin(tuple(cores))
         try:
             tree.pid = libc.spawn(self.descriptor_limit.applied_to(argv), environment, descriptors, tree.folder)
         except BaseException:
@@ -120,8 +123,8 @@ class Processes:
             raise
         finally:
             if narrowed:
-                linux.pin(self._mask.difference(cores))  # This moves the agent off the child's cores at once.
-                linux.pin(self._mask)
+                libc.pin(self._mask.difference(cores))  # This moves the agent off the child's cores at once.
+                libc.pin(self._mask)
 
     def follow(self, tree: ProcessTree) -> None:
         self._spawning.discard(tree)
@@ -129,9 +132,13 @@ class Processes:
         if self._early_exits:
             if (early := self._early_exits.pop(tree.pid, None)) is not None and early[0] >= tree.started:
                 tree.code, tree.usage = os.waitstatus_to_exitcode(early[1]), early[2]
-                self.end(tree)
+                self._reactor.later(0, partial(self._settle, [tree]))
             if not self._spawning:
                 self._early_exits.clear()
+        for other, unknown in list(self._in_doubt.items()):
+            unknown.discard(tree.pid)
+            if not unknown and self._in_doubt.pop(other, None) is not None:
+                self._finish(other)
 
     def abort_spawn(self, tree: ProcessTree) -> None:
         """Kill the child that a blocked spawn has made, so that it cannot run its program when the file comes free."""
@@ -139,14 +146,16 @@ class Processes:
             linux.send_signal(linux.processes(self._unfollowed(tree)), signal.SIGKILL)
 
     def _unfollowed(self, tree: ProcessTree) -> list[int]:
-        return (
-            [tree.pid] if tree.pid else [pid for pid in linux.children_of_thread(tree.thread) if pid not in self._trees]
-        )
+        if tree.pid:
+            return [tree.pid]
+        known = {*self._trees, *(each.pid for each in list(self._spawning))}
+        return [pid for pid in linux.children_of_thread(tree.thread) if pid not in known]
 
     def end(self, tree: ProcessTree, grace: float | None = None) -> None:
         """Send SIGTERM to all processes of the tree, and SIGKILL after `grace`, by default the tree's own."""
         deadline = linux.steady_time() + (tree.grace if grace is None else grace)
         tree.kill_at = min(deadline, tree.kill_at or deadline)
+        self._in_doubt.pop(tree, None)
         if not self._terminating:
             self._terminating = True
             self._reactor.later(0, self._terminate_trees)
@@ -183,26 +192,36 @@ class Processes:
         return candidates[0] if len(candidates) == 1 else None
 
     def _collect(self) -> None:
-        exited, _ = self._reap()
+        self._settle(self._reap()[0])
+
+    def _settle(self, exited: list[ProcessTree]) -> None:
+        """Finish these trees, whose main processes have exited, or end what they may have left."""
         while exited:
-            clean = [tree for tree in exited if tree.kill_at is None and not self._may_have_left_something(tree)]
-            more, orphan_ended = self._reap()
-            for tree in exited:
-                # An orphan that has just ended may have started another during the check.
-                if tree in clean and not orphan_ended:
-                    self._finish(tree)
-                else:
+            looked = [(tree, self._unknown_children(tree)) for tree in exited if self._trees.get(tree.pid) is tree]
+            # An orphan that has just ended may have started another during the check.
+            exited, reaped = self._reap()
+            for tree, unknown in looked:
+                if unknown is None or ((unknown or reaped) and not self._spawning):
                     self._end_leftovers(tree)
-            exited = more
+                elif unknown or reaped:
+                    self._in_doubt[tree] = unknown | reaped
+                    self._reactor.later(_DOUBT_TIMEOUT, partial(self._end_if_in_doubt, tree))
+                    tree.on_main_exit()
+                else:
+                    self._finish(tree)
+
+    def _end_if_in_doubt(self, tree: ProcessTree) -> None:
+        if tree in self._in_doubt:
+            self.end(tree)
 
     def _end_leftovers(self, tree: ProcessTree) -> None:
         self.end(tree)
         tree.on_main_exit()
 
-    def _reap(self) -> tuple[list[ProcessTree], bool]:
-        """Return the trees whose main process has exited, and whether any other child has exited."""
+    def _reap(self) -> tuple[list[ProcessTree], set[int]]:
+        """Return the trees whose main process has exited, and the ids of the other children that have."""
         exited: list[ProcessTree] = []
-        others = False
+        others: set[int] = set()
         while True:
             try:
                 pid, status, usage = os.wait4(-1, os.WNOHANG)
@@ -214,17 +233,21 @@ class Processes:
                 tree.code, tree.usage = os.waitstatus_to_exitcode(status), usage
                 exited.append(tree)
             else:
-                others = True
+                others.add(pid)
                 if self._spawning:
                     self._early_exits[pid] = linux.steady_time(), status, usage
 
-    def _may_have_left_something(self, tree: ProcessTree) -> bool:
-        """For a brief unit, this checks only the few process ids given out since its start, not every process."""
+    def _unknown_children(self, tree: ProcessTree) -> set[int] | None:
+        """The agent's children that are newer than the tree and lead none. None if only a look at all /proc can tell.
+
+        For a brief unit, this checks just the few process ids that were given out since its start.
+        """
         newest = linux.newest_pid()
-        if not 0 <= newest - tree.pid <= _FEW_PIDS or linux.steady_time() - tree.started > 1:
-            return True
+        is_brief = 0 <= newest - tree.pid <= _FEW_PIDS and linux.steady_time() - tree.started <= 1
+        if tree.kill_at is not None or not is_brief:
+            return None
         others = [pid for pid in range(tree.pid + 1, newest + 1) if pid not in self._trees and linux.exists(pid)]
-        return bool(others) and any(process.parent == self._pid for process in linux.processes(others))
+        return {process.pid for process in linux.processes(others) if process.parent == self._pid}
 
     def _terminate_trees(self) -> None:
         """Signal the trees that are to end, and repeat that until their processes are gone."""

@@ -18,6 +18,7 @@ Callback = Callable[[], None]
 
 class Reactor:
     def __init__(self) -> None:
+        self.turns = 0
         self._poll = select.poll()
         self._handlers: dict[int, Callback] = {}
         self._timers: list[tuple[float, int, Callback]] = []
@@ -67,6 +68,7 @@ class Reactor:
     def turn(self) -> None:
         """Wait for something, and handle all that is due."""
         timers = self._timers
+        self.turns += 1
         # The wait is capped, since poll's clock stands still while the machine sleeps.
         wait = min(5000, max(0, math.ceil(1000 * (timers[0][0] - steady_time())))) if timers else None
         for descriptor, _ in self._poll.poll(wait):

@@ -28,6 +28,7 @@ from .diagnosis import folder_fault, why_not_started, why_shell_failed
 
 class CommandHandler(Handler):
     sandbox: Sandbox
+    may_overlap = True
     _result: Result | None = None  # An operation leaves it here.
     _exit_code: int | None = None
 

@@ -53,6 +53,20 @@ def spawn(argv: Sequence[str], environment: Mapping[bytes, bytes], descriptors: 
     return pid.value
 
 
+def pin(cores: tuple[int, ...] | frozenset[int]) -> None:
+    """As `linux.pin` for the calling thread, but other threads go on while it waits for its new core."""
+    _blocking.sched_setaffinity(0, ctypes.sizeof(mask := _core_mask(cores)), mask)
+
+
+@lru_cache(maxsize=1024)
+def _core_mask(cores: tuple[int, ...] | frozenset[int]) -> "ctypes.Array[ctypes.c_ulong]":
+    bits = 8 * ctypes.sizeof(ctypes.c_ulong)
+    mask = (ctypes.c_ulong * (max(cores, default=0) // bits + 1))()
+    for core in cores:
+        mask[core // bits] |= 1 << core % bits
+    return mask
+
+
 class KillTimer:
     """Has the kernel kill this process at a set time. Unlike an alarm, that also ends a paused process."""
 
@@ -92,7 +106,9 @@ def signal_descriptor(number: int) -> int:
 def _attributes() -> "ctypes.Array[ctypes.c_uint64]":
     attributes = _Opaque()
     _check(_quick.posix_spawnattr_init(attributes))
-    _check(_quick.posix_spawnattr_setsigdefault(attributes, _signal_set(_DEFAULT_SIGNALS)))
+    # The child would reset the handled signals anyway, but it first asks about each one that is not in this set.
+    not_ignored = [number for number in signal.valid_signals() if signal.getsignal(number) != signal.SIG_IGN]
+    _check(_quick.posix_spawnattr_setsigdefault(attributes, _signal_set([*not_ignored, *_DEFAULT_SIGNALS])))
     _check(_quick.posix_spawnattr_setsigmask(attributes, _signal_set(())))
     # The kernel shares the cores by session, which favours the caller. Before glibc 2.26, a group has to do.
     if _quick.posix_spawnattr_setflags(attributes, _SETSIGDEF | _SETSIGMASK | _SETSID):

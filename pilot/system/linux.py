@@ -16,6 +16,7 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _PF_FORKNOEXEC = 0x40
+_WNOTHREAD = 0x20000000
 _PAGE_SIZE = os.sysconf("SC_PAGE_SIZE")
 _TICKS = os.sysconf("SC_CLK_TCK")
 
@@ -168,6 +169,15 @@ def environment_value(pid: int, name: str) -> str | None:
 def children_of_thread(thread: int) -> list[int]:
     """The children that a thread of this process has started. Not every kernel tells."""
     return list(map(int, _read(f"/proc/self/task/{thread}/children", 1 << 20).split()))
+
+
+def thread_has_children() -> bool:
+    """Whether the calling thread has started a process that is yet to be reaped. Before Linux 4.7, this says yes."""
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT | _WNOTHREAD)
+    except OSError as error:
+        return not isinstance(error, ChildProcessError)
+    return True
 
 
 def program_name(pid: int) -> str:
