@@ -136,6 +136,11 @@ class FileOrder:
         excluded = {*self._ancestors(unit), *(uid for uid, need in unit.parents if need is not Need.STARTED)}
         return tuple((uid, Need.FINAL) for uid in earlier if uid not in excluded)
 
+    def users_before_retry(self, earlier: Unit, files: Files) -> list[str]:
+        """The unfinished units that a retry would disturb, since they read or write its outputs."""
+        excluded = set(self._ancestors(earlier))
+        return [uid for uid in dict.fromkeys(self._users_of(files.writes)) if uid not in excluded]
+
     def _users_of(self, paths: Iterable[str]) -> Iterator[str]:
         for path in paths:
             around = (self._users.get(each, ()) for each in (path, *folders_of(path)))

@@ -1,7 +1,7 @@
 """Which unfinished units wait for which. All of it follows from the records, so none of it is stored."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 
 from pilot.model.reasons import DependencyStatus, dependency_status
 from pilot.model.records import Edge, Need, Unit
@@ -81,6 +81,19 @@ class Graph:
 
     def waiting_for(self, uid: str) -> Iterator[tuple[Unit, Need]]:
         return ((child, need) for child, need in self._children.get(uid, ()) if child.state not in FINAL)
+
+    def edge_into(self, targets: Container[str], starts: Iterable[str]) -> tuple[Unit, Unit] | None:
+        """A child and its parent among `targets`, if the unfinished `starts` depend on one through unfinished units."""
+        pending = list(starts)
+        seen = set(pending)
+        for child in map(self._units.__getitem__, pending):
+            for parent in filter(None, (self._units.get(uid) for uid, _ in child.parents)):
+                if parent.uid in targets:
+                    return child, parent
+                if parent.state not in FINAL and parent.uid not in seen:
+                    seen.add(parent.uid)
+                    pending.append(parent.uid)
+        return None
 
     def is_blocked(self, unit: Unit) -> bool:
         return unit.uid in self._unmet

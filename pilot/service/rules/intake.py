@@ -106,17 +106,29 @@ class Intake:
         self._keep_stopped(units)
         self._check(units, self.unfit(units))
         retried = {unit.uid for unit in units}
+        users = self._users_to_await(units, retried)
         # All are reopened before any looks at its parents, which may be among them.
         for unit in units:
             earlier = working_set.units[unit.uid]
             spawners = filter(None, map(working_set.units.get, earlier.spawners))
             unit.spawners = tuple(each.uid for each in spawners if each.assignment is not None)
             if unit.files is not None:
-                self._order_retry(unit, unit.files, earlier, retried)
+                self._order_retry(unit, unit.files, earlier, retried, users[unit.uid])
             self._open(unit, earlier)
             grow_memory(unit, working_set)
         for unit in units:
             self._lifecycle.queue(unit)
+
+    def _users_to_await(self, units: list[Unit], retried: set[str]) -> dict[str, list[str]]:
+        """By retried unit, the unfinished users of its outputs. Raise if waiting for them would close a cycle."""
+        users_of, known = self._lifecycle.file_order.users_before_retry, self._working_set.units
+        users = {unit.uid: users_of(known[unit.uid], unit.files) for unit in units if unit.files is not None}
+        if edge := self._lifecycle.graph.edge_into(retried, {uid: None for each in users.values() for uid in each}):
+            raise IncorrectState(
+                f"This retry would write files that unfinished units use, and {label(edge[0])} was to come after "
+                f"{label(edge[1])}. Wait for that unit or cancel it first."
+            )
+        return users
 
     def _keep_stopped(self, retried: list[Unit]) -> None:
         """A stopped actor that is retried along with calls serves only those, since nobody would stop it again."""
@@ -157,8 +169,8 @@ class Intake:
         file_order.record_writes(unit, files)
         return original, refresh
 
-    def _order_retry(self, unit: Unit, files: Files, earlier: Unit, retried: set[str]) -> None:
-        """A retried unit keeps its place: it depends on the earlier writers of its inputs, and not on later ones."""
+    def _order_retry(self, unit: Unit, files: Files, earlier: Unit, retried: set[str], users: list[str]) -> None:
+        """A retried unit depends on the earlier writers of its inputs, and waits for the `users` of its outputs."""
         file_order, before = self._lifecycle.file_order, earlier.files or Files()
         uids = [uid for uid, need in before.added if need is Need.DONE and uid in retried]
         for writer in file_order.writers(files.reads):
@@ -166,7 +178,9 @@ class Intake:
             unfinished = writer.state is not State.DONE or writer.uid in retried
             if came_first and unfinished and not (writer.files and (unit.uid, Need.DONE) in writer.files.added):
                 uids.append(writer.uid)
-        added = tuple(edge for uid in dict.fromkeys(uids) if (edge := (uid, Need.DONE)) not in unit.parents)
+        along = (self._working_set.units[uid] for uid, _ in before.added if uid in retried)
+        needs = dict.fromkeys([*users, *(each.uid for each in along if each.order < earlier.order)], Need.FINAL)
+        added = tuple(edge for edge in (needs | dict.fromkeys(uids, Need.DONE)).items() if edge not in unit.parents)
         unit.parents, unit.files = (*unit.parents, *added), replace(files, added=added)
         file_order.record_writes(unit, Files(writes=tuple({*files.writes} - {*before.writes}), delivers=files.delivers))
 
