@@ -155,7 +155,6 @@ class _Batch:
             connection.submit_later(self.drafts)
             connection.settle()
             return
-        session_named(connection.store.uid)  # This raises if the Session was closed inside the block.
         connection.refresh()
         unit_waits.wait_for_pilot_sizes(connection, units[0].manager, units)
         connection.submit(self.drafts)
@@ -181,6 +180,8 @@ def batch() -> Iterator[None]:
         finally:
             current_batch.reset(token)
             open_batch.end()
+        if open_batch.connection is not None:
+            open_batch.connection.require_open()  # The Session may have been closed inside the block.
     except BaseException as error:
         if open_batch.connection is not None:
             open_batch.abandon(open_batch.connection, error)

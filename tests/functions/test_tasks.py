@@ -9,7 +9,19 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import pilot
-from pilot import CANCELED, DONE, EXECUTING, BadParameter, CallPolicy, Session, Stalled, batch, shell, task
+from pilot import (
+    CANCELED,
+    DONE,
+    EXECUTING,
+    BadParameter,
+    CallPolicy,
+    IncorrectState,
+    Session,
+    Stalled,
+    batch,
+    shell,
+    task,
+)
 from pilot.client.api.session import open_sessions
 from pilot.values import worker_state
 from tests.support import eventually, manager_with, run_script, start_script
@@ -97,7 +109,7 @@ def test_the_five_ways_to_wait(url, session, tmp_path):
     assert same_name.wait() == afterwards.wait() == DONE
 
 
-def test_a_batch_is_all_or_none(url, manager):
+def test_a_batch_is_all_or_none(url, session, manager):
     negate = task(lambda x: -x)
     with batch():
         first = negate.distribute(1)
@@ -116,6 +128,11 @@ def test_a_batch_is_all_or_none(url, manager):
         negate.with_options(cores=64).distribute(1)
     assert dropped.wait() == refused.wait() == CANCELED and "batch" in refused.reason
     assert len(manager.list_units()) == 2
+
+    with pytest.raises(IncorrectState, match="closed"), batch():
+        too_late = negate.distribute(1)
+        session.close()
+    assert too_late.state == CANCELED
 
 
 def test_runaway_recursion_is_stopped(url, manager, monkeypatch):
