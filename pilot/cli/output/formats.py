@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
 
+_RUNNING = ("executing", "pendingoutputstaging", "stagingoutput")
+
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
@@ -16,7 +18,7 @@ def tally(counts: Mapping[Any, int]) -> str:
     groups = dict.fromkeys(("done", "failed", "canceled", "running", "waiting"), 0)
     for state, count in counts.items():
         word = str(state).lower()
-        groups["running" if word == "executing" else word if word in groups else "waiting"] += count
+        groups["running" if word in _RUNNING else word if word in groups else "waiting"] += count
     return ", ".join(f"{count:,} {word}" for word, count in groups.items() if count) or "no units"
 
 
