@@ -21,7 +21,7 @@ from pilot.store.address import Address
 
 from . import routes
 from .install_advice import INSTALLED, VENV, pip_advice
-from .shell import Shell, ssh_prefix
+from .shell import Shell, is_over_ssh, ssh_prefix
 from .tunnel import Tunnel, relay_command
 
 
@@ -34,11 +34,11 @@ class RemoteHost(NamedTuple):
 
 
 class ShellLauncher(Launcher):
-    """Commands run over SSH if the resource's scheme has "ssh" in it, and otherwise on this host."""
+    """Commands run over SSH if the resource's scheme has the part "ssh", and otherwise on this host."""
 
     def __init__(self, launch: Launch) -> None:
         super().__init__(launch)
-        self._ssh = ssh_prefix(launch.spec) if "ssh" in launch.spec.resource.partition("://")[0] else None
+        self._ssh = ssh_prefix(launch.spec) if is_over_ssh(launch.spec.resource) else None
         self._shell = Shell(self.environment(), self._ssh)
         self._tunnel = self._ssh and Tunnel(self._ssh, self._shell.environment, launch.folder / "tunnel")
         self._made = time.monotonic()
