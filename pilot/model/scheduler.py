@@ -177,6 +177,13 @@ class Hold(NamedTuple):
     """The pilot on which other units may start only if they do not delay it."""
 
 
+class Likewise(NamedTuple):
+    """A proposal for NarrowingUnits only: the unit waits on an agent, with like ones that are next in line."""
+
+    unit: UnitView
+    pilot: PilotView
+
+
 class Scheduler(ABC):
     """The base class of schedulers, which choose a pilot for each unit.
 

@@ -4,6 +4,7 @@ from pilot.model.booking import demand_of
 from pilot.model.fit import misfit, nodes_of
 from pilot.model.records import family_of
 from pilot.model.states import FINAL
+from pilot.service.rules.dispatch import Dispatch
 from pilot.service.rules.node_index import free_cores
 
 from .oracle import require
@@ -22,6 +23,24 @@ def check_indexes(rules, seen):
             _check_unit(pilot_load, unit, working_set.now, seen)
 
 
+def check_runs_of_orders(monkeypatch, seen):
+    """Each unit that follows another onto an agent's queue must pass the checks that it is spared."""
+    queue_behind, order = Dispatch.queue_behind, Dispatch._order
+
+    def checked_order(dispatch, unit, pilot_load, assignment):
+        now, seen["ordered in a run"] = dispatch._working_set.now, seen["ordered in a run"] + 1
+        allowed = pilot_load.fits(unit, now) and pilot_load.queue_place(unit, now) == assignment.places
+        require(allowed and not pilot_load.free_places(unit, now), "a run of orders goes too far", unit)
+        order(dispatch, unit, pilot_load, assignment)
+
+    def checked_run(*arguments):
+        with monkeypatch.context() as patch:
+            patch.setattr(Dispatch, "_order", checked_order)
+            queue_behind(*arguments)
+
+    monkeypatch.setattr(Dispatch, "queue_behind", checked_run)
+
+
 def _check_unit(pilot_load, unit, now, seen):
     pilot, needs, nodes, index = pilot_load.pilot, unit.needs, pilot_load.usable, pilot_load.index
     allowed = [node for node in nodes_of(pilot) if node.host not in needs.avoid]
@@ -34,7 +53,7 @@ def _check_unit(pilot_load, unit, now, seen):
     demand, family = demand_of(needs, pilot.spec.slots_per_gpu), family_of(unit.profile)
     with_room = {each for each in nodes if each.free.find(demand) is not None}
     require(with_room <= set(index.with_room(demand)), "an index is out of date", unit)
-    in_line = {each for each in nodes if each.has_place_in_line(family, now)}
+    in_line = {each for each in nodes if each.places_in_line(family, now)}
     require(in_line == set(index.with_place_in_line(family, now)), "an index is out of date", unit)
     if needs.memory > pilot_load.memory_for(unit, now):
         seen["passed over for its memory"] += 1

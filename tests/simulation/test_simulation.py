@@ -20,6 +20,7 @@ from pilot.service.runtime.spooling import SpoolReader
 from pilot.store.journal import Journal
 from pilot.store.notices import Notice
 
+from .indexes import check_runs_of_orders
 from .machine import Machine, new_unit, nodes_for
 from .memory import MemoryBackend
 from .oracle import Violation
@@ -39,20 +40,20 @@ MUST_HAPPEN = (
     *("ordered early", "Done after an early order", "a run on a lost result"),
     *("actor call", "batched actor call", "call on a restarted replica", "a call kills its actor"),
     *("orders from a notice", "lost notice", "crash before announce", "outlined"),
-    *("set aside", "kept off a host", "a manager rested", "passed over for its memory"),
+    *("set aside", "kept off a host", "a manager rested", "passed over for its memory", "ordered in a run"),
 )
 
 
 @pytest.mark.timeout(600)
-def test_the_guarantees_hold_under_faults():
-    seen = Counter()
+def test_the_guarantees_hold_under_faults(monkeypatch):
+    check_runs_of_orders(monkeypatch, seen := Counter())
     for seed in range(SEEDS):
         world = World(seed)
         try:
             world.run()
         except (Violation, Exception) as error:
             raise AssertionError(f"Replay with: python -m tests.simulation {seed}") from error
-        seen += world.oracle.seen
+        seen.update(world.oracle.seen)
     assert [event for event in MUST_HAPPEN if not seen[event]] == []
 
 

@@ -8,7 +8,7 @@ from msgspec.msgpack import encode
 from msgspec.structs import replace
 
 from pilot.model.messages import Cancel, Order, Printed, Run
-from pilot.model.records import Assignment, Need, Pilot, Place, Unit, Value
+from pilot.model.records import Assignment, Need, Pilot, Place, Unit, Value, family_of
 from pilot.model.scheduler import LOOK_AHEAD, should_stop_looking
 from pilot.model.states import FINAL, State
 
@@ -82,6 +82,24 @@ class Dispatch:
             if not (pilot_load.node_loads and self._try_order(unit, pilot_load)):
                 pilot_load.queue.add(unit)
 
+    def queue_behind(self, first: Unit, pilot_load: PilotLoad, queue: UnitQueue, most: int) -> None:
+        """Order up to `most` units that are next in `queue` and like `first` on the agent where that one waits.
+
+        All that decided the place of `first` holds for them too, so only the length of the agent's queue is checked.
+        """
+        if first.assignment is None or not first.assignment.queued:
+            return
+        working_set, places, like = self._working_set, first.assignment.places, (first.estimate, first.depth, False)
+        room = pilot_load.node_loads[places[0].node].places_in_line(family_of(first.profile), working_set.now)
+        for _ in range(min(most, room)):
+            if (unit := queue.next_of_only_kind(first)) is None or (unit.estimate, unit.depth, unit.suspect) != like:
+                return
+            queue.remove(unit)
+            working_set.set_pilot(unit, first.pilot)
+            working_set.advance(unit, first.state)
+            pilot_load.bound[unit.uid] = unit
+            self._order(unit, pilot_load, Assignment(places, queued=True))
+
     def order_call(self, call: Unit, replica: Unit) -> None:
         """Bind an actor's call to the pilot of a replica that is ready, and order it there."""
         assert replica.assignment is not None
@@ -101,11 +119,8 @@ class Dispatch:
         """Order a unit on the node of its unfinished `parents`."""
         self._working_set.set_pilot(unit, pilot_load.pilot.uid)
         pilot_load.bound[unit.uid] = unit
-        unit.attempt += 1
         awaits = tuple((parent.uid, parent.attempt) for parent in parents)
-        unit.assignment = Assignment(node_load.queue_places, queued=True, awaits=awaits)
-        pilot_load.book(unit, unit.assignment, self._working_set.now)
-        self._working_set.send(node_load.node.agent, self.run_order(unit, pilot_load))
+        self._order(unit, pilot_load, Assignment(node_load.queue_places, queued=True, awaits=awaits))
 
     def unbind(self, unit: Unit, keep_state: bool = False) -> None:
         """Offer a bound unit to the scheduler again. With `keep_state`, its state and history do not show that."""
@@ -215,22 +230,24 @@ class Dispatch:
         now = self._working_set.now
         free = pilot_load.free_places(unit, now)
         places = free or pilot_load.queue_place(unit, now)
-        if places is None:
-            return False
+        if places is not None:
+            pilot_load.inbound.discard(unit.uid)
+            self._working_set.touch_unit(unit)
+            self._order(unit, pilot_load, Assignment(places, queued=free is None))
+        return places is not None
+
+    def _order(self, unit: Unit, pilot_load: PilotLoad, assignment: Assignment) -> None:
         unit.attempt += 1
-        unit.assignment = Assignment(places, queued=free is None)
-        pilot_load.book(unit, unit.assignment, now)
-        pilot_load.inbound.discard(unit.uid)
-        self._working_set.touch_unit(unit)
+        unit.assignment, places = assignment, assignment.places
+        pilot_load.book(unit, assignment, self._working_set.now)
+        order = self.run_order(unit, pilot_load)
         if len(places) == 1:
-            self._working_set.send(pilot_load.pilot.nodes[places[0].node].agent, self.run_order(unit, pilot_load))
+            self._working_set.send(pilot_load.pilot.nodes[places[0].node].agent, order)
         else:  # Every node books its slots first, and the command is ordered once all have confirmed.
-            unit.assignment.unbooked = tuple(place.node for place in places)
-            order = self.run_order(unit, pilot_load)
+            assignment.unbooked = tuple(place.node for place in places)
             for place in places:
                 booking = replace(order, work=None, ranks=place.ranks)
                 self._working_set.send(pilot_load.pilot.nodes[place.node].agent, booking)
-        return True
 
     def run_order(self, unit: Unit, pilot_load: PilotLoad, places: tuple[Place, ...] = ()) -> Run:
         key = (-unit.priority, unit.rank, -unit.depth)

@@ -84,7 +84,7 @@ class EarlyOrders:
         now = self._working_set.now
         if node_load.held is not None or (node_load.reserved and child.needs.memory):  # The agent knows of neither.
             return False
-        if node_load.has_place_in_line(family_of(child.profile), now):
+        if node_load.places_in_line(family_of(child.profile), now):
             return True
         return node_load.can_queue_behind_sync(child.profile, now) and not self._dispatch.ready[child.manager]
 

@@ -137,11 +137,11 @@ class NodeIndex:
                 self._queueing.setdefault(each, {})[node_load] = None
         if (nodes := self._queueing.get(family)) is None:
             return
-        while nodes and not next(reversed(nodes)).has_place_in_line(family, now):
+        while nodes and not next(reversed(nodes)).places_in_line(family, now):
             nodes.popitem()
         if not nodes:
             del self._queueing[family]
-        yield from (node_load for node_load in reversed(nodes) if node_load.has_place_in_line(family, now))
+        yield from (node_load for node_load in reversed(nodes) if node_load.places_in_line(family, now))
 
     def _ranked(self, measure: Measure) -> list[_Entry]:
         if (ranking := self._by_measure.get(measure)) is None:

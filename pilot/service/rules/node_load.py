@@ -3,11 +3,15 @@
 import math
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from pilot.model.booking import Demand, FreeResources, unit_limit
 from pilot.model.records import Node, Place, TakenGpu, Unit
 
 BRIEF = 0.15  # Units that take fewer seconds are queued on the agent, so that they never wait for the store.
 _QUEUE_SECONDS = 0.3
+# A node that is short of work has a low rate. Its queue grows by this factor with each report, up to this length.
+_GROWTH, _GROWN = 8, 256
 _SYNC_MATTERS_BELOW = 0.5  # The child of a unit that takes more seconds would be handed back before its turn.
 _QUEUED_BEHIND_SYNC = 4
 
@@ -19,6 +23,17 @@ class Booking(NamedTuple):
     devices: tuple[int, ...]
     ends: float  # by its estimate; infinite without one
     indefinite: bool  # No forecast counts on its end: it may be waiting for units that a hold would keep out.
+
+
+class _Pace(Struct, gc=False):
+    """How units of one family have been ending on the node."""
+
+    ended: float  # a count of brief units, which decays from `time` on
+    time: float
+    seconds: float  # their mean duration
+
+    def recent(self, now: float) -> float:
+        return self.ended if self.time == now else self.ended * math.exp((self.time - now) / BRIEF)
 
 
 class NodeLoad:
@@ -39,7 +54,7 @@ class NodeLoad:
         # These two belong to the NodeIndex. The node enters itself when its bookings or its agent's queue change.
         self.watchers: list[dict[NodeLoad, None]] = []
         self.may_queue_more: dict[NodeLoad, None] = {}
-        self.brief_families: dict[bytes, tuple[float, float]] = {}  # a decaying count of brief units, and its time
+        self.brief_families: dict[bytes, _Pace] = {}
         self._large_result = b"", -math.inf  # the profile and time of the latest unit with a large result
         self._forecasts: dict[Demand, tuple[float, FreeResources]] = {}
 
@@ -114,16 +129,23 @@ class NodeLoad:
 
     def observe(self, family: bytes, seconds: float, now: float) -> None:
         """Record how long a unit of this family ran or waited. That sets how many such units the agent may queue."""
+        pace = self.brief_families.get(family)
         if seconds < BRIEF:
-            if family not in self.brief_families and len(self.brief_families) > 64:
+            if pace is None and len(self.brief_families) > 64:
                 self.brief_families.clear()
-            self.brief_families[family] = self._recent(family, now) + 1, now
+            count, mean = (0.0, 0.0) if pace is None else (pace.recent(now), pace.seconds)
+            self.brief_families[family] = _Pace(count + 1, now, (count * mean + seconds) / (count + 1))
             self.may_queue_more[self] = None
-        elif family in self.brief_families:
-            self.brief_families[family] = self._recent(family, now) / 2, now
+        elif pace is not None:
+            self.brief_families[family] = _Pace(pace.recent(now) / 2, now, BRIEF)
 
-    def has_place_in_line(self, family: bytes, now: float) -> bool:
-        return self.queued + 1 < self._recent(family, now) * _QUEUE_SECONDS / BRIEF
+    def places_in_line(self, family: bytes, now: float) -> int:
+        """How many more units of this family the agent may queue: by their rate, or by their duration on one core."""
+        if (pace := self.brief_families.get(family)) is None:
+            return 0
+        count = pace.recent(now)
+        by_duration = min(count * _GROWTH, _GROWN, _QUEUE_SECONDS / max(pace.seconds, 1e-6))
+        return max(0, math.ceil(max(count * _QUEUE_SECONDS / BRIEF, by_duration)) - 1 - self.queued)
 
     def observe_large_result(self, kind: bytes, seconds: float, now: float) -> None:
         if seconds < _SYNC_MATTERS_BELOW:
@@ -133,10 +155,6 @@ class NodeLoad:
         """Whether such units have just left large results, whose sync their children need not wait for."""
         is_recent = self._large_result[0] == kind and now - self._large_result[1] < 2 * _SYNC_MATTERS_BELOW
         return is_recent and self.queued < _QUEUED_BEHIND_SYNC
-
-    def _recent(self, family: bytes, now: float) -> float:
-        count, then = self.brief_families.get(family, (0.0, now))
-        return count if then == now else count * math.exp((then - now) / BRIEF)
 
 
 def _frees_needed(leaving: Demand, free: FreeResources, demand: Demand) -> bool:

@@ -234,6 +234,11 @@ class UnitQueue:
             kind.passed.append(key := heappop(kind.heap))
             yield kind.units[key]
 
+    def next_of_only_kind(self, unit: Unit) -> Unit | None:
+        """The unit that the present walk would take next, provided that all which wait are of this one's kind."""
+        kind = self._kinds.get(unit.profile) if len(self._kinds) == 1 else None
+        return None if kind is None or (key := kind.next_key()) is None else kind.units[key]
+
     def skip_like(self, unit: Unit, after: int = 0) -> None:
         if (kind := self._kinds.get(unit.profile)) is not None and kind.passed and kind.skips >= 0:
             kind.skips = -1 if kind.skips >= after else kind.skips + 1

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from pilot.model.records import Manager
-from pilot.model.scheduler import Hold, Scheduler
+from pilot.model.scheduler import Hold, Likewise, Scheduler
 from pilot.model.states import State
 
 from .dispatch import Dispatch
@@ -179,6 +179,8 @@ class Scheduling:
                 queue.remove(unit)
                 self._dispatch.bind(unit, pilot_load)
                 bound = True
+                if isinstance(proposal, Likewise):  # The other pilots get their shares of a short queue.
+                    self._dispatch.queue_behind(unit, pilot_load, queue, len(queue) // len(plugin.views))
 
     def _check(self, manager: Manager, plugin: _PluginState, proposal: Any) -> tuple[Any, Any]:
         unit, pilot = proposal if isinstance(proposal, (tuple, list)) and len(proposal) == 2 else (None, None)
