@@ -124,6 +124,7 @@ class Link:
             elif self._has_notices and not found:  # An overloaded store breaks all listeners, and must get to recover.
                 pause = max(pause, min(_LONGEST_POLL, _POLL_FACTOR * (time.monotonic() - now)))
             self._wakeup.wait(pause)
+            self._store.journal.durable_through = self._wakeup.number
 
     def _is_told(self) -> bool:
         return self._has_notices and self._listener.is_open and not self._unannounced

@@ -58,6 +58,7 @@ class Journal:
         self._spills = Blobs(backend, session, "spills")
         self._records = Records(backend, session)
         self._page_length = _ENTRIES_PER_READ
+        self.durable_through = 0  # A reader sets this once the service has said that this entry is on disk.
 
     def append(self, entry: Entry, orders: Mapping[str, list[Order]]) -> None:
         """Write the next entry, or raise Superseded. After a DatabaseError, repeat the call unchanged."""
@@ -83,7 +84,7 @@ class Journal:
     def read(self, after: int, decode: Callable[[bytes], Entry] = _entry) -> Page | None:
         """Some entries that follow `after`: none at the end, or None if they may have been trimmed."""
         limit = self._page_length
-        rows = self._backend.journal(self._session, after, limit)
+        rows = self._backend.journal(self._session, after, limit, self.durable_through)
         if not rows:  # the last entry is never trimmed
             return Page()
         bodies, size = [], 0
@@ -111,7 +112,7 @@ class Journal:
 
     def orders(self, agent: str, after: int) -> tuple[int, list[Order]]:
         """An agent's orders in entries after `after`, and the number of the last such entry."""
-        rows = self._backend.orders(self._session, agent, after)
+        rows = self._backend.orders(self._session, agent, after, self.durable_through)
         orders = [order for _, body in rows for order in _orders(unspill(self._spills, body))]
         return rows[-1][0] if rows else after, orders
 

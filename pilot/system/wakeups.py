@@ -3,10 +3,14 @@
 import contextlib
 import hashlib
 import math
+import os
 import select
 import socket
+import struct
 
 from .linux import socket_name
+
+_NUMBER, _CREDENTIALS = struct.Struct("<Q"), struct.Struct("iII")  # The second has a process, a user and a group.
 
 
 class Wakeup:
@@ -16,20 +20,22 @@ class Wakeup:
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self._socket.setblocking(False)
         self._uid = uid
+        self.number = 0  # the highest that has come with a wake-up from this process's own user
         self._poll = select.poll()
         self._poll.register(self._socket, select.POLLIN)
         if uid is not None:
             try:
+                self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
                 self._socket.bind(socket_name(uid))
             except OSError:
                 self._socket.close()
                 raise
 
-    def wake(self, uid: str | None = None) -> bool:
+    def wake(self, uid: str | None = None, number: int = 0) -> bool:
         """Wake a listener (this one by default), and say whether it exists on this host."""
         name = socket_name(uid or self._uid or "")
         try:
-            self._socket.sendto(b"!", name)
+            self._socket.sendto(_NUMBER.pack(number) if number else b"!", name)
         except BlockingIOError:
             # Either the listener's queue is full, or a paused listener's unread wake-ups fill this socket's buffer.
             with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as fresh:
@@ -47,7 +53,9 @@ class Wakeup:
             return False
         with contextlib.suppress(OSError):
             while True:
-                self._socket.recv(1)
+                data, senders, _, _ = self._socket.recvmsg(_NUMBER.size, socket.CMSG_SPACE(_CREDENTIALS.size))
+                if len(data) == _NUMBER.size and senders and _CREDENTIALS.unpack(senders[0][2])[1] == os.getuid():
+                    self.number = max(self.number, *_NUMBER.unpack(data))
         return True
 
     def close(self) -> None:

@@ -1,6 +1,7 @@
 """Finding and opening a store, and what users see of it from outside."""
 
 import contextlib
+import os
 import socket
 import stat
 import time
@@ -128,6 +129,17 @@ def test_listeners_that_never_read_do_not_silence_a_bell():
         assert (is_listening(uids[-1]), awake.wait(0)) == (True, False)
         assert (ringer.wake(uids[-1]), awake.wait(0), awake.wait(0)) == (True, True, False)
         assert not ringer.wake(new_uid())
+
+
+def test_a_wake_ups_number_counts_only_from_the_listeners_own_user(monkeypatch):
+    with contextlib.closing(Wakeup(uid := new_uid())) as listener, contextlib.closing(Wakeup()) as sender:
+        for number in (7, 0, 5):
+            sender.wake(uid, number)
+        assert (listener.wait(0), listener.number) == (True, 7)
+        sender.wake(uid, 9)
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "getuid", lambda: os.geteuid() + 1)
+            assert (listener.wait(0), listener.number) == (True, 7)
 
 
 def test_no_variable_with_the_stores_password_is_passed_on(monkeypatch):

@@ -34,19 +34,24 @@ def test_no_write_is_acknowledged_or_acted_on_before_it_is_flushed(server):
     with (
         contextlib.closing(connect(resolve_address(f"{server.url}/held"))) as backend,
         pymongo.MongoClient(server.url) as outsider,
-        ThreadPoolExecutor(6) as pool,
+        ThreadPoolExecutor(8) as pool,
     ):
+        backend.append("t", 1, b"flushed", {"agent": b"first"})
         hold_flushes(server)
+        assert backend.journal("t", 0, 10, 1) == [(1, b"flushed")]
+        assert backend.orders("t", "agent", 0, 1) == [(1, b"first")]
         calls = {
             "send": pool.submit(backend.send, "s", "writer", 1, b"batch"),
             "append": pool.submit(backend.append, "s", 1, b"entry", {"agent": b"order"}),
+            "append more": pool.submit(backend.append, "t", 2, b"entry", {}),
             "put": pool.submit(backend.put, "blobs", "s", ROWS),
         }
-        shown = {"inbox": 1, "journal": 1, "blobs": len(ROWS)}
+        shown = {"inbox": 1, "journal": 3, "blobs": len(ROWS)}
         eventually(lambda: {table: outsider.held[table].count_documents({}) for table in shown} == shown)
         calls |= {
             "journal": pool.submit(backend.journal, "s", 0, 10),
             "orders": pool.submit(backend.orders, "s", "agent", 0),
+            "beyond what is known to be flushed": pool.submit(backend.journal, "t", 0, 10, 1),
             "put again": pool.submit(backend.put, "blobs", "s", ROWS),
         }
         wait(calls.values(), timeout=1)  # time for a wrong answer to come

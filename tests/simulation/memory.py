@@ -91,10 +91,10 @@ class MemoryBackend:
     def _entries(self, session, after):
         return sorted(item for item in self.logs["journal"][session].items() if item[0] > after)
 
-    def journal(self, session, after, limit):
+    def journal(self, session, after, limit, durable=0):
         return [(number, body) for number, (body, _) in self._entries(session, after)[:limit]]
 
-    def orders(self, session, agent, after):
+    def orders(self, session, agent, after, durable=0):
         return [(number, orders[agent]) for number, (_, orders) in self._entries(session, after) if agent in orders]
 
     def announce(self, session, notices):

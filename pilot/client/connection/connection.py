@@ -480,3 +480,4 @@ class Connection(Generic[U, P]):
             gets_wakeups = self._attached and not self._remote
             if not self.closed and self._wakeup.wait(1.0 if gets_wakeups else backoff.after(moved)):
                 backoff.after(True)
+                self.store.journal.durable_through = self._wakeup.number

@@ -151,14 +151,17 @@ class Service:
             woken = self._wakeup.wait(min(pause, ticked + _TICK - steady_time()))
 
     def _wake_readers(self, step: Step) -> None:
-        """Wake the agents that have orders in this step, and the clients on this host."""
+        """Wake the agents that have orders in this step, and the clients on this host.
+
+        The entry's number tells them that it is on disk, so that they need not wait for a flush.
+        """
         for agent in step.orders:
-            self._wakeup.wake(agent)
+            self._wakeup.wake(agent, step.entry.number)
         assert self._engine.rules is not None
         agents = self._engine.rules.pilots.agents
         writers = {writer.uid for writer in step.entry.writers if writer.uid not in agents}
         clients = self._local_clients | self._engine.clients | writers
-        self._local_clients = {uid for uid in clients if self._wakeup.wake(uid)}
+        self._local_clients = {uid for uid in clients if self._wakeup.wake(uid, step.entry.number)}
 
     def _emit(self, event: Event) -> None:
         if isinstance(event, LaunchFailed) or (isinstance(event, Transferred) and event.error is not None):

@@ -108,9 +108,10 @@ class Backend(Protocol):
     def append(self, session: str, number: int, body: bytes, orders: Mapping[str, bytes]) -> bool:
         """Write a journal entry with each agent's orders, all or nothing, unless the number is taken."""
 
-    def journal(self, session: str, after: int, limit: int) -> list[tuple[int, bytes]]: ...
+    def journal(self, session: str, after: int, limit: int, durable: int = 0) -> list[tuple[int, bytes]]:
+        """Only entries that are on disk. The caller knows that of those up to `durable`."""
 
-    def orders(self, session: str, agent: str, after: int) -> list[tuple[int, bytes]]: ...
+    def orders(self, session: str, agent: str, after: int, durable: int = 0) -> list[tuple[int, bytes]]: ...
 
     def announce(self, session: str, notices: Mapping[str, bytes]) -> None:
         """Pass each agent its notice, if it listens. Unlike other writes, this one need not be on disk."""

@@ -42,7 +42,8 @@ _COLLECTIONS = ["meta", *TABLES, *LOGS]
 _FIELDS = {table: ("_id", "session", "uid", "version", "body", *fields) for table, fields in TABLES.items()}
 _DETAILS = re.compile(r", Timeout:| \(configured timeouts|, full error:")
 _INDEXES: list[tuple[str, list[str], dict[str, Any]]] = [
-    *((table, ["session"], {}) for table in (*TABLES, "inbox") if table != "units"),
+    *((table, ["session"], {}) for table in (*TABLES, "inbox") if table not in ("units", "beats")),
+    ("beats", ["session", "role"], {}),  # Each agent looks for the service's heartbeat among those of all agents.
     ("units", ["session", "state", "serial"], {}),
     ("units", ["session", "serial"], {}),
     ("units", ["cache_key"], {"sparse": True}),
@@ -241,18 +242,19 @@ class MongoBackend:
         return self._insert("journal", {"_id": _key(session, number), **document})
 
     @_translated
-    def journal(self, session: str, after: int, limit: int) -> list[tuple[int, bytes]]:
-        return [(found["number"], found["body"]) for found in self._entries(session, "", after, "body", limit)]
+    def journal(self, session: str, after: int, limit: int, durable: int = 0) -> list[tuple[int, bytes]]:
+        return [(found["number"], found["body"]) for found in self._entries(session, "", after, "body", limit, durable)]
 
     @_translated
-    def orders(self, session: str, agent: str, after: int) -> list[tuple[int, bytes]]:
-        entries = self._entries(session, agent, after, f"orders.{agent}", 0)
+    def orders(self, session: str, agent: str, after: int, durable: int = 0) -> list[tuple[int, bytes]]:
+        entries = self._entries(session, agent, after, f"orders.{agent}", 0, durable)
         return [(found["number"], found["orders"][agent]) for found in entries]
 
-    def _entries(self, session: str, agent: str, after: int, field: str, limit: int) -> list[Document]:
+    def _entries(self, session: str, agent: str, after: int, field: str, limit: int, durable: int) -> list[Document]:
         wanted = {"session": session, "agents": agent, "number": {"$gt": after}}
         return self._connection.read_durable(
-            lambda: list(self._db.journal.find(wanted, ["number", field], sort=[("number", 1)], limit=limit))
+            lambda: list(self._db.journal.find(wanted, ["number", field], sort=[("number", 1)], limit=limit)),
+            lambda last: last["number"] <= durable,
         )
 
     @_translated

@@ -125,14 +125,17 @@ class MongoConnection:
         """Wait until all earlier writes meet the write concern. Even a write of nothing does that."""
         self.database.meta.delete_one({"_id": "nothing"})
 
-    def read_durable(self, read: Callable[[], list[T]]) -> list[T]:
-        """What `read` finds, once that is on disk. A standalone server shows a write before it has flushed it."""
+    def read_durable(self, read: Callable[[], list[T]], is_flushed: Callable[[T], bool] = lambda _: False) -> list[T]:
+        """What `read` finds, once that is on disk. A standalone server shows a write before it has flushed it.
+
+        There is no wait if the last item `is_flushed` by what was known before the read.
+        """
         database = self.database
         if not self._is_standalone:
             return read()
         while True:
             process = _server_process(database)
-            if not (found := read()):
+            if not (found := read()) or is_flushed(found[-1]):
                 return found
             self.await_durable()
             if database is not self.database:  # The server has moved.

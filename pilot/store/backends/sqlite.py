@@ -156,10 +156,13 @@ class SqliteBackend:
 
         return self._use(write)
 
-    def journal(self, session: str, after: int, limit: int) -> list[tuple[int, bytes]]:
-        return self.orders(session, "", after, limit)
+    def journal(self, session: str, after: int, limit: int, durable: int = 0) -> list[tuple[int, bytes]]:
+        return self._parts(session, "", after, limit)
 
-    def orders(self, session: str, agent: str, after: int, limit: int = -1) -> list[tuple[int, bytes]]:
+    def orders(self, session: str, agent: str, after: int, durable: int = 0) -> list[tuple[int, bytes]]:
+        return self._parts(session, agent, after, -1)
+
+    def _parts(self, session: str, agent: str, after: int, limit: int) -> list[tuple[int, bytes]]:
         statement = "SELECT number, body FROM journal WHERE session=? AND agent=? AND number>? ORDER BY number LIMIT ?"
         return self._query(statement, (session, agent, after, limit))
 
