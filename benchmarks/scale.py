@@ -209,13 +209,13 @@ def sweep(size: int = 1_000_000) -> Figures:
 
 
 @contextmanager
-def simulated_agents(count: int, pilots: int = 4) -> Iterator[tuple[UnitManager, PilotManager]]:
+def simulated_agents(count: int, clients: str, pilots: int = 4) -> Iterator[tuple[UnitManager, PilotManager]]:
     """Pilots whose jobs only sleep. Four other processes play their agents, `count` in all."""
     with Session() as session, ExitStack() as players:
         manager, launched = UnitManager(session), PilotManager(session)
         manager.add_pilots(launched.submit_pilots([{"pre_bootstrap": "exec sleep 1d"}] * pilots))
         for part in range(4):
-            arguments = [session.uid, str(count // pilots), *launched.list_pilots()[part::4]]
+            arguments = [clients, session.uid, str(count // pilots), *launched.list_pilots()[part::4]]
             command = [sys.executable, "-m", "benchmarks.simulated_agents", *arguments]
             players.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE))
         launched.wait_pilots(state=ACTIVE)
@@ -231,20 +231,21 @@ def agents(size: int = 256, units: int = 200_000) -> Figures:
     """The rate with 4 simulated agents on other hosts, and with `size`, which are the nodes of four pilots."""
     figures: Figures = {}
     for count in (4, size):
-        with simulated_agents(count) as (manager, pilots):
+        with simulated_agents(count, "shared") as (manager, pilots):
             time.sleep(count / 200)  # The last agents are still connecting.
             began = time.perf_counter()
             manager.wait_units(handles := pilot.task(abs).map(range(units)))
             figures[f"per_s_with_{count}"] = units / (time.perf_counter() - began)
             assert {unit.state for unit in handles} == {DONE}
             figures["declared_dead"] = _declared_dead(pilots)
+            manager.list_units()  # This waits for the records, whose writing would slow the next run.
     return figures | {"ratio": figures[f"per_s_with_{size}"] / figures["per_s_with_4"]}
 
 
 def load(size: int = 256, seconds: int = 128) -> Figures:
     """All that MongoDB is asked while `size` simulated agents idle for longer than their lease; then a call's time."""
     with (
-        simulated_agents(size) as (manager, pilots),
+        simulated_agents(size, "own") as (manager, pilots),
         pymongo.MongoClient[dict[str, Any]](os.environ["PILOT_DB_URL"]) as client,
     ):
 
