@@ -1,6 +1,7 @@
 """Helpers for tests that run real Sessions."""
 
 import contextlib
+import os
 import subprocess
 import sys
 import textwrap
@@ -14,10 +15,11 @@ from pilot import PilotManager, UnitManager
 
 def eventually(condition, seconds=60, what=None):
     """The first true value of `condition()`."""
-    deadline = time.monotonic() + seconds
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"{what or condition} did not come true within {seconds} s: {value!r}"
-        time.sleep(0.02)
+        waited = time.monotonic() - began
+        assert waited < seconds, f"{what or condition} did not come true within {seconds} s: {value!r}"
+        time.sleep(min(0.02 + waited / 20, 0.25))  # A long wait must not take the cores from what it waits for.
     return value
 
 
@@ -55,13 +57,11 @@ def is_running(pid):
 
 def processes_of(home):
     """The processes that were started under this PILOT_HOME."""
-    found = []
-    for process in psutil.process_iter():
-        try:
-            if process.environ().get("PILOT_HOME") == str(home) and process != psutil.Process():
-                found.append(process)
-        except psutil.Error:
-            pass
+    found, setting = [], b"PILOT_HOME=" + os.fsencode(home)
+    for pid in set(psutil.pids()) - {os.getpid()}:
+        with contextlib.suppress(OSError, psutil.Error), open(f"/proc/{pid}/environ", "rb", buffering=0) as file:
+            if setting in file.read().split(b"\0"):
+                found.append(psutil.Process(pid))
     return found
 
 

@@ -15,7 +15,8 @@ DEBIAN_FILE = Path("/usr/lib/python{}.{}/test/test_concurrent_futures.py".format
 
 
 def is_installed():
-    return bool(importlib.util.find_spec("test") and importlib.util.find_spec(PACKAGE))
+    found = importlib.util.find_spec("test") and importlib.util.find_spec(PACKAGE)
+    return bool(found and found.submodule_search_locations)
 
 
 if not is_installed() and not DEBIAN_FILE.exists():

@@ -33,11 +33,11 @@ def free_port():
 
 def wait_for(condition, describe, timeout=60):
     """The first true value of `condition()`. At the deadline, an error that says `describe()`."""
-    deadline = time.monotonic() + timeout
+    began = time.monotonic()
     while not (value := condition()):
-        if time.monotonic() > deadline:
+        if (waited := time.monotonic() - began) > timeout:
             raise TimeoutError(describe())
-        time.sleep(0.05)
+        time.sleep(min(0.05 + waited / 20, 0.25))
     return value
 
 
