@@ -20,7 +20,7 @@ def rounds(harness, orders, seconds, pause):
         orders = harness.decide()
 
 
-@pytest.mark.parametrize(("seconds", "sizes"), [(0.0001, [1, 8, 64, 256]), (0.1, [1, 3, 6, 12]), (1, [1, 1, 1, 1])])
+@pytest.mark.parametrize(("seconds", "sizes"), [(0.0001, [1, 8, 65, 256]), (0.1, [1, 3, 7, 15]), (1, [1, 1, 1, 1])])
 def test_an_agents_queue_grows_faster_the_briefer_its_units_are(seconds, sizes):
     harness = Harness()
     harness.add_pilot("p")
