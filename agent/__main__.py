@@ -1,6 +1,7 @@
 """`python -m pilot.agent TICKET`: supervises one agent, and kills every process that the agent leaves behind."""
 
 import contextlib
+import gc
 import math
 import os
 import signal
@@ -72,6 +73,7 @@ def _stop_if_asked(path: str, age: int) -> None:
 
 
 def _run_agent(ticket: str, supervisor_gone: int) -> int:
+    gc.disable()  # Imports leave little garbage. `startup.run` enables it again.
     from . import startup  # heavy, so only the child loads it
 
     return startup.run(ticket, supervisor_gone)

@@ -37,6 +37,8 @@ def run(ticket_path: str, supervisor_gone: int) -> int:
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])  # All threads inherit this, as the reactor needs.
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
     logging.getLogger(__package__).setLevel(logging.INFO)
+    gc.freeze()
+    gc.enable()
     gc.set_threshold(20_000, 20, 100)
     ticket = msgspec.msgpack.decode(Path(ticket_path).read_bytes(), type=AgentTicket)
     linux.adopt_orphans()

@@ -8,18 +8,25 @@ from . import released  # noqa: F401 (it makes the released module paths importa
 
 __version__ = "0.2.0"
 
-# These names load only their own module, so that the `pilot` command starts quickly, and a script without
+# These names load only their own module, so that the `pilot` command starts quickly, and a script or worker without
 # descriptions never imports Pydantic.
 _LIGHT = {
-    **dict.fromkeys(("BadParameter", "DoesNotExist", "IncorrectState", "PilotException", "Stalled"), ".model.errors"),
+    **dict.fromkeys(("BadParameter", "DatabaseError", "DoesNotExist", "IncorrectState"), ".model.errors"),
+    **dict.fromkeys(("PilotException", "StagingError", "Stalled", "UnitFailed"), ".model.errors"),
     **dict.fromkeys(("FINAL", "State"), ".model.states"),
+    **dict.fromkeys(("ACTIVE", "CANCELED", "DONE", "EXECUTING", "FAILED", "SCHEDULING", "UNSCHEDULED"), ".constants"),
+    **dict.fromkeys(("COPY", "LINK", "MOVE", "TRANSFER", "PENDING_ACTIVE", "PENDING_EXECUTION"), ".constants"),
+    **dict.fromkeys(("Hold", "PilotView", "Scheduler", "UnitView", "WaitingUnits"), ".model.scheduler"),
+    **dict.fromkeys(("ComputePilot", "ComputeUnit"), ".client.api.handles"),
     "Overview": ".client.views.overview",
     **dict.fromkeys(("Session", "PilotManager", "UnitManager", "list_sessions"), ".client.api.session"),
     "compact_store": ".client.api.session",
     "enqueue": ".client.api.standing",
     "start": ".client.api.starting",
     **dict.fromkeys(("task", "shell", "Task", "CallPolicy"), ".functions.tasks"),
-    **dict.fromkeys(("batch", "default_manager", "finish"), ".functions.context"),
+    **dict.fromkeys(("batch", "default_manager", "finish", "set_nesting_limit"), ".functions.context"),
+    "reserve": ".functions.reservations",
+    "TaskSpace": ".functions.spaces",
     "actor": ".functions.actors",
     "Executor": ".functions.executor",
     "put": ".functions.putting",
