@@ -1,5 +1,5 @@
 PYTHON ?= python3
-JOBS ?= 4
+JOBS ?= 3
 PYTEST_ARGS ?=
 CHAOS_ARGS ?=
 

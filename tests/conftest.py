@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import re
 import signal
@@ -23,6 +24,10 @@ def pytest_itemcollected(item):
     on_mongod = any(isinstance(each, str) and re.search(r"\bmongod?\b", each) for each in parameters)
     if on_mongod or SERVER_FIXTURES.intersection(item.fixturenames):
         item.add_marker("server")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each full garbage collection would otherwise walk all the libraries that the tests import.
 
 
 @pytest.fixture(autouse=True)

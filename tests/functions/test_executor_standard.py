@@ -15,8 +15,7 @@ DEBIAN_FILE = Path("/usr/lib/python{}.{}/test/test_concurrent_futures.py".format
 
 
 def is_installed():
-    found = importlib.util.find_spec("test") and importlib.util.find_spec(PACKAGE)
-    return bool(found and found.submodule_search_locations)
+    return bool(importlib.util.find_spec("test") and importlib.util.find_spec(PACKAGE))
 
 
 if not is_installed() and not DEBIAN_FILE.exists():
@@ -25,9 +24,10 @@ if not is_installed() and not DEBIAN_FILE.exists():
 
 
 def part(name):
-    """In Debian's Python 3.11 the package is still one module. It is loaded by its path, so it travels to workers."""
+    """In Debian's Python 3.11 the package is still one module. Another build loads that by its path."""
     if is_installed():
-        return importlib.import_module(f"{PACKAGE}.{name}")
+        whole = importlib.import_module(PACKAGE)
+        return importlib.import_module(f"{PACKAGE}.{name}") if hasattr(whole, "__path__") else whole
     if DEBIAN_FILE.stem not in sys.modules:
         spec = importlib.util.spec_from_file_location(DEBIAN_FILE.stem, DEBIAN_FILE)
         spec.loader.exec_module(sys.modules.setdefault(spec.name, importlib.util.module_from_spec(spec)))
