@@ -10,7 +10,7 @@ from pilot.system import linux
 _DESCRIPTORS_PER_UNIT = 6  # A function takes four for its worker, and two for its output files.
 _OWN_DESCRIPTORS = 64
 _PROCESSES_PER_UNIT = 3  # This allows for a shell with a short pipeline, or for a worker with a few threads.
-_OWN_THREADS = 16
+_OWN_THREADS = 32
 _SHORTAGES = frozenset((errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.ENOMEM))
 
 

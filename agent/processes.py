@@ -187,6 +187,8 @@ class Processes:
         for tree in candidates:
             if tree.tag == tag or (child.pid, child.started) in tree.known:
                 return tree
+        if folder == "/" and any(tree in spawning for tree in candidates):
+            return None  # A child that is being spawned is still in the agent's folder.
         # The child has left its session and dropped its environment. It is assigned once only one tree can own it.
         candidates = [tree for tree in candidates if tree.folder == folder] or candidates
         return candidates[0] if len(candidates) == 1 else None
