@@ -227,7 +227,7 @@ def _declared_dead(pilots: PilotManager) -> int:
     return sum(each.state != ACTIVE or bool(each.reason) for each in pilots.get_pilots())
 
 
-def agents(size: int = 256, units: int = 200_000) -> Figures:
+def agents(size: int = 1000, units: int = 200_000) -> Figures:
     """The rate with 4 simulated agents on other hosts, and with `size`, which are the nodes of four pilots."""
     figures: Figures = {}
     for count in (4, size):
@@ -242,7 +242,7 @@ def agents(size: int = 256, units: int = 200_000) -> Figures:
     return figures | {"ratio": figures[f"per_s_with_{size}"] / figures["per_s_with_4"]}
 
 
-def load(size: int = 256, seconds: int = 128) -> Figures:
+def load(size: int = 1000, seconds: int = 128) -> Figures:
     """All that MongoDB is asked while `size` simulated agents idle for longer than their lease; then a call's time."""
     with (
         simulated_agents(size, "own") as (manager, pilots),
