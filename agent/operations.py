@@ -116,7 +116,9 @@ class Operations:
 
     def _overlaps(self, operation: Operation) -> bool:
         """Decide whether the operation goes to another thread, and count it if so."""
-        self._turn, self._in_turn = self._reactor.turns, self._in_turn + 1 if self._turn == self._reactor.turns else 1
+        if self._turn != self._reactor.turns:
+            self._turn, self._in_turn = self._reactor.turns, 0
+        self._in_turn += 1
         now = time.monotonic()
         if self._in_turn > _MANY_IN_A_TURN or len(self._overlapping) > _MANY_IN_A_TURN // 2:
             self._overlap_until = now + _OVERLAP_FOR

@@ -22,7 +22,7 @@ from .reactor import Reactor
 log = logging.getLogger(__name__)
 _TAG_VARIABLE = "PILOT_TREE"  # Its value tells the tree of a process that has left its session.
 _FEW_PIDS = 200
-_DOUBT_TIMEOUT = 0.1
+_DOUBT_TIMEOUT = 0.1  # An unknown child that no spawn has claimed in this time counts as left behind by a unit.
 _CONTAINER_RUNTIME = (
     "starter",
     "starter-suid",
@@ -240,9 +240,9 @@ class Processes:
                     self._early_exits[pid] = linux.steady_time(), status, usage
 
     def _unknown_children(self, tree: ProcessTree) -> set[int] | None:
-        """The agent's children that are newer than the tree and lead none. None if only a look at all /proc can tell.
+        """The agent's children that are newer than the tree, other than the main processes of followed trees.
 
-        For a brief unit, this checks just the few process ids that were given out since its start.
+        This checks the few process ids that were given out since a brief unit began. For any other, it returns None.
         """
         newest = linux.newest_pid()
         is_brief = 0 <= newest - tree.pid <= _FEW_PIDS and linux.steady_time() - tree.started <= 1

@@ -18,31 +18,32 @@ class Threads:
     """
 
     def __init__(self) -> None:
-        self._idle: list[queue.SimpleQueue[_Work]] = []  # Whoever removes a queue from here decides its thread's fate.
+        # Whoever removes an idle thread's queue from here decides whether that thread gets work or ends.
+        self._idle: list[queue.SimpleQueue[_Work]] = []
 
     def start(self, target: Callable[[], None], name: str) -> bool:
         """Return False if the system has no thread to spare."""
         try:
-            inbox = self._idle.pop()
+            pending = self._idle.pop()
         except IndexError:
-            inbox = queue.SimpleQueue()
+            pending = queue.SimpleQueue()
             try:
-                threading.Thread(target=self._serve, args=(inbox,), daemon=True).start()
+                threading.Thread(target=self._serve, args=(pending,), daemon=True).start()
             except RuntimeError:
                 return False
-        inbox.put((target, name))
+        pending.put((target, name))
         return True
 
-    def _serve(self, inbox: queue.SimpleQueue[_Work]) -> None:
+    def _serve(self, pending: queue.SimpleQueue[_Work]) -> None:
         while True:
             try:
-                target, threading.current_thread().name = inbox.get(timeout=_IDLE_TIMEOUT)
+                target, threading.current_thread().name = pending.get(timeout=_IDLE_TIMEOUT)
             except queue.Empty:
                 with contextlib.suppress(ValueError):  # Work is on its way.
                     if not linux.thread_has_children():
-                        self._idle.remove(inbox)
+                        self._idle.remove(pending)
                         return
             else:
                 target()
                 del target
-                self._idle.append(inbox)
+                self._idle.append(pending)

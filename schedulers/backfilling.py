@@ -46,8 +46,8 @@ class Backfilling(Scheduler):
                 queueing[kind] = deque(active)
             pilot = (_nearest(unit, by_uid) or _idlest(unit, with_room[kind])) if with_room[kind] else None
             if pilot := pilot or _next_queueing(unit, queueing[kind]):
-                is_full = not with_room[kind] and isinstance(units, NarrowingUnits)
-                yield Likewise(unit, pilot) if is_full else (unit, pilot)
+                only_queueing = not with_room[kind] and isinstance(units, NarrowingUnits)
+                yield Likewise(unit, pilot) if only_queueing else (unit, pilot)
                 continue
             if not holding and (fitting := [pilot for pilot in active if pilot.can_hold(unit)]):
                 holding = True

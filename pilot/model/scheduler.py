@@ -178,7 +178,10 @@ class Hold(NamedTuple):
 
 
 class Likewise(NamedTuple):
-    """A proposal for NarrowingUnits only: the unit waits on an agent, with like ones that are next in line."""
+    """A proposal to queue a unit on a pilot's agent, along with the units of its kind that are next in line.
+
+    Only a scheduler that is given NarrowingUnits may make it.
+    """
 
     unit: UnitView
     pilot: PilotView

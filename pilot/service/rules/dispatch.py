@@ -72,8 +72,7 @@ class Dispatch:
 
     def bind(self, unit: Unit, pilot_load: PilotLoad) -> None:
         """Give a unit to a pilot, and then stage its files in, order it, or queue it there."""
-        self._working_set.set_pilot(unit, pilot_load.pilot.uid)
-        pilot_load.bound[unit.uid] = unit
+        self._give_to(unit, pilot_load)
         if unit.needs.stages_in and not self._resumes(unit, pilot_load):
             self._working_set.advance(unit, State.PENDING_INPUT_STAGING)
             self._stage_in(unit, pilot_load)
@@ -89,25 +88,28 @@ class Dispatch:
         """
         if first.assignment is None or not first.assignment.queued:
             return
-        working_set, places, like = self._working_set, first.assignment.places, (first.estimate, first.depth, False)
-        room = pilot_load.node_loads[places[0].node].places_in_line(family_of(first.profile), working_set.now)
+        places, now = first.assignment.places, self._working_set.now
+        room = pilot_load.node_loads[places[0].node].places_in_line(family_of(first.profile), now)
         for _ in range(min(most, room)):
-            if (unit := queue.next_of_only_kind(first)) is None or (unit.estimate, unit.depth, unit.suspect) != like:
+            unit = queue.next_of_only_kind(first)
+            if unit is None or unit.suspect or unit.estimate != first.estimate or unit.depth != first.depth:
                 return
             queue.remove(unit)
-            working_set.set_pilot(unit, first.pilot)
-            working_set.advance(unit, first.state)
-            pilot_load.bound[unit.uid] = unit
+            self._give_to(unit, pilot_load)
+            self._working_set.advance(unit, State.PENDING_EXECUTION)
             self._order(unit, pilot_load, Assignment(places, queued=True))
+
+    def _give_to(self, unit: Unit, pilot_load: PilotLoad) -> None:
+        self._working_set.set_pilot(unit, pilot_load.pilot.uid)
+        pilot_load.bound[unit.uid] = unit
 
     def order_call(self, call: Unit, replica: Unit) -> None:
         """Bind an actor's call to the pilot of a replica that is ready, and order it there."""
         assert replica.assignment is not None
         pilot_load, actor = self.pilot_loads[replica.pilot or ""], self.actors.of(call)
         node_load, target = pilot_load.node_loads[replica.assignment.places[0].node], (replica.uid, replica.attempt)
-        self._working_set.set_pilot(call, replica.pilot)
+        self._give_to(call, pilot_load)
         self._working_set.advance(call, State.PENDING_EXECUTION)
-        pilot_load.bound[call.uid] = call
         call.attempt += 1
         call.assignment = Assignment(node_load.queue_places, queued=replica.uid in actor.sent, replica=target)
         order = self.run_order(call, pilot_load)
@@ -117,8 +119,7 @@ class Dispatch:
 
     def order_early(self, unit: Unit, node_load: NodeLoad, pilot_load: PilotLoad, parents: list[Unit]) -> None:
         """Order a unit on the node of its unfinished `parents`."""
-        self._working_set.set_pilot(unit, pilot_load.pilot.uid)
-        pilot_load.bound[unit.uid] = unit
+        self._give_to(unit, pilot_load)
         awaits = tuple((parent.uid, parent.attempt) for parent in parents)
         self._order(unit, pilot_load, Assignment(node_load.queue_places, queued=True, awaits=awaits))
 
@@ -230,11 +231,12 @@ class Dispatch:
         now = self._working_set.now
         free = pilot_load.free_places(unit, now)
         places = free or pilot_load.queue_place(unit, now)
-        if places is not None:
-            pilot_load.inbound.discard(unit.uid)
-            self._working_set.touch_unit(unit)
-            self._order(unit, pilot_load, Assignment(places, queued=free is None))
-        return places is not None
+        if places is None:
+            return False
+        pilot_load.inbound.discard(unit.uid)
+        self._working_set.touch_unit(unit)
+        self._order(unit, pilot_load, Assignment(places, queued=free is None))
+        return True
 
     def _order(self, unit: Unit, pilot_load: PilotLoad, assignment: Assignment) -> None:
         unit.attempt += 1

@@ -11,7 +11,7 @@ from pilot.model.records import Node, Place, TakenGpu, Unit
 BRIEF = 0.15  # Units that take fewer seconds are queued on the agent, so that they never wait for the store.
 _QUEUE_SECONDS = 0.3
 # A node that is short of work has a low rate. Its queue grows by this factor with each report, up to this length.
-_GROWTH, _GROWN = 8, 256
+_GROWTH, _MOST_BY_DURATION = 8, 256
 _SYNC_MATTERS_BELOW = 0.5  # The child of a unit that takes more seconds would be handed back before its turn.
 _QUEUED_BEHIND_SYNC = 4
 
@@ -144,7 +144,7 @@ class NodeLoad:
         if (pace := self.brief_families.get(family)) is None:
             return 0
         count = pace.recent(now)
-        by_duration = min(count * _GROWTH, _GROWN, _QUEUE_SECONDS / max(pace.seconds, 1e-6))
+        by_duration = min(count * _GROWTH, _MOST_BY_DURATION, _QUEUE_SECONDS / max(pace.seconds, 1e-6))
         return max(0, math.ceil(max(count * _QUEUE_SECONDS / BRIEF, by_duration)) - 1 - self.queued)
 
     def observe_large_result(self, kind: bytes, seconds: float, now: float) -> None:

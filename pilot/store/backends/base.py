@@ -109,7 +109,7 @@ class Backend(Protocol):
         """Write a journal entry with each agent's orders, all or nothing, unless the number is taken."""
 
     def journal(self, session: str, after: int, limit: int, durable: int = 0) -> list[tuple[int, bytes]]:
-        """Only entries that are on disk. The caller knows that of those up to `durable`."""
+        """This returns only entries that are on disk. The caller already knows that those up to `durable` are."""
 
     def orders(self, session: str, agent: str, after: int, durable: int = 0) -> list[tuple[int, bytes]]: ...
 
