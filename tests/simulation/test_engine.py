@@ -3,7 +3,7 @@
 import pytest
 
 from pilot.model import messages as m
-from pilot.model.records import Manager, Node, Pilot, PilotSpec, Session, Unit
+from pilot.model.records import Manager, Node, Outcome, Pilot, PilotSpec, Session, Unit
 from pilot.schedulers.backfilling import Backfilling
 from pilot.service.rules.events import Launched
 from pilot.service.runtime.engine import Engine
@@ -34,6 +34,27 @@ def test_a_batch_that_breaks_the_rules_is_refused_whole_and_others_are_served(st
     entry = (service.step(0) or service.step(0)).entry
     assert [unit.uid for unit in entry.units] == ["fine"]
     assert [refusal.batch for refusal in entry.writers[0].refusals] == [2]
+
+
+@pytest.mark.parametrize("refresh", [False, True])
+def test_a_twin_that_ends_and_leaves_memory_after_the_client_looked_is_reused(store, refresh):
+    service, node = engine(store, "service"), Node(0, "host", 1, 1 << 30, 0)
+    pilot = [m.SubmitPilots([Pilot("pilot", None, PilotSpec())]), m.AddPilots("manager", ["pilot"])]
+    store.inbox.send("client", 2, [*pilot, m.SubmitUnits([new_unit("twin", "manager", cache_key="key")])])
+    service.step(0)
+    store.inbox.send("agent", 1, [m.Hello("pilot", node, 1, 0, None)])
+    service.events.append(Launched("pilot", "job", "/sandboxes"))
+    (twin,) = service.step(0).entry.units
+    ended = m.Ended("twin", twin.attempt, 0, 1, twin.assignment.places[0], m.Cause.SUCCEEDED, Outcome(result=b"7"))
+    store.inbox.send("agent", 2, [ended])
+    service.step(1)
+    service.tidy()
+    service.step(2)
+    assert not service.rules.working_set.units
+    late = new_unit("late", "manager", cache_key="key")
+    store.inbox.send("client", 3, [m.SubmitUnits([late], refresh=["late"] if refresh else [])])
+    (late,) = service.step(3).entry.units
+    assert (late.cached, late.outcome and late.outcome.result) == ((False, None) if refresh else (True, b"7"))
 
 
 def test_an_overtaken_service_stops_though_it_has_nothing_to_write(store):

@@ -82,6 +82,20 @@ class Rules:
                 named.add(message.spawner)
         return {uid for uid in named if uid not in self.working_set.units}
 
+    def keys_to_load(self, submissions: Iterable[Submission]) -> set[str]:
+        """The cache keys whose unit may have ended, and left memory, since the client looked. See `add_twins`."""
+        units = (unit for message in submissions if isinstance(message, m.SubmitUnits) for unit in message.units)
+        keys = {unit.cache_key for unit in units if unit.cache_key is not None and not unit.cached}
+        return {key for key in keys if key not in self.lifecycle.by_cache_key}
+
+    def add_twins(self, units: Iterable[Unit]) -> None:
+        """Let these stored Done units stand in for new ones, as if they had stayed in memory."""
+        for unit in sorted(units, key=lambda unit: unit.entry):
+            self.add_loaded([unit])
+            known = self.working_set.units[unit.uid]  # A retry may have reopened it since.
+            if unit.cache_key is not None and known.cache_key == unit.cache_key:
+                self.lifecycle.by_cache_key[unit.cache_key] = known
+
     def add_loaded(self, units: Iterable[Unit]) -> None:
         """Add units that were read from the store to the working set."""
         for unit in units:

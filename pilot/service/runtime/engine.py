@@ -17,6 +17,7 @@ from pilot.service.rules.working_set import Step, WorkingSet
 from pilot.store.journal import Superseded
 from pilot.store.notices import Announcer
 from pilot.store.outputs import last_writers
+from pilot.store.records import cached_units
 from pilot.store.session_store import SessionStore
 
 from .liveness import Liveness
@@ -143,12 +144,15 @@ class Engine:
         return rules.decide()
 
     def _load_named(self, rules: Rules, submissions: list[Submission]) -> None:
-        """Give the rules the stored units that these requests name, and the last writers of their paths."""
+        """Give the rules the stored units that these requests name, their Done twins, and their paths' writers."""
         file_order = rules.lifecycle.file_order
         paths, folders = file_order.paths_to_load(submissions)
         stored = last_writers(self._store.backend, self._store.uid, paths, folders) if paths else {}
         if uids := rules.units_to_load(submissions) | file_order.set_loaded(stored):
             rules.add_loaded(self._store.records.units_named(uids))
+        if keys := rules.keys_to_load(submissions):
+            found = cached_units(self._store.backend, keys)
+            rules.add_twins(unit for session, unit in found if session == self._store.uid)
 
     def _apply(self, rules: Rules, batch: Batch) -> bool:
         key = batch.writer, batch.number
