@@ -10,6 +10,7 @@ from pilot.service.rules.events import (
     JobSuspended,
     JobUnreachable,
     Launched,
+    LaunchFailed,
     ReportsFound,
 )
 from pilot.service.rules.pilots import KILL_GRACE, START_GRACE, STOP_GRACE, UNREACHABLE_GRACE
@@ -155,6 +156,20 @@ def test_an_abandoned_job_keeps_the_service_until_it_is_gone(harness):
     assert harness["p"].state == "Canceled" and "may still run" in harness["p"].reason and not harness.rules.is_idle
     harness.handle_event(JobGone("p", "cancelled"))
     assert not harness["p"].abandoned and "may still run" not in harness["p"].reason and harness.rules.is_idle
+
+
+@pytest.mark.parametrize("end", [JobGone("late", "cancelled"), LaunchFailed("late", "sbatch refused it")])
+def test_a_launch_that_outlasts_its_cancelled_pilot_keeps_the_service_until_it_ends(end):
+    harness = Harness()
+    harness.add_pilot("late", hosts=["a"], active=False)
+    harness.request(m.CancelPilots(["late"]))
+    harness.wait(STOP_GRACE + 1)
+    harness.wait(KILL_GRACE + 1)
+    harness.restart()
+    harness.handle_event(Launched("late", "job", "/sandboxes", batch=True))
+    assert harness["late"].state == "Canceled" and not harness.rules.is_idle
+    harness.handle_event(end)
+    assert harness.rules.is_idle
 
 
 def test_memory_grows_no_further_than_the_nodes_that_are_left():

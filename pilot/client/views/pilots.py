@@ -33,7 +33,8 @@ def warnings_of(pilot: Pilot) -> list[str]:
         if node.ending is not None and (pilot.live or not node.ending.orderly):
             found.append(f"The node {node.host or node.index} of {pilot.uid} was lost: {node.ending.reason}")
     if pilot.abandoned:
-        found.append(f"The job {pilot.job} of {pilot.uid} may still run. It is cancelled as soon as it can be reached.")
+        job = f"The job {pilot.job}" if pilot.job else "The job"
+        found.append(f"{job} of {pilot.uid} may still run. It is cancelled as soon as it can be reached.")
     return found
 
 

@@ -173,7 +173,7 @@ class Pilots:
 
     def handle_event(self, event: e.PilotEvent) -> None:
         if (pilot_load := self._pilot_loads.get(event.pilot)) is None:
-            if isinstance(event, e.JobGone) and event.pilot in self.abandoned:
+            if isinstance(event, e.JobGone | e.LaunchFailed) and event.pilot in self.abandoned:
                 self._forget_job(self.abandoned[event.pilot], "its job has ended since")
             return
         pilot, now = pilot_load.pilot, self._working_set.now
@@ -252,7 +252,8 @@ class Pilots:
         for pilot in list(self.abandoned.values()):
             ends_at = pilot.ends_at or (last_time(pilot.history) or 0) + ABANDONED_GRACE
             if now > max(ends_at, self._began) + _PAST_WALL_TIME:
-                self._forget_job(pilot, "its wall time is over" if pilot.ends_at else f"cancel the job {pilot.job}")
+                advice = f"cancel the job {pilot.job}" if pilot.job else "cancel its job, if it has one"
+                self._forget_job(pilot, "its wall time is over" if pilot.ends_at else advice)
 
     def _set_reason(self, pilot: Pilot, reason: str | None) -> None:
         if pilot.live and pilot.reason != reason:
@@ -371,7 +372,7 @@ class Pilots:
 
     def _give_up(self, pilot_load: PilotLoad, ending: Ending) -> None:
         pilot, reason = pilot_load.pilot, f"{ending.reason}; its launcher could not confirm that it has stopped"
-        if pilot.batch:
+        if pilot.batch or (pilot.state is State.LAUNCHING and not pilot.spec.local):  # A launch may yet queue a job.
             pilot.abandoned, self.abandoned[pilot.uid], reason = True, pilot, reason + _TO_BE_CANCELLED
         self._finish(pilot_load, Ending(ending.state, reason, ending.orderly))
 

@@ -64,7 +64,7 @@ class Effects:
         thread.start()
 
     def _abandoned_jobs(self, resource: str) -> list[str]:
-        return [pilot.job or pilot.uid for pilot in self._abandoned if pilot.spec.resource == resource]
+        return [pilot.job for pilot in self._abandoned if pilot.job and pilot.spec.resource == resource]
 
     def _transfer(self, transfer: Transfer) -> None:
         error = carry_out(transfer, self._store, self._address, self._folder, watch := Watch())
