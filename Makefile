@@ -1,5 +1,5 @@
 PYTHON ?= python3
-JOBS ?= 3
+JOBS ?= 4
 PYTEST_ARGS ?=
 CHAOS_ARGS ?=
 
@@ -16,7 +16,7 @@ demo: .venv/.installed
 	$(BIN)/python examples/demo.py
 
 test: mongod compiled
-	$(BIN)/python -m pytest -n $(JOBS) $(PYTEST_ARGS)
+	$(BIN)/python -m pytest -n $(JOBS) --dist loadgroup $(PYTEST_ARGS)
 
 quick: lint compiled
 	$(BIN)/python -m pytest -n $(JOBS) -m 'not server' $(QUICK) $(PYTEST_ARGS)

@@ -17,6 +17,9 @@ from .quick_parser import parse_plainly
 
 
 def main() -> None:
+    # Collecting among the imports, and again at exit, would take a fifth of a brief command's time.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     warnings.showwarning = lambda message, *_: say(f"pilot: warning: {for_command_line(message)}")
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
@@ -39,8 +42,6 @@ def main() -> None:
 
 def _run(words: list[str]) -> None:
     if words[:1] == ["submit"] and (given := parse_plainly(command := with_groups(submit), words[1:])) is not None:
-        gc.disable()  # This process is brief, and collecting among its imports would take a tenth of its time.
-        atexit.register(gc.freeze)
         try:
             command(**given)
         except KeyboardInterrupt:

@@ -22,6 +22,7 @@ def hanging(place, how, marker):
         if here != place or os.getpid() == script or not marker.exists():
             return
         marker.write_text(str(os.getpid()))
+        os.nice(19)  # One that spins must leave the cores to the other tests.
         while True:
             try:
                 if how == "sleep":
