@@ -91,6 +91,7 @@ def loads(data: bytes, result_of: Callable[[str, int], Any]) -> Any:
 def reduce_input(unit: Any) -> tuple[Any, ...] | None:
     """How to pickle a unit, or the name of one, if it is among a call's arguments."""
     if scope.inputs is None:
+        scope.handles += 1
         return None
     return result, (unit.uid, scope.inputs.setdefault(unit.uid, (len(scope.inputs), unit))[0])
 

@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from pilot import COPY, LINK, MOVE, TRANSFER, IncorrectState, Input, Session, shell, task
+import pilot
+from pilot import COPY, LINK, MOVE, TRANSFER, IncorrectState, Input, Session, TaskSpace, shell, task
+from pilot.client.connection.mirror import record_of
 from tests.support import eventually, manager_with, run_script, start_script
 
 SWEEP = """
@@ -26,6 +28,9 @@ SWEEP = """
 
     with pilot.Session(name=sys.argv[1], resume=True):
         units = point.map(range(20), labels={"a", "b", "c", sys.argv[1]})
+        pilot.default_manager().counts()  # A unit that ends before its call is read counts as cached.
+        if os.path.exists("resumed"):
+            open("go", "w").close()
         print(sum(unit.result() for unit in units), sum(unit.cached for unit in units))
 """
 
@@ -44,7 +49,7 @@ def test_a_killed_sweep_runs_only_what_is_missing(url, name, tmp_path):
     os.kill(pilot.resource_detail["nodes"][0]["pid"], signal.SIGKILL)
     pilot.wait()
     session.detach()
-    (tmp_path / "go").touch()
+    (tmp_path / "resumed").touch()
 
     assert run_script(tmp_path, "\n    # The lines have moved." + SWEEP.replace("FACTOR", "2"), name) == "380 10\n"
     assert sorted(map(int, runs.read_text().split())) == list(range(20))
@@ -195,6 +200,38 @@ def test_a_unit_that_an_unfinished_function_holds_is_not_retried_as_other_work(n
         manager.retry_units(held).wait()
         gate.cancel()
         assert holder.result() == []
+
+
+@pytest.mark.parametrize("way", ["name", "put", "put in put"])
+def test_a_unit_that_is_held_by_its_name_or_inside_a_stored_value_counts_as_held(manager, way):
+    space = TaskSpace()
+
+    @pilot.spawn(space[0], cache=True)
+    def word():
+        return os.environ.get("WORD", "first")
+
+    (held := space[0].unit()).wait()
+    stored = pilot.put([held])
+    name, argument = space[0], {"name": None, "put": stored, "put in put": pilot.put([stored])}[way]
+
+    def read_stored(found):
+        while not isinstance(found, str):
+            found = found[0] if isinstance(found, list) else found.result()
+        return found
+
+    holder = task(read_stored if argument else lambda _: name.result(), cache=True)
+    gate = manager.submit_units({"command": "sleep 600"})
+    waiting = holder.wait_for(gate).distribute(argument)
+    before = holder.distribute(argument)
+    assert before.result() == "first"
+    with pytest.raises(IncorrectState, match="holds that unit"):
+        manager.retry_units(held, environment={"WORD": "changed"})
+    gate.cancel()
+    assert waiting.result() == "first"
+    manager.retry_units(held, environment={"WORD": "changed"}).wait()
+    assert holder.distribute(argument).result() == "changed"
+    key = record_of(before).cache_key
+    assert manager.retry_units(before).result() == "changed" and record_of(before).cache_key != key
 
 
 def test_an_input_inside_a_wrapped_function_is_declared(manager, tmp_path):

@@ -7,9 +7,8 @@ from pilot.client.connection.mirror import record_of
 from pilot.model import history
 from pilot.model.errors import IncorrectState
 from pilot.model.reasons import label
-from pilot.model.records import CLOSED, Need, Unit, Value
+from pilot.model.records import CLOSED, Need, Unit
 from pilot.model.states import FINAL, UNFINISHED, State
-from pilot.model.work import decode_work, settings_of
 from pilot.values.packed import read_packed
 
 _AFTER_A_BAD_TRY = (State.SCHEDULING, State.FAILED, State.CANCELED)
@@ -78,18 +77,9 @@ def refuse_if_held(connection: Connection, altered: list[Unit]) -> None:
         return
     connection.settle()
     connection.mirror.fold()
-    # A pickle has the length of a text before it, which tells a uid from a longer one.
-    marks = {bytes([len(uid := each.uid.encode()) % 256]) + uid: each for each in altered}
-    harmless: set[Value | None] = {None}
+    by_uid = {unit.uid: unit for unit in altered}
     for unit in connection.store.records.units(state=[str(state) for state in UNFINISHED]):
-        if unit.cache_key is None or (work := decode_work(connection.read(unit, unit.work))).function in harmless:
-            continue
-        assert work.function is not None
-        function = connection.read(unit, work.function)
-        holds_units = any(name in function for name in _UNIT_LOADERS)
-        if not holds_units or (held := next((marks[each] for each in marks if each in function), None)) is None:
-            harmless.add(work.function)
-        elif settings_of(work.settings).cache is True:
+        if (held := next((by_uid[uid] for uid in unit.holds if uid in by_uid), None)) is not None:
             raise IncorrectState(
                 f"This retry changes what {label(held)} does, and the function of the unfinished {label(unit)} holds "
                 "that unit and has `cache`. Wait for that function, or cancel it and retry both."

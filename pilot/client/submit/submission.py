@@ -117,7 +117,7 @@ class Drafter:
             unit.profile = _with_snapshot(unit.profile)
         unit.cache_key, unit.arguments = key, argument_text(args, kwargs) if work.call else None
         if keys is not None:
-            unit.files = files
+            unit.files, unit.holds = files, keys.held(inputs)
         if keys is not None and keys.may_run_other_code and not self._is_met(unit, drafts):
             from .cache.keys import unique
 
@@ -212,13 +212,13 @@ def draft_retries(connection: Connection, units: list[Unit], changes: Mapping[st
             unknown.update([stored] if may_be_other_work(connection.read(record, stored)) else [])
         work = Work(template.settings, stored and mended[stored], work.call)
         drafts.units.append(unit := template.unit(record.uid, record.manager, work, drafts.blobs, inputs))
-        unit.arguments = record.arguments
+        unit.arguments, unit.holds = record.arguments, record.holds
         if Feature.CODE_SNAPSHOTS in record.needs.requires:
             unit.profile = _with_snapshot(unit.profile)
         if record.cache_key is not None:
             keys = CacheKeys(connection, record.manager, template, renewed=renewed)
             # The key of edited code cannot be worked out without loading it, and the old key must not name its outcome.
-            same = work.function == stored and stored not in unknown
+            same = work.function == stored and stored not in unknown and not record.holds
             key = record.cache_key if same or isinstance(template.chosen["cache"], str) else unique()
             key, unit.files = keys.with_files(keys.renew(key, inputs), template, inputs)
             unit.cache_key = renewed[record.uid] = key

@@ -80,6 +80,7 @@ class CacheKeys:
         self._sources: dict[int, bytes] = {}  # the digests of staged inputs, by position
         # The keys have used these units: those that are traced, and those that are parents.
         self._traced, self._parents = set[str](), {uid for uid, _ in template.parents}
+        self._counted, self._in_function = set[str](), set[str]()  # the units in the latest key, and in all of them
         if self._given:
             code: object = function and name_of(function)
             rest: object = chosen["cache"], chosen.get("executable") or chosen.get("kernel")
@@ -103,6 +104,7 @@ class CacheKeys:
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any], inputs: Iterable[str], packed: PackedFunction | None
     ) -> str:
         """`inputs` are the units among the arguments, and `packed` is the function as the unit will have it."""
+        self._counted = set()
         if self._given:
             self._warn_if_shared(key := self.renew(_half(self._code), inputs), args, kwargs)
             return key
@@ -111,7 +113,12 @@ class CacheKeys:
         if self._call is None or self._call.packed is not packed:
             environment = self._template.chosen.get("environment", ())
             self._call = CallDigest(body_of(self._function)[0], packed, self._key_of, environment)
+            self._in_function = self._counted.copy()
         return self.renew(_half(self._call.of(args, kwargs)), inputs)
+
+    def held(self, inputs: Iterable[str]) -> tuple[str, ...]:
+        """The units that count in the latest key, and that the call gets as handles and not as results."""
+        return () if self._given else tuple(sorted(self._in_function | self._counted.difference(inputs)))
 
     @property
     def may_run_other_code(self) -> bool:
@@ -178,6 +185,7 @@ class CacheKeys:
 
     def _key_of(self, uid: str) -> str:
         """A unit without `cache` may do something else each time, so it equals only itself, until a retry alters it."""
+        self._counted.add(uid)
         record = self._connection.lookup(uid)
         if record is not None and record.files is not None and record.files.traced:
             self._traced.add(uid)
