@@ -242,12 +242,16 @@ class Processes:
     def _unknown_children(self, tree: ProcessTree) -> set[int] | None:
         """The agent's children that are newer than the tree, other than the main processes of followed trees.
 
-        This checks the few process ids that were given out since a brief unit began. For any other, it returns None.
+        None means that only a look at all processes can tell. For a brief unit it is quickest to check the few
+        process ids that were given out since it began.
         """
-        newest = linux.newest_pid()
-        is_brief = 0 <= newest - tree.pid <= _FEW_PIDS and linux.steady_time() - tree.started <= 1
-        if tree.kill_at is not None or not is_brief:
+        if tree.kill_at is not None:
             return None
+        newest = linux.newest_pid()
+        if not (0 <= newest - tree.pid <= _FEW_PIDS and linux.steady_time() - tree.started <= 1):
+            children = linux.children()
+            known = {*self._trees, *(pid for each in list(self._spawning) for pid in self._unfollowed(each))}
+            return set() if children is not None and children <= known else None
         others = [pid for pid in range(tree.pid + 1, newest + 1) if pid not in self._trees and linux.exists(pid)]
         return {process.pid for process in linux.processes(others) if process.parent == self._pid}
 

@@ -171,6 +171,22 @@ def children_of_thread(thread: int) -> list[int]:
     return list(map(int, _read(f"/proc/self/task/{thread}/children", 1 << 20).split()))
 
 
+def children() -> set[int] | None:
+    """The children of this process that are yet to be reaped, or None if the system does not tell."""
+    try:
+        threads = os.listdir("/proc/self/task")
+    except OSError:
+        return None
+    found: set[int] = set()
+    for thread in threads:
+        try:
+            with open(f"/proc/self/task/{thread}/children", "rb") as file:
+                found.update(map(int, file.read().split()))
+        except OSError:  # The kernel lacks this file, no descriptor is free, or the thread has just ended.
+            return None
+    return found
+
+
 def thread_has_children() -> bool:
     """Whether the calling thread has started a process that is yet to be reaped. Before Linux 4.7, this says yes."""
     try:

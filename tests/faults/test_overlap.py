@@ -5,6 +5,7 @@ import signal
 
 from pilot import DONE
 from tests.faults.tools import Gate
+from tests.servers import require
 from tests.support import eventually, is_running, manager_with
 
 # Each start logs how many others are under way. The pause afterwards lets a brief command end before it is followed.
@@ -39,6 +40,27 @@ def test_slow_starts_overlap_and_each_unit_keeps_its_own_ending(tamper, open_ses
         else:
             assert unit.state == DONE and not is_running(int(unit.stdout))
     assert max(map(int, (tmp_path / "log").read_text().split())) >= 6
+
+
+SEARCHES = """
+    from pilot.agent.processes import Processes
+
+    def end(*arguments, original=Processes.end):
+        open({mark!r}, "w").close()
+        original(*arguments)
+
+    Processes.end = end
+"""
+
+
+def test_all_processes_are_searched_only_after_a_unit_that_has_left_one(tamper, open_session, tmp_path):
+    require(not os.path.exists("/proc/thread-self/children") and "This needs a kernel with CONFIG_PROC_CHILDREN")
+    tamper(SEARCHES.format(mark=str(mark := tmp_path / "searched")), "pilot.agent")
+    manager = manager_with(open_session(), {"cores": 2})
+    assert manager.wait_units(manager.submit_units([{"command": "sleep 1.1; true"}] * 2)) == [DONE] * 2
+    assert not mark.exists()
+    left = manager.submit_units({"command": "(setsid env -i sleep 600 >/dev/null & echo $!); sleep 1.1"}).result()
+    assert mark.exists() and not is_running(int(left))
 
 
 def test_a_program_that_dies_with_its_parent_outlasts_a_change_of_the_loops_thread(manager, tmp_path):
