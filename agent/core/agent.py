@@ -12,14 +12,16 @@ from pilot.model import states
 from pilot.model.booking import demand_of
 from pilot.model.fit import working_time
 from pilot.model.records import Candidate, Node, Outcome, PilotSpec, Trace
-from pilot.model.work import TAIL_BYTES, Directive, sandbox_path
+from pilot.model.work import Directive
 
 from . import actions as a
 from . import events as e
+from . import reports
 from .batching import Batches
+from .cleanup import Cleanup
 from .early_orders import EarlyOrders
 from .execution import NO_RESULT, STOP_GRACE, Delivery, Execution, Fetched, Key, Payload, Phase, Result
-from .limits import Limits, over_memory_limit, over_timeout, ran_out_of_memory, was_killed
+from .limits import Limits, over_memory_limit, over_timeout
 from .neighbours import Neighbours
 from .order_queue import OrderQueue
 from .replicas import CANCEL_WAIT, Replica, Replicas, lost_call
@@ -56,7 +58,7 @@ class AgentCore:
         self.executions: dict[Key, Execution] = {}
         self.queue = OrderQueue()
         self.leaving: str | None = None  # The reason, once the agent is leaving.
-        self._spec, self._node, self._root = spec, node, root
+        self._spec, self._node, self._cleanup = spec, node, Cleanup(spec, root)
         self._slots = Slots(node, neighbours, spec.slots_per_gpu)
         self._most_units = node.most_units or math.inf
         self._now = self._last_busy = now
@@ -69,8 +71,6 @@ class AgentCore:
         self._early = EarlyOrders(lambda order, payload: self.queue.add(order, payload, self._now))
         self._has_released = False  # The unit that ended last had a child waiting here.
         self._fetching: set[Key] = set()
-        self._used_folders: set[int] = set()
-        self._final_cleanup: list[a.Action] = []
         self._actions: list[a.Action] = []
         self._on: dict[type[e.Event], Callable[[Any], None]] = {
             e.OrdersArrived: self._on_orders,
@@ -125,7 +125,7 @@ class AgentCore:
 
     def close(self) -> list[a.Action]:
         """The last actions, once it is `done`."""
-        return [self._folder_removal(), *self._final_cleanup]
+        return self._cleanup.at_end()
 
     def handle(self, event: e.Event, now: float) -> list[a.Action]:
         self._now, self._actions = now, []
@@ -304,9 +304,8 @@ class AgentCore:
         execution = event.execution
         if event.by != execution.blocked_by:
             execution.blocked_by = event.by
-            waits = event.by and _printable(f"waits for {event.by}")
             ready = execution.key in self._replicas and self._replicas[execution.key].ready
-            self._report(m.Started(*execution.key, execution.started, execution.booking.place, waits, ready=ready))
+            self._report(reports.started(execution, ready))
         # A unit that is checkpointing is not being ended yet, so its output is still waited for.
         stopped_for = execution.stopped_for
         if event.by and stopped_for and (stopped_for[0] is not m.Cause.CHECKPOINTED or self.leaving is not None):
@@ -424,7 +423,7 @@ class AgentCore:
             self._batches.after(partial(self._hand_back_all, overdue))
         self._slots.release_idle_cores()
         if not self.busy:
-            self._actions.append(self._folder_removal())
+            self._actions.append(self._cleanup.when_idle())
 
     def _on_neighbours_due(self, _: e.NeighboursDue) -> None:
         newly_taken, awaited = self._slots.review_neighbours()
@@ -518,24 +517,9 @@ class AgentCore:
         self, execution: Execution, cause: m.Cause, reason: str | None, result: Result, time: float
     ) -> None:
         order = execution.order
-        self._used_folders.add(order.order // 1000)
-        if result.has_sandbox and cause is m.Cause.SUCCEEDED and not execution.profile.stages_out:
-            keep_stdout = execution.is_command and result.outcome.stdout_size > TAIL_BYTES
-            removal = a.RemoveSandbox(sandbox_path(self._root, order.uid, order.order), keep_stdout)
-            if execution.settings.cleanup:
-                self._actions.append(removal)
-            elif self._spec.cleanup:
-                self._final_cleanup.append(removal)
-        reason = reason and _printable(reason)
-        place = execution.booking.place
-        ended = m.Ended(order.uid, order.attempt, execution.started, time, place, cause, result.outcome, reason)
-        if cause is m.Cause.FAILED or (cause is m.Cause.INTERRUPTED and execution.profile.actor is not None):
-            ended.crashed = result.crashed
-            ended.out_of_memory = ran_out_of_memory(execution, reason, result.outcome.exit_code)
-            if reason and was_killed(execution, result.outcome.exit_code):
-                ended.reason = f"{reason} (probably out of memory)"
-        ended.reused = result.reused
-        self._actions.append(a.SendReport(ended, True, result.blobs))
+        if (removal := self._cleanup.after_try(execution, result, cause is m.Cause.SUCCEEDED)) is not None:
+            self._actions.append(removal)
+        self._actions.append(a.SendReport(reports.ended(execution, cause, reason, result, time), True, result.blobs))
         # A report that waits for a folder's removal could be overtaken by that of a child.
         is_next = not (execution.settings.scratch or (result.has_sandbox and execution.settings.cleanup))
         if cause is m.Cause.SUCCEEDED and is_next and (value := result.value) is not None:
@@ -544,10 +528,6 @@ class AgentCore:
             self._has_released = False
             for key in self._early.remove_descendants((order.uid, order.attempt)):
                 self._report(m.Returned(*key))
-
-    def _folder_removal(self) -> a.RemoveEmptyFolders:
-        folders, self._used_folders = sorted(self._used_folders), set()
-        return a.RemoveEmptyFolders([f"{self._root}/{folder:04d}" for folder in folders])
 
     # Leaving
 
@@ -575,11 +555,6 @@ class AgentCore:
 
     def _interruption(self) -> str:
         return f"it was stopped as its pilot ended ({self.leaving})"
-
-
-def _printable(text: str) -> str:
-    """A file name in the text may not be UTF-8, which a report must be."""
-    return text.encode(errors="backslashreplace").decode()
 
 
 def _got_outside_sigterm(execution: Execution, result: Result) -> bool:
