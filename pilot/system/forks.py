@@ -1,8 +1,8 @@
 """A forked child inherits its parent's objects and locks, but none of the threads that were using them."""
 
+import _thread
 import os
 import sys
-import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -20,21 +20,17 @@ def reset_in_child(subject: T, reset: Callable[[T], None]) -> None:
     _resets[subject] = reset
 
 
-class ForkSafeLock:
-    """A reentrant lock that a forked child finds free, whichever thread held it in the parent."""
+class ForkSafeLock(_thread.RLock):  # type: ignore[misc]
+    """A reentrant lock that a forked child finds free, whichever thread held it in the parent.
+
+    It is entered and left without a Python call, in which Ctrl-C could leave it held.
+    """
 
     def __init__(self) -> None:
-        self._renew()
         reset_in_child(self, ForkSafeLock._renew)
 
     def _renew(self) -> None:
-        self._lock = threading.RLock()
-
-    def __enter__(self) -> None:
-        self._lock.acquire()
-
-    def __exit__(self, *_: object) -> None:
-        self._lock.release()
+        self._at_fork_reinit()  # type: ignore[attr-defined]
 
 
 def is_multiprocessing_child() -> bool:

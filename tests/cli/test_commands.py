@@ -107,7 +107,7 @@ def test_serve_brings_back_a_service_that_is_gone(url, cli, pilot_home, session,
     for process in both:
         process.kill()
     eventually(lambda: service not in processes_of(pilot_home))
-    (served,) = cli.json("serve")
+    (served,) = cli.json("serve", *[session.uid] * url.startswith("mongo"))  # Other tests' Sessions are there too.
     assert served["service"]["pid"] != service.pid
     (cli.folder / "go").touch()
     assert cli.json("wait", session.uid)["units"] == {"Done": 1}

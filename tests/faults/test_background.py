@@ -10,7 +10,7 @@ import pytest
 
 import pilot
 from pilot import DONE, FAILED, Executor, IncorrectState, Session, Stalled, UnitFailed, UnitManager, task
-from pilot.client.connection import connection, health
+from pilot.client.connection import connection, health, service_starter
 from pilot.client.connection.callbacks import CallbackThread
 from pilot.client.connection.mirror import Mirror
 from pilot.functions.executor_calls import UnitFuture
@@ -182,8 +182,8 @@ def test_the_child_of_a_unit_that_never_got_through_does_not_hang(session, manag
 def test_a_wait_gives_up_on_a_service_that_cannot_be_started(monkeypatch):
     """So it is while the package is uninstalled."""
     monkeypatch.setattr(sys, "executable", "false")
-    monkeypatch.setattr(connection, "_SERVICE_START", 0.01)
-    monkeypatch.setattr(connection, "_MOST_STARTS", 2)
+    monkeypatch.setattr(service_starter, "_START_TIMEOUT", 0.01)
+    monkeypatch.setattr(service_starter, "_MOST_STARTS", 2)
     with pytest.raises(Stalled, match=r"service does not start\. Check that Pilot is still installed"):
         UnitManager(Session())
 

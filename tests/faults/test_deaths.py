@@ -121,7 +121,7 @@ def test_a_service_that_keeps_crashing_ends_requests_and_waits_and_loses_nothing
     with pytest.raises(Stalled, match="The request is stored"):
         manager.submit_units({"executable": "true"})
     broken.unlink()
-    eventually(lambda: not session._connection.service_failure)
+    eventually(lambda: not session._connection.starter.failure)
     assert manager.wait_units() == [DONE, DONE]
 
 

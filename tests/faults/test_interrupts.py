@@ -7,7 +7,7 @@ import pytest
 
 from pilot import CANCELED, DONE, EXECUTING, FINAL, Session, UnitManager
 from tests.faults.tools import Gate
-from tests.support import eventually, is_running, manager_with, start_script
+from tests.support import eventually, is_running, manager_with, run_script, start_script
 
 PROMPT = 10
 SCRIPT = """
@@ -49,6 +49,28 @@ def test_during_a_wait_nothing_is_cancelled_and_the_named_way_to_resume_works(ur
     eventually(lambda: not is_running(first))
     gate.open()
     assert manager_with(open_session(name=name, resume=True)).wait_units() == [DONE]
+
+
+def test_a_session_works_after_interrupts_at_any_moment(url, tmp_path):
+    """A notebook goes on with the same Session. An interrupt inside a library must leave none of its locks held."""
+    source = """
+        import faulthandler, random, signal, pilot
+        faulthandler.dump_traceback_later(100, exit=True)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        chance, negate, caught = random.Random(19), pilot.task(lambda n: -n), 0
+        with pilot.start(cores=1) as manager:
+            assert negate.distribute(1).result() == -1
+            while caught < 1500:
+                try:
+                    signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-5, 1e-3), 0.5)  # `__del__` may swallow one.
+                    while True:
+                        manager.counts()
+                except KeyboardInterrupt:
+                    signal.setitimer(signal.ITIMER_REAL, 0)
+                    caught += 1
+            print(negate.distribute(2).result())
+    """
+    assert run_script(tmp_path, source) == "-2\n"
 
 
 def test_during_a_submit_each_call_is_stored_whole_or_not_at_all(url, name, tmp_path):

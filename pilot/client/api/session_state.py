@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from pilot.client.connection import waits
 from pilot.client.connection.connection import Connection
+from pilot.client.connection.shielding import shielded
 from pilot.client.describe.resources import Context, Resources
 from pilot.launchers.environment import SubmitEnvironment
 from pilot.model import records
@@ -32,7 +33,7 @@ class SessionState:
     """Makes or finds the Session in the store, and connects to it. The arguments are those of `Session`."""
 
     def __init__(self, address: Address, uid: str | None, name: str | None, resume: bool) -> None:
-        backend = connect(address)
+        backend = shielded(connect(address)) if address.path is None else connect(address)
         try:
             store = SessionStore(backend, uid or name or f"session.{datetime.now():%Y%m%d-%H%M%S}.{new_uid()[:6]}")
             self.is_new = uid is None and _create(store, name)

@@ -8,7 +8,8 @@ from collections.abc import Callable
 class Condition(_thread.RLock):  # type: ignore[misc]
     """A reentrant lock on which threads can wait.
 
-    Unlike `threading.Condition`, it is a single object until a thread waits, and is entered without a Python call.
+    Unlike `threading.Condition`, it is a single object until a thread waits, and is entered without a Python call,
+    in which Ctrl-C could leave it held.
     """
 
     _waiting: tuple[tuple[threading.Condition, Callable[[], bool] | None], ...] = ()
@@ -20,6 +21,9 @@ class Condition(_thread.RLock):  # type: ignore[misc]
             self._waiting += ((own, ready),)
             return own.wait(timeout)
         finally:
+            # Ctrl-C may come just as the standard library has let go of the lock.
+            if not self._is_owned():  # type: ignore[attr-defined]
+                self.acquire()
             self._waiting = tuple(each for each in self._waiting if each[0] is not own)
 
     def notify_all(self) -> None:

@@ -28,21 +28,20 @@ from pilot.system.heartbeat import HEARTBEAT_INTERVAL
 from pilot.system.mounts import network_file_system
 from pilot.system.state_folder import home, private_folder
 from pilot.system.uids import new_uid
-from pilot.system.wakeups import Backoff, Wakeup, is_listening, service_wakeup
+from pilot.system.wakeups import Backoff, Wakeup, service_wakeup
 
 from .addresses import url_unless_default
+from .condition import Condition
 from .health import Health
 from .mirror import Mirror, R, Tracked, describe_unsubmitted, record_of
 from .outbox import Drafts, Outbox
 from .peers import Peers
 from .retrying import retrying
+from .service_starter import ServiceStarter
 
 T = TypeVar("T")
 U = TypeVar("U", bound=Tracked[Unit], default=Tracked[Unit], covariant=True)
 P = TypeVar("P", bound=Tracked[Pilot], default=Tracked[Pilot], covariant=True)
-_SERVICE_START = 3.0  # A service gets this long to start before another is started.
-_MOST_STARTS = 20  # Starts in a row that may come to nothing before waits give up.
-_REMOTE_SERVICE_TIMEOUT = 10.0
 _FULL_DISK_TIMEOUT = 5.0
 _FIRST_JOB_TIMEOUT = 60.0  # The managed server may have to restart first.
 OUTAGE_TIMEOUT = 90.0  # How long to wait for an unreachable store, or for a journal that does not move.
@@ -87,7 +86,6 @@ class Connection(Generic[U, P]):
         self._journal_thread: threading.Thread | None = None
         self.closed, self._timeout = False, OUTAGE_TIMEOUT
         self.error: DatabaseError | DoesNotExist | None = None  # The journal thread's last round raised this.
-        self._opened = time.time()
         self._serial, self.uid_prefix = itertools.count(), f"unit.{self.uid}."
         self.is_owner = False
         self.session: Callable[[], Any] = lambda: None  # A weak reference to the `Session` that opened this.
@@ -105,12 +103,12 @@ class Connection(Generic[U, P]):
         self.outbox = Outbox(store, self.mirror, self.health, self._wake_service, self._running_try)
         self._attached = self._remote = False
         self._attaching, self._counting = forks.ForkSafeLock(), forks.ForkSafeLock()
-        self._answers = threading.Condition()  # It guards the two fields below.
+        self._answers = Condition()  # It guards the two fields below.
         self._last_request = 0  # The batch number of the latest request.
         self._unread: set[int] = set()  # The batch numbers of the requests whose answers have not been read.
-        self._heartbeats, self._starts, self._started_at = 0, 0, -_SERVICE_START
-        self._service_heartbeats: set[tuple[str, int]] = set()
-        self._service_seen = time.monotonic()
+        self._heartbeats = 0
+        ticket = control.Ticket(address, store.uid, self._service)
+        self.starter = ServiceStarter(ticket, store.records, Path(session.folder), lambda: self.folder)
         self._journal_thread = self.health.start_thread("pilot-journal", self._read_journal)
         forks.reset_in_child(self, Connection._leave_to_parent)
         atexit.register(self._at_exit)
@@ -123,17 +121,6 @@ class Connection(Generic[U, P]):
             with contextlib.suppress(OSError):
                 return private_folder(Path(session.folder))
         return private_folder(home() / "sessions" / os.path.basename(session.folder))
-
-    @property
-    def service_failure(self) -> str | None:
-        """Why the service has failed to run since this connection was opened, if it has."""
-        failure = control.failure(Path(self.mirror.session.folder), self._opened)
-        if failure is None and self._starts >= _MOST_STARTS:
-            return (
-                f"the Session's service does not start. Check that Pilot is still installed for {sys.executable}. "
-                f"Nothing is lost; see {self.folder / 'service.log'}"
-            )
-        return failure
 
     def new_unit_uid(self) -> str:
         return f"{self.uid_prefix}{next(self._serial):06d}"
@@ -172,9 +159,8 @@ class Connection(Generic[U, P]):
         number = 0
         try:
             with self._answers:
-                self._answers.wait_for(
-                    lambda: self._last_request - min(self._unread, default=self._last_request) < _MOST_AHEAD
-                )
+                while self._last_request - min(self._unread, default=self._last_request) >= _MOST_AHEAD:
+                    self._answers.wait()
                 self.require_open()
                 self._last_request = number = self.outbox.enqueue(request, blobs)
                 self._unread.add(number)
@@ -260,7 +246,7 @@ class Connection(Generic[U, P]):
                 if time.monotonic() - since > min(self._timeout, _FULL_DISK_TIMEOUT if lasting else OUTAGE_TIMEOUT):
                     why = self.error or f"Its service does not answer; see {self.folder / 'service.log'}."
                     raise DatabaseError(f"The request is stored, and will take effect when the Session goes on. {why}")
-                if not mirror.changed.wait(1) and (failure := self.service_failure):
+                if not mirror.changed.wait(1) and (failure := self.starter.failure):
                     raise Stalled(f"The request is stored, but {failure}.")
                 self.require_open()
             for refusal in mirror.writer.refusals if raising else ():
@@ -422,29 +408,10 @@ class Connection(Generic[U, P]):
 
     def _ensure_service(self) -> None:
         with self._attaching:
-            now = time.monotonic()
-            self._remote = not is_listening(self._service)  # A service that is still starting counts as remote.
-            if not self._remote:
-                self._starts = 0
-                self._started_at = now if self.service_failure else -_SERVICE_START
-                return
+            self._remote = not self.starter.runs_here()
             # A service that a unit started would end with that unit, and be far from the user's files and keys.
-            if self.inside_unit or now - self._started_at < _SERVICE_START or self.closed:
-                return
-            here = socket.gethostname()
-            services = self._direct.records.heartbeats(role="SERVICE")
-            heartbeats = {(each.uid, each.counter) for each in services if each.host != here}
-            if heartbeats - self._service_heartbeats:
-                self._service_seen, self._starts = now, 0
-            self._service_heartbeats = heartbeats
-            if not heartbeats or now - self._service_seen > _REMOTE_SERVICE_TIMEOUT:
-                self._started_at, self._starts = now, self._starts + 1
-                try:
-                    control.start(self.folder, control.Ticket(self.address, self.store.uid, self._service))
-                except OSError as error:
-                    raise DatabaseError(
-                        f"The Session's service cannot be started: {error}. Check $PILOT_HOME and its free disk space."
-                    ) from None
+            if self._remote and not self.inside_unit and not self.closed:
+                self.starter.start_if_absent()
 
     def _read_journal(self) -> None:
         backoff, heartbeat_at, checked_at = Backoff(0.2), time.monotonic(), 0.0

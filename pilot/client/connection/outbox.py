@@ -1,6 +1,7 @@
 """Sends this process's requests to the inbox, in order. Units that nobody waits for are sent in the background."""
 
 import contextlib
+import queue
 import threading
 import time
 from collections.abc import Callable
@@ -56,7 +57,7 @@ class Outbox:
         self._writer, self._on_sent, self._spawner = mirror.writer.uid, on_sent, spawner
         self._sending = threading.RLock()
         self._held_lock = threading.Lock()
-        self._due = threading.Event()
+        self._due: queue.SimpleQueue[None] = queue.SimpleQueue()  # Ctrl-C could leave an Event's lock held.
         self._held: list[tuple[RunningTry | None, Drafts]] = []  # Each pair has the units of one spawner.
         # These have left `_held`, and are not yet a batch.
         self._taken: tuple[tuple[RunningTry | None, Drafts], ...] = ()
@@ -95,8 +96,8 @@ class Outbox:
                     self._thread = self._health.start_thread("pilot-outbox", self._run)
         if len(held.units) > _MOST_HELD or (self._thread is None and in_background):
             self.flush()  # The store is slow or unreachable, so make the caller wait.
-        elif not self._due.is_set():
-            self._due.set()
+        elif self._due.empty():
+            self._due.put(None)
 
     @property
     def empty(self) -> bool:
@@ -125,7 +126,7 @@ class Outbox:
 
     def stop(self) -> None:
         self._stopped = True
-        self._due.set()
+        self._due.put(None)
 
     def _drain(self) -> None:
         while self._unsent:
@@ -143,8 +144,7 @@ class Outbox:
             self._on_sent()
 
     def _run(self) -> None:
-        while self._due.wait() and not self._stopped:
-            self._due.clear()
+        while self._due.get() is None and not self._stopped:
             try:
                 self.flush()
                 if self._held:  # A caller that waits for each result must not pay for the pause.
@@ -154,7 +154,7 @@ class Outbox:
             except DatabaseError as error:
                 self._health.note_outage(error)
                 time.sleep(1)
-                self._due.set()
+                self._due.put(None)
 
 
 def _in_background(request: Request) -> TypeGuard[SubmitUnits]:

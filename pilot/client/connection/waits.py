@@ -176,7 +176,7 @@ def await_callbacks(connection: Connection, timeout: float | None) -> None:
 
 
 def _check_for_stall(connection: Connection, stall: Callable[[], str | None]) -> str | None:
-    if failure := connection.service_failure:
+    if failure := connection.starter.failure:
         return failure
     mirror = connection.mirror
     # Requests and callbacks that are under way may change everything.
