@@ -16,12 +16,13 @@ from tests.support import end_processes_of, manager_with
 os.environ["NO_ET"] = "1"  # nipype would ask its makers' server for the latest version.
 signal.signal(signal.SIGINT, signal.default_int_handler)  # In a shell's background job, all scripts would ignore it.
 SERVER_FIXTURES = {"mongod", "serve_ssh", "_slurm", "site", "chromium", "images"}
-# Each group runs in one process, which starts its server once. Groups start first, so the cluster tests, which mostly
-# wait, run beside tests that need the cores. The first pattern that matches a test's path counts.
+# Each group runs in one process, which starts its server once. Groups start first, so the tests of clusters and
+# faults, which mostly wait, run beside those that need the cores. The first pattern that matches counts.
 GROUPS = {
     "clusters-1": "clusters/test_(autoscale|batch_systems|handover)",
     "clusters-2": "clusters/",
     "dashboard": "dashboard/",
+    "faults": "faults/|test_managed",
     "layout": "core/test_layout",
 }
 
@@ -32,7 +33,7 @@ def pytest_itemcollected(item):
     on_mongod = any(isinstance(each, str) and re.search(r"\bmongod?\b", each) for each in parameters)
     if on_mongod or SERVER_FIXTURES.intersection(item.fixturenames):
         item.add_marker("server")
-    if group := next((name for name, path in GROUPS.items() if re.match(f"tests/{path}", item.nodeid)), None):
+    if group := next((name for name, path in GROUPS.items() if re.match(f"tests/({path})", item.nodeid)), None):
         item.add_marker(pytest.mark.xdist_group(group))
 
 

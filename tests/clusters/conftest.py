@@ -8,7 +8,6 @@ from tests.servers import require, slurm
 
 _IMPORTS = """
 import os, signal, subprocess, sys, time
-import pytest
 from pilot import *
 from tests.clusters.looking import *
 from tests.support import eventually, is_running, manager_with
@@ -34,7 +33,7 @@ def script(tmp_path):
 
     def write(source, folder=tmp_path):
         path = folder / f"script_{len(list(folder.glob('script_*')))}.py"
-        path.write_text(_IMPORTS + textwrap.dedent(source))
+        path.write_text("import pytest" * ("pytest" in source) + _IMPORTS + textwrap.dedent(source))
         return ["env", f"PYTHONPATH={Path(__file__).parents[2]}", sys.executable, str(path)]
 
     return write
