@@ -21,7 +21,7 @@ from pilot.client.describe.arguments import uids_of
 from pilot.client.describe.hints import Uids, UnitOptions
 from pilot.client.submit.drafts import Template
 from pilot.client.submit.function_packing import check_function, name_of
-from pilot.client.submit.signatures import check_signature, columns_of
+from pilot.client.submit.signatures import calls_of, check_signature
 from pilot.client.submit.submission import Drafter
 from pilot.model.errors import BadParameter, suggest
 from pilot.values.picklers import is_importable
@@ -138,8 +138,7 @@ class Task(Generic[P, R]):
 
         Several iterables must be equally long, and give one argument each. Every call also gets `kwargs`.
         """
-        columns = columns_of(iterables)
-        return self._submit(zip(*columns, strict=True), len(columns), kwargs) if columns[0] else []
+        return [] if (calls := calls_of(iterables)) is None else self._submit(calls, len(iterables), kwargs)
 
     @overload
     def with_options(self, **options: Unpack[UnitOptions]) -> Self: ...

@@ -57,6 +57,26 @@ def test_mistakes_are_refused_before_anything_starts():
     assert add.map([]) == [] and not open_sessions
 
 
+def test_a_generator_may_yield_one_object_again_and_again(manager):
+    def changing(value, place):
+        for number in range(3):
+            value[place] = number
+            yield value
+
+    pick = task(lambda value, place=0: int(value[place]))
+    for value in ({}, bytearray(1 << 20)):
+        assert [unit.result() for unit in pick.map(changing(value, 0))] == [0, 1, 2]
+    assert [unit.result() for unit in pick.map(changing({}, "n"), "nnn")] == [0, 1, 2]
+    calls = ({"function": sum, "args": [numbers]} for numbers in changing([None], 0))
+    assert [unit.result() for unit in manager.submit_units(calls)] == [0, 1, 2]
+    commands = ({"executable": "echo", "arguments": words} for words in changing([None], 0))
+    assert [unit.result() for unit in manager.submit_units(commands)] == ["0\n", "1\n", "2\n"]
+    counts = manager.counts()
+    with pytest.raises(BadParameter, match="after 2 items"):
+        pick.map(changing({}, "n"), "nn")
+    assert pick.map(iter([])) == [] and sum(manager.counts().values()) == sum(counts.values())
+
+
 def test_calls_policies_and_shell(url, manager, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     add = task(lambda a, b=0: a + b)

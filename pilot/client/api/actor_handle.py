@@ -15,7 +15,7 @@ from pilot.client.connection.mirror import record_of
 from pilot.client.describe import lazy
 from pilot.client.describe.hints import UnitOptions
 from pilot.client.submit.drafts import Template, chosen_fields
-from pilot.client.submit.signatures import check_signature, columns_of
+from pilot.client.submit.signatures import calls_of, check_signature
 from pilot.client.submit.submission import Drafter
 from pilot.model import messages
 from pilot.model.errors import BadParameter, DoesNotExist, IncorrectState, suggest
@@ -145,8 +145,7 @@ class ActorMethod:
 
     def map(self, /, *iterables: Iterable[Any], **kwargs: Any) -> list[ComputeUnit]:
         """Submit a call for each item, as `Task.map` does, and return the units in order."""
-        columns = columns_of(iterables)
-        return self._submit(zip(*columns, strict=True), len(columns), kwargs) if columns[0] else []
+        return [] if (calls := calls_of(iterables)) is None else self._submit(calls, len(iterables), kwargs)
 
     def with_options(self, **options: Unpack[UnitOptions]) -> "ActorMethod":
         """A copy whose calls have these unit fields, such as `timeout` or `depends_on`. Resources are the actor's."""

@@ -169,7 +169,8 @@ class BaseUnitManager(BaseManager):
         """
         connection = self._open()
         kind = self._unit_description or lazy.ComputeUnitDescription
-        drafts = submission.draft_new(connection, self.uid, as_list(unit_descriptions), kind)
+        given = unit_descriptions if isinstance(unit_descriptions, Iterator) else as_list(unit_descriptions)
+        drafts = submission.draft_new(connection, self.uid, given, kind)
         unit_waits.wait_for_pilot_sizes(self._connection, self.uid, drafts.units)
         return like(unit_descriptions, connection.submit(drafts) if drafts.units else [])
 

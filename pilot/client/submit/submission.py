@@ -1,7 +1,7 @@
 """Prepares a manager's new and retried units."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from functools import lru_cache, partial
 from typing import Any
 
@@ -157,9 +157,12 @@ def _with_snapshot(profile: bytes) -> bytes:
 
 
 def draft_new(
-    connection: Connection, manager: str, descriptions: list[Any], kind: "type[lazy.ComputeUnitDescription]"
+    connection: Connection, manager: str, descriptions: Iterable[Any], kind: "type[lazy.ComputeUnitDescription]"
 ) -> Drafts:
-    """Check descriptions as instances of `kind`, and draft a unit for each. An error says which one is wrong."""
+    """Check descriptions as instances of `kind`, and draft a unit for each. An error says which one is wrong.
+
+    Each is drafted before the next is taken, since a generator may yield the same one again after it has changed it.
+    """
     drafts = Drafts()
     template, earlier = None, None
     for position, description in enumerate(descriptions):
@@ -172,7 +175,8 @@ def draft_new(
             drafter = Drafter(connection, manager, template, chosen.get("function"))
             drafter.add(drafts, chosen.get("args", ()), chosen.get("kwargs", {}))
         except BadParameter as error:
-            which = f"Unit {position + 1} of {len(descriptions)}: " if len(descriptions) > 1 else ""
+            count = len(descriptions) if isinstance(descriptions, Sized) else None
+            which = "" if count == 1 else f"Unit {position + 1}{f' of {count}' if count else ''}: "
             raise type(error)(f"{which}{error} Nothing was submitted.") from error.__cause__
     return drafts
 
@@ -224,5 +228,5 @@ def draft_retries(connection: Connection, units: list[Unit], changes: Mapping[st
             unit.cache_key = renewed[record.uid] = key
         elif not replaced and work.function == stored and stored not in unknown:
             del renewed[record.uid]
-    refuse_if_held(connection, [each for each in units if each.cache_key and each.cache_key != renewed[each.uid]])
+    refuse_if_held(connection, [each for each in units if renewed.get(each.uid) != each.cache_key])
     return drafts
