@@ -120,3 +120,14 @@ def test_a_dry_run_prints_commands_that_a_shell_can_run_in_any_locale(cli):
     ascii_only = os.environ | {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
     line = "echo héllo\n"
     assert cli("run", "--dry-run", "--commands", "-", stdin=line.encode(), env=ascii_only).stdout == line
+
+
+def test_it_says_when_output_or_changed_columns_would_be_lost(cli):
+    shared = cli("run", "--dry-run", "--range", "1-3", "--set", "stdout=same.txt", "--", "echo", "{}")
+    assert f"3 units write their stdout to {cli.folder}/same.txt" in shared.stderr
+    assert not cli("run", "--dry-run", "--range", "1-3", "--set", "stdout={#}.txt", "--", "echo", "{}").stderr
+    said = []
+    for group in ("control", "control", "treated"):
+        (cli.folder / "table.csv").write_text(f"id,group\n1,control\n2,{group}\n")
+        said.append(cli("run", "--name", "s", "--resume", "--table", "table.csv", "--", "echo", "{id}").stderr)
+    assert ["changed for 1 earlier unit," in each for each in said] == [False, False, True]

@@ -5,7 +5,7 @@ import os
 import re
 import secrets
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -60,6 +60,7 @@ def run(
         descriptions = fit_to_host(descriptions, pilot, chose_folder="cwd" in needs.given())
     if not descriptions:
         raise BadParameter("There is nothing to run: the input has no values.")
+    _warn_of_shared_streams(descriptions)
     if dry_run:
         _print_plan(_not_done(store, name, descriptions) if resume and name else descriptions, as_json)
         return
@@ -109,6 +110,14 @@ def run(
     sys.exit(status)
 
 
+def _warn_of_shared_streams(descriptions: Descriptions) -> None:
+    for stream in (name for name in ("stdout", "stderr") if name in descriptions[0]):
+        paths = Counter(os.path.join(each["cwd"], each[stream]) for each in descriptions if "cwd" in each)
+        for path, count in paths.most_common(1):
+            if count > 1 and not path.startswith("/dev/"):
+                say(f"{count:,} units write their {stream} to {path}, each over the last. Put {{#}} into its name.")
+
+
 def _submit_parts(session: "Session", manager: "UnitManager", descriptions: Descriptions, place: PilotOptions) -> None:
     """Submit a large sweep to a new Session, and keep no handles.
 
@@ -144,6 +153,12 @@ def _submit(
     """Submit or retry what is not Done. Return a unit for each description, and the uids of those Done earlier."""
     paired, others = _pair(manager, descriptions)
     done = frozenset(unit.uid for unit in paired if unit and unit.state is State.DONE)
+    rows = ((each["metadata"], unit) for each, unit in zip(descriptions, paired, strict=True) if "metadata" in each)
+    if outdated := sum(unit is not None and unit.description.metadata != row for row, unit in rows):
+        say(
+            f"{session.uid}: the table has changed for {counted(outdated, 'earlier unit')}, in columns that the "
+            "command does not use. `pilot export` shows the old values. For the new ones, choose another --name."
+        )
     if len(done) == len(descriptions):
         return list(filter(None, paired)), done
     changed = {
