@@ -154,6 +154,8 @@ def test_an_abandoned_job_keeps_the_service_until_it_is_gone(harness):
     harness.wait(KILL_GRACE + 1)
     harness.restart()
     assert harness["p"].state == "Canceled" and "may still run" in harness["p"].reason and not harness.rules.is_idle
+    harness.handle_event(LaunchFailed("p", "this service lacks the launcher"))
+    assert harness["p"].abandoned
     harness.handle_event(JobGone("p", "cancelled"))
     assert not harness["p"].abandoned and "may still run" not in harness["p"].reason and harness.rules.is_idle
 

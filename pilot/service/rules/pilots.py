@@ -173,8 +173,11 @@ class Pilots:
 
     def handle_event(self, event: e.PilotEvent) -> None:
         if (pilot_load := self._pilot_loads.get(event.pilot)) is None:
-            if isinstance(event, e.JobGone | e.LaunchFailed) and event.pilot in self.abandoned:
-                self._forget_job(self.abandoned[event.pilot], "its job has ended since")
+            if (left := self.abandoned.get(event.pilot)) is not None:
+                if isinstance(event, e.JobGone):
+                    self._forget_job(left, "its job has ended since")
+                elif isinstance(event, e.LaunchFailed) and left.job is None:
+                    self._forget_job(left, "its launch has failed since")
             return
         pilot, now = pilot_load.pilot, self._working_set.now
         match event:
