@@ -127,6 +127,12 @@ class StopActor(Message):
     cancel: bool = False
 
 
+class WithdrawKey(Message):
+    """Keep a running unit's outcome out of the cache, since it has read a unit that its key does not cover."""
+
+    unit: str
+
+
 # Reports, from agents. Their times are on the agent's steady clock.
 
 
@@ -218,6 +224,7 @@ Request: TypeAlias = (
     | UpdateUnits
     | PauseUnits
     | StopActor
+    | WithdrawKey
 )
 Report: TypeAlias = Hello | Started | Lending | Ended | Returned | Leaving
 

@@ -266,7 +266,8 @@ class Unit(Struct, array_like=True, omit_defaults=True, gc=False):
     joins: tuple[str, str] | None = None
     # For an actor's replica: the Session's `serial` when the actor was told to stop. Later calls fail.
     stopped_at: int = 0
-    holds: tuple[str, ...] = ()  # from the client: the units in its cache key that its function has as handles
+    # With `cache=True`, the client lists the units in the key that the function has as handles.
+    holds: tuple[str, ...] | None = None
 
     @property
     def needs(self) -> Profile:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dis
+import re
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from importlib.util import resolve_name
@@ -10,6 +11,8 @@ from typing import NamedTuple
 
 _LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_ATTR")
 _OPERANDS = ("LOAD_CONST", "LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL")
+# With these methods, pandas takes a variable of the calling function from text, as in "size > @LIMIT".
+_TAKE_EXPRESSIONS, _IN_EXPRESSION = frozenset({"query", "eval"}), re.compile(r"@(\w+(?:\.\w+)*)")
 
 
 class Names(NamedTuple):
@@ -38,6 +41,11 @@ def names_in(code: CodeType) -> Names:
         if isinstance(constant, CodeType):
             for names, more in zip(found, names_in(constant), strict=True):
                 names.update(more)
+        elif isinstance(constant, str) and not _TAKE_EXPRESSIONS.isdisjoint(code.co_names):
+            for dotted in _IN_EXPRESSION.findall(constant):
+                found[0].add(dotted.partition(".")[0])
+                found[1].update(dotted.split("."))
+                found[3].add(dotted.rpartition(".")[2])
     return Names(*(tuple(sorted(names)) for names in found))
 
 

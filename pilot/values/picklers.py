@@ -172,7 +172,8 @@ class CallPickler(ResultPickler):
         """What to pickle in place of a function's globals, if anything. What is left in `used` is pickled with it."""
         if function.__globals__ is not self._script:
             return None
-        self.references.update((SCRIPT, name) for name in used)
+        named = self._script.keys() & names_in(function.__code__).globals  # cloudpickle misses those in text.
+        self.references.update((SCRIPT, name) for name in (*used, *named))
         used.clear()
         return _ScriptGlobals()
 

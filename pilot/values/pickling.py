@@ -5,7 +5,7 @@ import io
 import os
 import pickle
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import msgspec
@@ -91,9 +91,24 @@ def loads(data: bytes, result_of: Callable[[str, int], Any]) -> Any:
 def reduce_input(unit: Any) -> tuple[Any, ...] | None:
     """How to pickle a unit, or the name of one, if it is among a call's arguments."""
     if scope.inputs is None:
-        scope.handles += 1
+        note_handles([unit.uid])
         return None
     return result, (unit.uid, scope.inputs.setdefault(unit.uid, (len(scope.inputs), unit))[0])
+
+
+def note_handles(uids: Iterable[str]) -> None:
+    if scope.handles is not None:
+        scope.handles += uids
+
+
+@contextlib.contextmanager
+def collecting_handles() -> Iterator[list[str]]:
+    """Yield a list that gets the uids of the units that are pickled as handles inside the block."""
+    outer, scope.handles = scope.handles, []
+    try:
+        yield scope.handles
+    finally:
+        scope.handles = outer
 
 
 def result(uid: str, position: int) -> Any:

@@ -12,7 +12,7 @@ Inputs = dict[str, tuple[int, Any]]  # Each uid maps to a position, and to a uni
 class _Scope(threading.local):
     active = False  # Pilot is pickling, so a unit may travel as a handle
     inputs: Inputs | None = None  # This collects the units among the arguments being pickled.
-    handles = 0  # This counts the units that have been pickled as handles.
+    handles: list[str] | None = None  # This collects the uids of the units that are pickled as handles.
     result_of: Callable[[str, int], Any] | None = None  # This is set while arguments are loaded.
     script: dict[str, Any] | None = None  # The script's functions get these globals when a call is loaded.
     class_fills: list[Callable[[], object]] | None = None  # These set the classes of the call being loaded again.

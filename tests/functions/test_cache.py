@@ -234,6 +234,96 @@ def test_a_unit_that_is_held_by_its_name_or_inside_a_stored_value_counts_as_held
     assert manager.retry_units(before).result() == "changed" and record_of(before).cache_key != key
 
 
+def test_a_held_unit_without_cache_is_not_retried_as_other_work(manager):
+    (held := manager.submit_units({"command": "echo $WORD"})).wait()
+    gate = manager.submit_units({"command": "sleep 600"})
+    task(lambda: held.result(), cache=True).wait_for(gate).distribute()
+    with pytest.raises(IncorrectState, match="holds that unit"):
+        manager.retry_units(held, environment={"WORD": "changed"})
+    assert manager.retry_units(held).result() == "\n"
+
+
+def test_a_call_that_reads_what_its_key_does_not_cover_is_never_reused(manager, tmp_path):
+    def first_of(units):
+        return units[0].result()
+
+    first, spaces = task(first_of, cache=True), [TaskSpace(), TaskSpace()]
+    for number, space in enumerate(spaces):
+        pilot.spawn(space[0])(lambda number=number: number)
+    assert [unit.result() for unit in first.map(spaces)] == [0, 1]
+
+    word = task(lambda: os.environ.get("WORD", "first"), cache=True)
+    parent = task(lambda: [word.distribute()], cache=True).distribute()
+    assert first.distribute(parent).result() == "first"
+    manager.retry_units(parent.result()[0], environment={"WORD": "changed"}).wait()
+    assert first.distribute(parent).result() == "changed"
+
+    read = task(lambda path: Path(path).read_text())
+    middle = task(lambda path: read.distribute(Input(path)).result())
+    outer = task(lambda path: middle.distribute(str(path)).result(), cache=True)
+    for text in ("old", "new"):
+        (path := tmp_path / "text").write_text(text)
+        assert outer.distribute(str(path)).result() == text
+
+    # The same calls are reused if their keys cover all that they read.
+    own_child = task(lambda: word.distribute().result(), cache=True)
+    held = pilot.put(parent.result())
+    for submit in (lambda: outer.distribute(Input(path)), own_child.distribute, lambda: first.distribute(held)):
+        result = submit().result()
+        again = submit()
+        assert (again.result(), again.cached) == (result, True)
+
+
+UNSEEN = """
+    import pickle, sys, pilot, library
+    LIMIT = int(sys.argv[1])
+
+    def in_script():
+        return len(library.table().query("y > @LIMIT"))
+
+    def unpickled(data):
+        return pickle.loads(data).predict()
+
+    with pilot.start(cores=1):
+        calls = [(in_script,), (library.count,), (library.shown,), (library.patched,), (library.by_accessor,)]
+        calls += [(unpickled, pickle.dumps(library.Model())), (library.unrelated,)]
+        units = [pilot.task(function, cache=True).distribute(*arguments) for function, *arguments in calls]
+        assert [unit.result() for unit in units] == [function(*arguments) for function, *arguments in calls]
+        print(*(int(unit.cached) for unit in units))
+"""
+LIBRARY = """
+import pandas as pd
+CUT = {0}
+DIGITS = {1}
+pd.set_option("display.precision", DIGITS)
+def table(): return pd.DataFrame({{"y": [1.23456, 5, 9]}})
+def count(): return len(table().query("y > @CUT"))
+def shown(): return table().to_string()
+def total(frame): return int(frame.y.sum()) + {2}
+pd.DataFrame.total = total
+def patched(): return table().total()
+@pd.api.extensions.register_dataframe_accessor("mine")
+class Mine:
+    def __init__(self, frame): self.extra = {3}
+def by_accessor(): return table().mine.extra
+class Model:
+    def predict(self): return {4}
+def unrelated(): return 1
+"""
+
+
+def test_code_that_only_text_a_pickle_or_a_library_leads_to_counts(tmp_path):
+    def run(limit, *values):
+        (tmp_path / "library.py").write_text(LIBRARY.format(*values))
+        return run_script(tmp_path, UNSEEN, limit, env=os.environ | {"PYTHONDONTWRITEBYTECODE": "1"})
+
+    assert run(4, 4, 2, 100, 100, 100) == "0 0 0 0 0 0 0\n"
+    assert run(4, 4, 2, 100, 100, 100) == "1 1 1 1 1 1 1\n"
+    assert run(6, 6, 2, 100, 100, 200) == "0 0 1 1 1 0 1\n"
+    for values in ((4, 100, 100), (4, 200, 100), (4, 200, 200)):
+        assert run(6, 6, *values, 200) == "0 0 0 0 0 0 0\n"
+
+
 def test_an_input_inside_a_wrapped_function_is_declared(manager, tmp_path):
     source = Input(tmp_path / "source")
 

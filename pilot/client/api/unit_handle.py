@@ -17,6 +17,7 @@ from pilot.client.describe import lazy
 from pilot.client.describe.directives import UnitFile
 from pilot.client.describe.hints import Duration
 from pilot.client.describe.quantities import timeout_seconds
+from pilot.client.submit.cache.reads import note_read
 from pilot.client.submit.drafts import chosen_fields
 from pilot.client.views import output
 from pilot.client.views.notebook import unit_html
@@ -259,7 +260,12 @@ class ComputeUnit(Handle[Unit], Generic[T]):
 
     @property
     def _outcome(self) -> Outcome:
+        self._note_read()
         return self._record.outcome or _NO_OUTCOME
+
+    def _note_read(self) -> None:
+        if self._connection.inside_unit:
+            note_read(self._connection, self.uid)
 
     def _read(self, value: Value) -> bytes:
         if isinstance(value, bytes):
@@ -289,6 +295,7 @@ class ComputeUnit(Handle[Unit], Generic[T]):
         return settings_of(self._work().settings)
 
     def _tail(self, stream: str) -> str:
+        self._note_read()
         return output.tail(self._record, stream, self._read, self.output_path)
 
     def _stall_test(self) -> Callable[[list[Any]], str | None]:

@@ -91,6 +91,7 @@ class Connection(Generic[U, P]):
         self.session: Callable[[], Any] = lambda: None  # A weak reference to the `Session` that opened this.
         # These are an owner's units that lack its `uid_prefix`: cached, named and retried ones.
         self.named_uids: set[str] = set()
+        self._submitted: dict[RunningTry, set[str]] = {}  # Only the present try is kept.
         self.inherited = False  # Whether this is a copy in a forked child.
         self._sends_at_once = forks.may_skip_exit_handlers()
         self._wakeup = Wakeup(self.uid)
@@ -100,7 +101,7 @@ class Connection(Generic[U, P]):
         self._service = service_wakeup(session.uid, session.created)
         self.peers = Peers(self.store, self._service)
         self.inside_unit = os.environ.get("PILOT_SESSION_ID") == session.uid and "PILOT_UNIT_ID" in os.environ
-        self.outbox = Outbox(store, self.mirror, self.health, self._wake_service, self._running_try)
+        self.outbox = Outbox(store, self.mirror, self.health, self._wake_service, self.running_try)
         self._attached = self._remote = False
         self._attaching, self._counting = forks.ForkSafeLock(), forks.ForkSafeLock()
         self._answers = Condition()  # It guards the two fields below.
@@ -125,11 +126,21 @@ class Connection(Generic[U, P]):
     def new_unit_uid(self) -> str:
         return f"{self.uid_prefix}{next(self._serial):06d}"
 
+    def submitted_by(self, running: RunningTry) -> set[str]:
+        """The uids of the units that this process has submitted during its present try."""
+        if running not in self._submitted:
+            self._submitted = {running: set()}
+        return self._submitted[running]
+
+    def _note_submitted(self, units: list[Unit]) -> None:
+        if (running := self.running_try()) is not None:
+            self.submitted_by(running).update(unit.uid for unit in units)
+
     def spawner(self) -> str | None:
         """Return the uid of the unit that this process is running, if that unit belongs to this Session."""
         return os.environ.get("PILOT_UNIT_ID") if self.inside_unit else None
 
-    def _running_try(self) -> RunningTry | None:
+    def running_try(self) -> RunningTry | None:
         if (uid := self.spawner()) is None:
             return None
         number = os.environ.get("PILOT_ATTEMPT", "")
@@ -152,6 +163,7 @@ class Connection(Generic[U, P]):
         self.require_open()
         if isinstance(request, SubmitUnits | RetryUnits):
             self.peers.check_service(request.units)
+            self._note_submitted(request.units)
             if self.is_owner:
                 self.named_uids.update(unit.uid for unit in request.units if not unit.uid.startswith(self.uid_prefix))
         self.attach()
@@ -175,7 +187,7 @@ class Connection(Generic[U, P]):
         """Submit all or none, and return once the journal has them."""
         units = self.mirror.adopt(drafts.units)
         # Making the request reads the store if a unit has a cache key.
-        request = self._retry(lambda: self.outbox.submission(drafts, self._running_try()))
+        request = self._retry(lambda: self.outbox.submission(drafts, self.running_try()))
         self.request(request, drafts.blobs)
         return units
 
@@ -189,6 +201,8 @@ class Connection(Generic[U, P]):
         if not self._attached:
             self.attach()
         units = self.mirror.adopt(drafts.units)
+        if self.inside_unit:
+            self._note_submitted(drafts.units)
         if drafts.derived and self.is_owner:
             self.named_uids.update(drafts.derived)
         self.outbox.hold(drafts, in_background=not self._sends_at_once)

@@ -69,7 +69,7 @@ def may_be_other_work(function: bytes) -> bool:
 
 
 def refuse_if_held(connection: Connection, altered: list[Unit]) -> None:
-    """Raise IncorrectState if an unfinished function holds one of these units, whose cache keys a retry changes.
+    """Raise IncorrectState if an unfinished function holds one of these units, which a retry makes other work.
 
     The function's key was made from the old one, and would name an outcome that came from the new result.
     """
@@ -79,7 +79,7 @@ def refuse_if_held(connection: Connection, altered: list[Unit]) -> None:
     connection.mirror.fold()
     by_uid = {unit.uid: unit for unit in altered}
     for unit in connection.store.records.units(state=[str(state) for state in UNFINISHED]):
-        if (held := next((by_uid[uid] for uid in unit.holds if uid in by_uid), None)) is not None:
+        if (held := next((by_uid[uid] for uid in unit.holds or () if uid in by_uid), None)) is not None:
             raise IncorrectState(
                 f"This retry changes what {label(held)} does, and the function of the unfinished {label(unit)} holds "
                 "that unit and has `cache`. Wait for that function, or cancel it and retry both."

@@ -23,7 +23,7 @@ class StoredValue(Generic[T]):
     As an argument of a call it arrives as the value. In a closure or a result it stays a StoredValue.
     """
 
-    __slots__ = ("_connect", "_has_units", "_pickle", "_references", "_session")
+    __slots__ = ("_connect", "_pickle", "_references", "_session", "_units")
 
     def __init__(
         self,
@@ -31,11 +31,11 @@ class StoredValue(Generic[T]):
         pickle: bytes,
         references: References,
         connect: Callable[[str], Connection],
-        has_units: bool = False,
+        units: tuple[str, ...] = (),
     ) -> None:
         """Use `pilot.put`. `connect` finds the open Session with a uid."""
         self._session, self._pickle, self._references, self._connect = session, pickle, references, connect
-        self._has_units = has_units
+        self._units = units  # the uids of the units in the value
 
     def __repr__(self) -> str:
         size = len(self._pickle) + sum(file.size for file in files_of(self._pickle))
@@ -51,8 +51,8 @@ class StoredValue(Generic[T]):
         if not scope.active:
             raise BadParameter("What pilot.put() returns cannot be pickled. Pass it to a call, or use its result().")
         if scope.inputs is None:
-            scope.handles += self._has_units
-            return StoredValue, (self._session, self._pickle, self._references, self._connect, self._has_units)
+            pickling.note_handles(self._units)
+            return StoredValue, (self._session, self._pickle, self._references, self._connect, self._units)
         if (files := scope.files) is None:  # The call is for a worker of the first release.
             return next, (iter([self.result()]),)
         self._copy_to(files)
@@ -61,9 +61,11 @@ class StoredValue(Generic[T]):
     def __pilot_references__(self) -> References:
         return self._references
 
-    def __pilot_fingerprint__(self, key_of: object) -> object:
-        """A value with units or the user's code in it counts by those too. Any other's pickle names its content."""
-        return self.result() if self._references or self._has_units else self._pickle
+    def __pilot_fingerprint__(self, key_of: Callable[[str], str]) -> object:
+        """A value with code of the user's in it counts by that code too. Any other's pickle names its content."""
+        if self._references:
+            return self.result()
+        return (self._pickle, *map(key_of, self._units)) if self._units else self._pickle
 
     def _copy_to(self, files: ValueFiles) -> None:
         for file in files_of(self._pickle):
@@ -73,12 +75,12 @@ class StoredValue(Generic[T]):
 
 def store_value(value: Any, connection: Connection, connect: Callable[[str], Connection]) -> StoredValue[Any]:
     """Write the value to the Session's files, unless it is tiny."""
-    writer, handles = large.Writer(connection.store.files.save), scope.handles
+    writer = large.Writer(connection.store.files.save)
     pickler = CallPickler(writer, 5, writer.keeps_in_band)
     refusing = pickling.refusing(lambda error: BadParameter(f"The value cannot be stored: {error}. Pass plain data."))
-    with refusing, pickling.pickling_units(None), collecting_paths() as paths:
+    with refusing, pickling.pickling_units(None), collecting_paths() as paths, pickling.collecting_handles() as units:
         pickler.dump(value)
     if paths:  # No call would wait for the file's writer, and the cache would not notice a change to it.
         raise BadParameter(f"pilot.put() cannot store {paths[0]!r}. Pass the path to the call itself.")
     stored = writer.finish(INLINE_BYTES // 2)
-    return StoredValue(connection.store.uid, stored, pickler.references, connect, scope.handles != handles)
+    return StoredValue(connection.store.uid, stored, pickler.references, connect, tuple(units))

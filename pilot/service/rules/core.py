@@ -201,6 +201,8 @@ class Rules:
                 self._steering.pause(request)
             case m.StopActor():
                 self._actors.stop(request)
+            case m.WithdrawKey():
+                self.lifecycle.withdraw_keys_above(working_set.units.get(request.unit))
             case m.PutManager():
                 self._put_manager(request.manager)
             case m.SubmitPilots():

@@ -121,7 +121,7 @@ class FileOrder:
             came_later = earlier is not None and writer.state in FINAL and (earlier.uid, Need.DONE) in writer.parents
             if writer.state is not State.DONE and not came_later:
                 needs[writer.uid] = Need.DONE
-        excluded, named = {unit.uid, *self._ancestors(spawner)}, set(unit.parents)
+        excluded, named = {unit.uid, *self.ancestors(spawner)}, set(unit.parents)
         return tuple(edge for edge in needs.items() if edge[0] not in excluded and edge not in named)
 
     def edges_past(self, unit: Unit, files: Files, ended: Unit) -> tuple[Edge, ...]:
@@ -133,12 +133,12 @@ class FileOrder:
         users = (self._working_set.units[uid] for uid in self._users_of(files.writes))
         # Any unit that waits for this one is deeper or later, so these edges close no cycle.
         earlier = dict.fromkeys(each.uid for each in users if each.depth < unit.depth and each.order < unit.order)
-        excluded = {*self._ancestors(unit), *(uid for uid, need in unit.parents if need is not Need.STARTED)}
+        excluded = {*self.ancestors(unit), *(uid for uid, need in unit.parents if need is not Need.STARTED)}
         return tuple((uid, Need.FINAL) for uid in earlier if uid not in excluded)
 
     def users_before_retry(self, earlier: Unit, files: Files) -> list[str]:
         """The unfinished units that a retry would disturb, since they read or write its outputs."""
-        excluded = set(self._ancestors(earlier))
+        excluded = set(self.ancestors(earlier))
         return [uid for uid in dict.fromkeys(self._users_of(files.writes)) if uid not in excluded]
 
     def _users_of(self, paths: Iterable[str]) -> Iterator[str]:
@@ -150,7 +150,7 @@ class FileOrder:
         parents = (self._working_set.units.get(uid) for uid, _ in unit.parents)
         return (parent for parent in parents if parent is not None and parent.state not in FINAL)
 
-    def _ancestors(self, start: Unit | None) -> Iterator[str]:
+    def ancestors(self, start: Unit | None) -> Iterator[str]:
         """A unit, and the running units that it comes from. They may be waiting for it."""
         pending, seen = [start] if start else [], set()
         while pending:

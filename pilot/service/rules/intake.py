@@ -54,6 +54,8 @@ class Intake:
                 continue
             original = None if unit.cache_key is None else lifecycle.by_cache_key.get(unit.cache_key)
             if unit.files is not None:
+                if spawner is not None and unit.files.reads:
+                    lifecycle.withdraw_keys_above(spawner, unit.files.reads)
                 original, outdated = self._weigh_files(
                     unit, unit.files, earlier, original, spawner, unit.uid in refresh
                 )

@@ -1,5 +1,7 @@
 """Queues a unit once its dependencies are met, ends it, and releases or cancels its children."""
 
+from collections.abc import Collection
+
 from msgspec.structs import replace
 
 from pilot.model.messages import Cancel, Recall
@@ -118,6 +120,12 @@ class Lifecycle:
                 del self.by_cache_key[key]
             unit.cache_key = reuse.withdrawn_key(unit, key)
             self._working_set.touch_unit(unit)
+
+    def withdraw_keys_above(self, reader: Unit | None, paths: Collection[str] | None = None) -> None:
+        """Withdraw the keys of a running unit and of those that it comes from, unless they declare these `paths`."""
+        for unit in map(self._working_set.units.__getitem__, self.file_order.ancestors(reader)):
+            if unit.holds is not None and unit.state not in FINAL and not (paths and reuse.declares(unit, paths)):
+                self.withdraw_key(unit)
 
     def cancel(self, unit: Unit, reason: str) -> None:
         """Cancel a unit at once, unless an agent may have started it. In that case the agent's report ends it."""

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from pilot.model.reasons import DependencyStatus, dependency_status
 from pilot.model.records import Candidate, Files, Need, Outcome, Unit
 from pilot.model.states import FINAL, State
+from pilot.model.work import folders_of
 
 _WITHDRAWN = "!"
 
@@ -84,6 +85,12 @@ def seal(unit: Unit, units: Mapping[str, Unit]) -> bool:
         if traced:
             unit.outcome = replace(outcome, trace=replace(outcome.trace, parents=digest))
     return (traced or not digest) and not any(_WITHDRAWN in (parent.cache_key or "") for parent in parents)
+
+
+def declares(unit: Unit, paths: Iterable[str]) -> bool:
+    """Whether all these paths are among the unit's `inputs` and `outputs`, or inside them."""
+    own = set() if unit.files is None else {*unit.files.reads, *unit.files.writes}
+    return all(not own.isdisjoint((path, *folders_of(path))) for path in paths)
 
 
 def withdrawn_key(unit: Unit, key: str) -> str:

@@ -84,6 +84,9 @@ class CallDigest:
             settings[""] = sys.argv[1:]
         self.self_contained &= not (walk.uses_modules or walk.counted or settings)
         more += [walk.digest(settings)] if settings else []
+        if walk.unpickles and (loaded := self._sources.loaded()):
+            more.append(walk.source_digest(loaded))
+        more += self._sources.effects(walk.modules - walk.counted)
         return combine("more", [digest, *more]) if more else digest, widened
 
     def _unseen(self, walk: Walk) -> list[bytes]:

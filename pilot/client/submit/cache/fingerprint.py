@@ -12,7 +12,16 @@ import inspect
 import marshal
 import sys
 from collections.abc import Callable, Generator, ItemsView, Iterable, KeysView, Mapping, ValuesView
-from types import CellType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType, SimpleNamespace
+from types import (
+    BuiltinFunctionType,
+    CellType,
+    CodeType,
+    FunctionType,
+    MappingProxyType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 from weakref import WeakSet
 
@@ -48,6 +57,8 @@ _SEES_DETAILS |= {"signature": "__annotations__"}
 SEES_ENVIRONMENT = frozenset({"environ", "getenv"})
 # Once any code mentions one of these names, more counts everywhere, so the walk must start again.
 WIDENING = frozenset({*_SEES_ORDER, *_SEES_DETAILS, *SEES_ENVIRONMENT})
+_PICKLE_LIBRARIES = ("pickle", "_pickle", "cloudpickle", "dill", "joblib", "torch")
+_ONLY_UNPICKLE = frozenset({"read_pickle", "Unpickler"})
 _VIEWS = (WeakSet, KeysView, ValuesView, ItemsView)
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
@@ -114,6 +125,8 @@ class Walk:
         self.counted: set[str] = set()  # modules whose source is in the digest
         self.texts: set[str] = set()  # all strings, if the code reads the environment
         self.uses_modules = False  # whether any of the code is in a module of the user's
+        self.modules: set[str] = set()  # those modules
+        self.unpickles = False  # whether the code loads a pickle, which may name any class of the user's
 
     def digest(self, value: Any) -> bytes:
         """The walk keeps its own stack, since values may nest deeper than Python's."""
@@ -274,6 +287,7 @@ class Walk:
         self.uses_modules |= (
             value.__module__ != SCRIPT and value.__module__ in sys.modules and is_users(value.__module__)
         )
+        self.modules.add(value.__module__)
         return self._class(value) if isinstance(value, type) else self._function(value)
 
     def _class(self, kind: type) -> _Steps:
@@ -305,6 +319,7 @@ class Walk:
         if own:
             self.mentioned.update(names.attributes)
             self.unseen |= mentions(function)
+            self.unpickles |= _unpickles(names, [*used.values(), *closure.values()])
         details = [name for name in self._details if not (name.endswith("name__") and id(function) in self._named)]
         more = _if_any(attributes), _if_any({name: getattr(function, name) for name in details})
         defaults = function.__defaults__, any_order(function.__kwdefaults__)
@@ -321,6 +336,7 @@ class Walk:
         if value in outer or not is_users(value.__name__):
             return "module", value.__name__
         self.uses_modules = True
+        self.modules.add(value.__name__)
         members, inner = vars(value), (*outer, value)
         self._note_named(wanted := {each: members[each] for each in names.attributes if each in members})
         taken = {each: self._members(each, member, names, whole, inner) for each, member in wanted.items()}
@@ -354,6 +370,15 @@ class Walk:
 
 _PLAIN = pickling.SCALARS | {tuple, list, dict, set, frozenset}
 _CONTAINERS = (SimpleNamespace, argparse.Namespace, Mapping, list, tuple)
+
+
+def _unpickles(names: Names, used: list[Any]) -> bool:
+    if not _ONLY_UNPICKLE.isdisjoint(names.attributes):
+        return True
+    origins = [each.__name__ for each in used if isinstance(each, ModuleType)]
+    origins += [each.__module__ or "" for each in used if isinstance(each, FunctionType | BuiltinFunctionType)]
+    has_library = any(each.partition(".")[0] in _PICKLE_LIBRARIES for each in (*origins, *names.imports))
+    return has_library and not {"load", "loads"}.isdisjoint(names.attributes)
 
 
 def _if_any(found: dict[str, Any]) -> list[object]:

@@ -116,9 +116,9 @@ class CacheKeys:
             self._in_function = self._counted.copy()
         return self.renew(_half(self._call.of(args, kwargs)), inputs)
 
-    def held(self, inputs: Iterable[str]) -> tuple[str, ...]:
+    def held(self, inputs: Iterable[str]) -> tuple[str, ...] | None:
         """The units that count in the latest key, and that the call gets as handles and not as results."""
-        return () if self._given else tuple(sorted(self._in_function | self._counted.difference(inputs)))
+        return None if self._given else tuple(sorted(self._in_function | self._counted.difference(inputs)))
 
     @property
     def may_run_other_code(self) -> bool:

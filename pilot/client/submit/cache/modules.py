@@ -21,6 +21,8 @@ from pilot.values.packed import Path
 from pilot.values.picklers import SCRIPT
 from pilot.values.snapshot import Source, read_snapshot
 
+from .import_effects import effects_of
+
 
 def is_users(module: str | None) -> bool:
     if module is None or module.partition(".")[0] == "pilot":
@@ -54,6 +56,21 @@ class Sources:
                 imported += self.names() if parsed.computes_imports else []
             pending.update(set(imported) - seen)
         return digests
+
+    def effects(self, modules: Iterable[str]) -> list[bytes]:
+        """Digests of what these modules, and those of the snapshot that they import, do to libraries on import."""
+        own = self._modules
+        reached = [module for module in modules if module in own]
+        for module in reached:
+            parent = module.rpartition(".")[0]
+            package = module if own[module].path.endswith(b"/__init__.py") else parent
+            imported = {parent, *absolute_names(_parse(own[module].text).imports, package)}
+            reached += (imported & own.keys()).difference(reached)
+        return sorted(digest for each in reached for origin, digest in effects_of(own[each].text) if origin not in own)
+
+    def loaded(self) -> list[str]:
+        """The modules of the snapshot that this process has imported."""
+        return [name for name in self._modules if name in sys.modules]
 
     def names(self) -> list[str]:
         """All modules that a computed name can mean, except the script's own file."""
