@@ -23,6 +23,7 @@ from pilot.launchers.ssh.tunnel import Tunnel, relay_command
 from pilot.model.records import PilotSpec
 from pilot.store.address import Address
 from tests.servers import free_port, lacking, require
+from tests.servers.sshd import missing_bash
 from tests.support import eventually, is_running, manager_with
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*has no password")
@@ -133,7 +134,7 @@ def test_the_users_forwardings_and_login_shell_play_no_part(serve_ssh, mongo_url
     ],
 )
 def test_a_login_script_works_or_is_named(serve_ssh, file, line, works):
-    require(lacking(["zsh", "tcsh"], "zsh tcsh"))
+    require(lacking(["zsh", "tcsh"], "zsh tcsh") or (file == ".bashrc" and missing_bash()))
     (serve_ssh().home / file).write_text(f"export SITE=north\n{line}\n")
     if works:
         assert Shell(os.environ, SSH).run("echo $SITE ${BASH_VERSION:+bash}") == "north bash"
@@ -155,6 +156,7 @@ def test_the_tunnel_takes_its_port_back_from_a_connection_that_sshd_thinks_alive
 
 
 def test_the_relay_holds_a_thousand_nodes_with_few_descriptors(serve_ssh, echo, tunnel):
+    require(missing_bash())
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.ExitStack() as stack:
         stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)

@@ -30,6 +30,15 @@ def missing():
     return f"Apptainer needs user namespaces: {done.stderr.decode()}" if done.returncode else None
 
 
+def can_mount():
+    return os.access("/dev/fuse", os.R_OK | os.W_OK)
+
+
+def image(name):
+    """The `.sif` if this user can run it, or else the folder."""
+    return IMAGES / (f"{name}.sif" if can_mount() else name)
+
+
 def build():
     fetch_package("apptainer 1.4.*", BIN.parent)
     shutil.rmtree(IMAGES, ignore_errors=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pwd
 import shlex
 import shutil
 import subprocess
@@ -23,6 +24,11 @@ _PASS_CONNECTION = (
 def missing(private=False):
     """Why this machine cannot run the server, or None. A `private` folder needs root."""
     return lacking(["sshd", "ssh", "ssh-keygen"], "openssh-server") or (network.missing() if private else None)
+
+
+def missing_bash():
+    """Why the server's commands would not read `.bashrc`, or None."""
+    return None if pwd.getpwuid(os.getuid()).pw_shell.endswith("/bash") else "This needs bash as the login shell"
 
 
 class Sshd(Server):

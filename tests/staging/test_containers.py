@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from pilot import CANCELED, DONE, FAILED, LINK, BadParameter, Input, Output
+from tests.servers import apptainer, require
 from tests.support import eventually, is_running, manager_with
 
 from .in_image import activated, fan_out, linger, look, tool
@@ -29,7 +30,7 @@ def test_commands_run_in_the_image_with_their_files_gpus_and_variables(images, s
     make(unmounted.parent, {"data/in": "declared\n", "other/big": "linked\n"})
     make(unmounted, {"staged": "staged\n"})
     (unmounted / "link").symlink_to(unmounted.parent / "data")
-    manager, box = manager_with(session, {"cores": 2, "gpus": ["4", "5"]}), {"container": images / "busybox.sif"}
+    manager, box = manager_with(session, {"cores": 2, "gpus": ["4", "5"]}), {"container": apptainer.image("busybox")}
     variables = {"OVERRULED": "$(unit) 'q", "PATH": "/bin"}
     show = 'cat /etc/image; echo "$FROM_IMAGE|$OVERRULED|$OMP_NUM_THREADS|$CUDA_VISIBLE_DEVICES|$PATH|$LOADED"'
     linked = {"source": unmounted.parent / "other/big", "action": LINK}
@@ -58,7 +59,7 @@ def test_a_stopped_command_cleans_up_with_the_images_programs_and_leaves_no_proc
     manager = manager_with(session)
     # The image must still be mounted when `cat` starts, and a second SIGTERM would end `sleep`.
     line = "trap 'sleep 1 && cat /etc/image; exit' TERM; setsid sleep 999 & echo $! >$PILOT_UNIT_ID; wait"
-    fields = {"command": line, "container": images / "busybox.sif", "cwd": here, "grace": 60}
+    fields = {"command": line, "container": apptainer.image("busybox"), "cwd": here, "grace": 60}
     cancelled, late = manager.submit_units([fields, fields | {"timeout": 6}])
     eventually(lambda: (here / cancelled.uid).exists() and (here / cancelled.uid).read_text())
     cancelled.cancel()
@@ -69,7 +70,7 @@ def test_a_stopped_command_cleans_up_with_the_images_programs_and_leaves_no_proc
 
 def test_functions_run_on_the_images_python(images, session, unmounted):
     manager = manager_with(session, {"cores": 2, "gpus": ["4"]})
-    box = {"container": images / "python.sif", "environment": {"OVERRULED": "unit"}, "gpus": 1, "grace": 60}
+    box = {"container": apptainer.image("python"), "environment": {"OVERRULED": "unit"}, "gpus": 1, "grace": 60}
     first, second = (manager.submit_units(box | {"function": look, "args": [each]}).result() for each in (1, 2))
     assert first == second and first[1:] == ("in the image", "4", None)
     assert (unmounted / "made2").read_text() == "unit"
@@ -84,6 +85,7 @@ def test_functions_run_on_the_images_python(images, session, unmounted):
 
 
 def test_an_images_contents_count_for_the_cache(images, session, here):
+    require(not apptainer.can_mount() and "A .sif file needs /dev/fuse")
     manager = manager_with(session)
 
     def run(image):
