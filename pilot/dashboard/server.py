@@ -7,7 +7,7 @@ import socket
 import tempfile
 import threading
 import webbrowser
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import uvicorn
@@ -27,12 +27,30 @@ def run(database_url: str | None, database_name: str | None, port: int, open_bro
         config = uvicorn.Config(
             app, log_level="warning", access_log=False, lifespan="off", ws="none", timeout_graceful_shutdown=2
         )
-        with contextlib.suppress(KeyboardInterrupt), _browser(url) if open_browser else contextlib.nullcontext():
-            print(f"The dashboard is at {url}")
-            if "SSH_CONNECTION" in os.environ:
-                print(f"To reach it from your own machine: ssh -N -L {port}:127.0.0.1:{port} {socket.gethostname()}")
-            print("Ctrl-C stops it; your Sessions go on.", flush=True)
-            uvicorn.Server(config).run([listener])
+        with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
+
+            def announce() -> None:
+                if open_browser:
+                    stack.enter_context(_browser(url))
+                print(f"The dashboard is at {url}")
+                if "SSH_CONNECTION" in os.environ:
+                    tunnel = f"ssh -N -L {port}:127.0.0.1:{port} {socket.gethostname()}"
+                    print(f"To reach it from your own machine: {tunnel}")
+                print("Ctrl-C stops it; your Sessions go on.", flush=True)
+
+            _Server(config, announce).run([listener])
+
+
+class _Server(uvicorn.Server):
+    """Announces itself only once it handles Ctrl-C, which would otherwise break into the making of the event loop."""
+
+    def __init__(self, config: uvicorn.Config, announce: Callable[[], None]) -> None:
+        super().__init__(config)
+        self._announce = announce
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self._announce()
 
 
 def _for_page(phrase: Phrase) -> str:
