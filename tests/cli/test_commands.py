@@ -95,7 +95,14 @@ def test_status_does_not_read_the_units(cli):
     assert cpu_time(30_000) < 1.5 * cpu_time(1) + 0.1
 
 
-def test_serve_brings_back_a_service_that_is_gone(url, cli, pilot_home, session, manager):
+@pytest.fixture
+def own_store(url, name, monkeypatch):
+    """On MongoDB, a database without other tests' Sessions."""
+    if url.startswith("mongo"):
+        monkeypatch.setenv("PILOT_DB_URL", f"{url}-{name}")
+
+
+def test_serve_brings_back_a_service_that_is_gone(own_store, cli, pilot_home, session, manager):
     manager.get_pilots()[0].wait(ACTIVE)
     manager.submit_units({"command": "until test -e go; do sleep 0.05; done", "cwd": cli.folder})
     service = psutil.Process(session.status()["service"]["pid"])
@@ -107,7 +114,7 @@ def test_serve_brings_back_a_service_that_is_gone(url, cli, pilot_home, session,
     for process in both:
         process.kill()
     eventually(lambda: service not in processes_of(pilot_home))
-    (served,) = cli.json("serve", *[session.uid] * url.startswith("mongo"))  # Other tests' Sessions are there too.
+    (served,) = cli.json("serve")
     assert served["service"]["pid"] != service.pid
     (cli.folder / "go").touch()
     assert cli.json("wait", session.uid)["units"] == {"Done": 1}
