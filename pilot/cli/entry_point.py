@@ -17,7 +17,7 @@ from .quick_parser import parse_plainly
 
 
 def main() -> None:
-    # Collecting among the imports, and again at exit, would take a fifth of a brief command's time.
+    # A brief command would otherwise spend much of its time on collecting garbage, among its imports and at exit.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
     warnings.showwarning = lambda message, *_: say(f"pilot: warning: {for_command_line(message)}")

@@ -5,11 +5,10 @@ Stored cache keys and pickles hold this module's path.
 
 import contextlib
 import os
-from collections.abc import Iterator
 from pathlib import PosixPath
 from typing import Any
 
-from .scope import scope
+from .scope import collecting, scope
 
 
 def absolute_path(path: str | os.PathLike[str], folder: str) -> str:
@@ -33,14 +32,9 @@ class DeclaredPath(PosixPath):
         return PosixPath, (absolute_path(self, os.getcwd()),)
 
 
-@contextlib.contextmanager
-def collecting_paths() -> Iterator[list[DeclaredPath]]:
+def collecting_paths() -> contextlib.AbstractContextManager[list[DeclaredPath]]:
     """Gather the declared paths that are pickled in the block. They will be loaded as plain absolute paths."""
-    outer, scope.paths = scope.paths, []
-    try:
-        yield scope.paths
-    finally:
-        scope.paths = outer
+    return collecting("paths")
 
 
 class Input(DeclaredPath):

@@ -101,16 +101,6 @@ def note_handles(uids: Iterable[str]) -> None:
         scope.handles += uids
 
 
-@contextlib.contextmanager
-def collecting_handles() -> Iterator[list[str]]:
-    """Yield a list that gets the uids of the units that are pickled as handles inside the block."""
-    outer, scope.handles = scope.handles, []
-    try:
-        yield scope.handles
-    finally:
-        scope.handles = outer
-
-
 def result(uid: str, position: int) -> Any:
     assert scope.result_of is not None
     return scope.result_of(uid, position)

@@ -1,8 +1,9 @@
 """What the present thread is pickling or loading. Reducers and the functions that pickles name read it here."""
 
+import contextlib
 import threading
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
 
 from pilot.model.records import Blob
 
@@ -23,6 +24,17 @@ class _Scope(threading.local):
 
 
 scope = _Scope()
+
+
+@contextlib.contextmanager
+def collecting(kind: Literal["paths", "handles"]) -> Iterator[list[Any]]:
+    """Yield a new list, which is `scope.paths` or `scope.handles` inside the block."""
+    outer, found = getattr(scope, kind), list[Any]()
+    setattr(scope, kind, found)
+    try:
+        yield found
+    finally:
+        setattr(scope, kind, outer)
 
 
 def script_globals() -> dict[str, Any]:

@@ -115,7 +115,7 @@ def _warn_of_shared_streams(descriptions: Descriptions) -> None:
         paths = Counter(os.path.join(each["cwd"], each[stream]) for each in descriptions if "cwd" in each)
         for path, count in paths.most_common(1):
             if count > 1 and not path.startswith("/dev/"):
-                say(f"{count:,} units write their {stream} to {path}, each over the last. Put {{#}} into its name.")
+                say(f"{count:,} units write their {stream} to {path}, and overwrite it. Put {{#}} into its name.")
 
 
 def _submit_parts(session: "Session", manager: "UnitManager", descriptions: Descriptions, place: PilotOptions) -> None:

@@ -31,12 +31,12 @@ from pilot.system.uids import new_uid
 from pilot.system.wakeups import Backoff, Wakeup, service_wakeup
 
 from .addresses import url_unless_default
+from .backend_proxy import calling_through
 from .condition import Condition
 from .health import Health
 from .mirror import Mirror, R, Tracked, describe_unsubmitted, record_of
 from .outbox import Drafts, Outbox
 from .peers import Peers
-from .retrying import retrying
 from .service_starter import ServiceStarter
 
 T = TypeVar("T")
@@ -81,7 +81,8 @@ class Connection(Generic[U, P]):
     ) -> None:
         self.address, self.uid = address, new_uid()
         self._direct = store  # Calls through this store fail at once in an outage.
-        self.store = SessionStore(retrying(store.backend, self._retry), store.uid)
+        # Retrying is safe, because all store calls of an open Session are idempotent.
+        self.store = SessionStore(calling_through(store.backend, self._retry), store.uid)
         self.health = Health(store.uid, restarts=address.managed)
         self._journal_thread: threading.Thread | None = None
         self.closed, self._timeout = False, OUTAGE_TIMEOUT

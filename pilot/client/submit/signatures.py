@@ -34,8 +34,8 @@ def calls_of(iterables: Sequence[Iterable[Any]]) -> Iterator[tuple[Any, ...]] | 
         columns = [iter(each) for each in iterables]
     except TypeError as error:
         raise BadCall(f"map() takes iterables: {error}.") from error
-    is_even = len(columns) == 1 or all(isinstance(each, Sequence) for each in iterables)
-    calls = zip(*columns, strict=True) if is_even else _in_step(columns)
+    end_together = len(columns) == 1 or all(isinstance(each, Sequence) for each in iterables)
+    calls = zip(*columns, strict=True) if end_together else _in_step(columns)
     return None if (first := next(calls, None)) is None else chain([first], calls)
 
 

@@ -12,7 +12,7 @@ from pilot.store.value_files import ValueFiles
 from pilot.values import large, pickling
 from pilot.values.paths import collecting_paths
 from pilot.values.picklers import SCRIPT, CallPickler, References
-from pilot.values.scope import scope
+from pilot.values.scope import collecting, scope
 
 T = TypeVar("T", covariant=True)
 
@@ -78,7 +78,7 @@ def store_value(value: Any, connection: Connection, connect: Callable[[str], Con
     writer = large.Writer(connection.store.files.save)
     pickler = CallPickler(writer, 5, writer.keeps_in_band)
     refusing = pickling.refusing(lambda error: BadParameter(f"The value cannot be stored: {error}. Pass plain data."))
-    with refusing, pickling.pickling_units(None), collecting_paths() as paths, pickling.collecting_handles() as units:
+    with refusing, pickling.pickling_units(None), collecting_paths() as paths, collecting("handles") as units:
         pickler.dump(value)
     if paths:  # No call would wait for the file's writer, and the cache would not notice a change to it.
         raise BadParameter(f"pilot.put() cannot store {paths[0]!r}. Pass the path to the call itself.")

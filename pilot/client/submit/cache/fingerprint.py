@@ -125,7 +125,7 @@ class Walk:
         self.counted: set[str] = set()  # modules whose source is in the digest
         self.texts: set[str] = set()  # all strings, if the code reads the environment
         self.uses_modules = False  # whether any of the code is in a module of the user's
-        self.modules: set[str] = set()  # those modules
+        self.modules: set[str] = set()  # the modules that the code is in, the script included
         self.unpickles = False  # whether the code loads a pickle, which may name any class of the user's
 
     def digest(self, value: Any) -> bytes:

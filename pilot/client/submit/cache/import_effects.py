@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
-_NO_BEARING = ("logging", "warnings", "sys", "pilot")  # What a module does to these changes no result.
+_IGNORED_MODULES = ("logging", "warnings", "sys", "pilot")  # What a module does to these changes no result.
 
 
 @lru_cache(maxsize=4096)
@@ -33,7 +33,7 @@ def effects_of(text: bytes) -> list[tuple[str, bytes]]:
     return [
         (origin, _digest(statement, definitions))
         for origin, statement in acting
-        if origin and origin.partition(".")[0] not in _NO_BEARING
+        if origin and origin.partition(".")[0] not in _IGNORED_MODULES
     ]
 
 

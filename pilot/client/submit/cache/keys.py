@@ -80,7 +80,8 @@ class CacheKeys:
         self._sources: dict[int, bytes] = {}  # the digests of staged inputs, by position
         # The keys have used these units: those that are traced, and those that are parents.
         self._traced, self._parents = set[str](), {uid for uid, _ in template.parents}
-        self._counted, self._in_function = set[str](), set[str]()  # the units in the latest key, and in all of them
+        self._counted: set[str] = set()  # the units that count in the latest key
+        self._in_function: set[str] = set()  # those that the function holds, which count in every key
         if self._given:
             code: object = function and name_of(function)
             rest: object = chosen["cache"], chosen.get("executable") or chosen.get("kernel")
